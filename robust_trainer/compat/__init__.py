@@ -1,0 +1,1 @@
+"""The only code that knows a version of transformers, trl, accelerate or an engine."""

@@ -1,0 +1,86 @@
+"""The installed versions, and the one table of upstream behaviour that no signature reveals."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+
+from packaging.version import Version
+
+NEWEST_TESTED = {"transformers": "5.27", "trl": "1.20", "accelerate": "1.16", "peft": "0.22"}
+
+
+@cache
+def installed(package: str) -> Version:
+    """The release that is installed; a development build counts as the release it leads to."""
+    return Version(Version(metadata.version(package)).base_version)
+
+
+def stack_versions() -> dict[str, str]:
+    packages = ("robust_trainer", "torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed")
+    found = {}
+    for package in packages:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def newer_than_tested() -> list[str]:
+    return [
+        f"{package} {installed(package)}"
+        for package, newest in NEWEST_TESTED.items()
+        if installed(package).release[:2] > Version(newest).release
+    ]
+
+
+@dataclass(frozen=True)
+class Quirk:
+    """True when the installed ``package`` lies in ``[since, until)``."""
+
+    package: str
+    since: str
+    until: str | None
+    reason: str
+    test: str
+
+    def __bool__(self) -> bool:
+        found = installed(self.package)
+        return found >= Version(self.since) and (self.until is None or found < Version(self.until))
+
+
+UNSYNCHRONISED_STEP = Quirk(
+    "transformers", "4.46", "4.47",
+    "After an uneven epoch the optimizer steps on a backward that ran under no_sync.",
+    "tests/engines/test_founding_reports.py",
+)  # fmt: skip
+STEPS_SPAN_EPOCHS = Quirk(
+    "transformers", "0", "4.47",
+    "Micro-batches are counted across epochs, so a step can end anywhere in an epoch.",
+    "tests/checkpoints/test_exact_resume.py",
+)  # fmt: skip
+LAST_WINDOW_COUNTS_ROWS = Quirk(
+    "transformers", "4.46", "4.52",
+    "An epoch's last window is sized by rows, not batches, and can leave batches unread.",
+    "tests/checkpoints/test_exact_resume.py",
+)  # fmt: skip
+MEAN_LOSS_NEVER_DIVIDED = Quirk(
+    "transformers", "4.46", "4.47",
+    "Without a token count the logged loss is divided by the accumulation count, but the gradient is not.",
+    "tests/compat/test_loss_scaling.py",
+)  # fmt: skip
+MISSING_COUNT_IGNORED = Quirk(
+    "transformers", "4.47", "4.53",
+    "A model that takes loss arguments is trusted to have scaled its loss even when it got no token count.",
+    "tests/compat/test_loss_scaling.py",
+)  # fmt: skip
+SMOOTHING_IGNORES_COUNT = Quirk(
+    "transformers", "0", "5.15",
+    "Label smoothing returns a micro-batch's own mean, whatever the token count.",
+    "tests/test_batches.py",
+)  # fmt: skip
+COUNT_WITHOUT_DEVICE = Quirk(
+    "trl", "0.16", "0.17",
+    "The padding-free token count is built on the CPU and then gathered.",
+    "tests/compat/test_token_counts.py",
+)  # fmt: skip

@@ -1,0 +1,103 @@
+"""The options that this package adds to a config, and their validation. Imports no torch."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .errors import ConfigError
+
+GUARDS = (
+    "checkpoints",
+    "log_file",
+    "loss_scaling",
+    "memory",
+    "optimizer_state",
+    "preflight",
+    "replay",
+    "signals",
+    "spikes",
+    "stalls",
+    "steps",
+    "trackers",
+    "values",
+)
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class Options:
+    """``RobustSFTConfig`` takes its own fields from here; any other config gets these defaults."""
+
+    run_metadata: Any = _option(None, "A mapping, or a JSON object as text, for every tracker.")
+    max_bad_steps: int = _option(10, "Skipped steps in a row before the run has diverged.")
+    skip_spikes: bool = _option(False, "Skip a step whose loss or gradient norm is far above the recent ones.")
+    max_rollbacks: int = _option(0, "Times to restore a good checkpoint after divergence before stopping.")
+    save_every_minutes: float | None = _option(None, "Also save a checkpoint by the clock.")
+    background_save: bool = _option(False, "Write checkpoints from a snapshot in host memory.")
+    hang_timeout: float | None = _option(None, "Seconds without progress before the job is ended.")
+    trim_padding: bool = _option(False, "Compute the same update from fewer padded positions.")
+    plot_loss: bool = _option(False, "Write the loss plots and the report when the run ends.")
+    disabled_guards: Any = _option(None, f"Guards to switch off, out of: {', '.join(GUARDS)}.")
+
+    @classmethod
+    def of(cls, args: Any) -> "Options":
+        """Read and validate the options on any config object."""
+        return cls(**{one.name: getattr(args, one.name) for one in fields(cls) if hasattr(args, one.name)})
+
+    def __post_init__(self) -> None:
+        self.run_metadata = _metadata(self.run_metadata)
+        self.disabled_guards = _guard_names(self.disabled_guards)
+        for name, least in (("max_bad_steps", 1), ("max_rollbacks", 0)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise ConfigError(f"{name}={value!r} is not valid. Give a whole number from {least} up.")
+        for name in ("save_every_minutes", "hang_timeout"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise ConfigError(f"{name}={value!r} is not valid. Give a number above 0, or leave it unset.")
+        for name, guard in _NEEDS:
+            if getattr(self, name) and not self.enabled(guard):
+                raise ConfigError(f"{name} needs the {guard!r} guard. Take it out of disabled_guards, or unset {name}.")
+
+    def enabled(self, guard: str) -> bool:
+        return guard not in self.disabled_guards
+
+
+_NEEDS = (
+    ("skip_spikes", "spikes"),
+    ("skip_spikes", "steps"),
+    ("max_rollbacks", "steps"),
+    ("max_rollbacks", "checkpoints"),
+    ("save_every_minutes", "checkpoints"),
+    ("background_save", "checkpoints"),
+    ("hang_timeout", "stalls"),
+)
+
+
+def _metadata(given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        try:
+            given = json.loads(given) if given.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f'run_metadata is not JSON ({error}). Write it like {{"team": "search"}}.') from None
+    if given is not None and not isinstance(given, Mapping):
+        raise ConfigError(f'run_metadata is a {type(given).__name__}. Give a mapping, like {{"team": "search"}}.')
+    return {str(key): value for key, value in (given or {}).items()}
+
+
+def _guard_names(given: Any) -> list[str]:
+    listed = [given] if isinstance(given, str) else given or []
+    names = [name for item in listed for name in str(item).replace(",", " ").split()]
+    for name in names:
+        if name not in GUARDS:
+            nearest = difflib.get_close_matches(name, GUARDS, n=1, cutoff=0)[0]
+            raise ConfigError(
+                f"disabled_guards names {name!r}, which is no guard. Did you mean {nearest!r}? "
+                f"The guards are: {', '.join(GUARDS)}."
+            )
+    return names

@@ -1,0 +1,1 @@
+"""What a run writes about itself, and the readers of it. Nothing here imports torch."""

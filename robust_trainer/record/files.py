@@ -1,0 +1,108 @@
+"""The names of a run's files, and how each is written so that a kill leaves it readable."""
+
+import contextlib
+import errno
+import json
+import math
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+OWN_FOLDER = "_robust"  # Hub pushes skip names that start with an underscore.
+LOG_FILE = "trainer_log.jsonl"
+STATUS_FILE = f"{OWN_FOLDER}/status.json"
+EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
+
+_RENAME_PAUSES = (0.05, 0.2, 0.8, 2.0)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON that every parser reads: NaN and infinity become null."""
+    return json.dumps(_finite(value), allow_nan=False, indent=indent, default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def append_row(path: Path, row: Mapping[str, Any]) -> None:
+    """Add one line. No handle stays open, so nothing can close the file on a later writer."""
+    line = strict_json(row).encode() + b"\n"
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        if file.seek(0, os.SEEK_END):
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                line = b"\n" + line  # A torn last line must not swallow this row.
+        file.write(line)
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects of a JSON Lines file, without its torn lines. A missing file has none."""
+    if not path.is_file():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(row, dict):
+                yield row
+
+
+def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
+    """Replace the file in one step; ``durable`` also waits for the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(strict_json(value, indent=1) + "\n", encoding="utf-8")
+        if durable:
+            sync(draft)
+        rename(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if durable:
+        sync(path.parent)
+
+
+def rename(source: Path, target: Path) -> None:
+    """``os.replace``, waiting out the scanners and network filesystems that hold a handle for a moment."""
+    for pause in _RENAME_PAUSES:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(source, target)
+
+
+def sync(path: Path) -> None:
+    """Wait until the file or folder is on disk, where the filesystem can say so."""
+    if path.is_dir():
+        with contextlib.suppress(OSError):  # Windows and many mounts can't open or sync a folder.
+            _fsync(path, os.O_RDONLY)
+        return
+    try:
+        _fsync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def _fsync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,120 @@
+"""A tiny real model, tokenizer and dataset, and a way to build stock's trainer or ours on any stack."""
+
+import dataclasses
+import inspect
+import string
+
+import torch
+import transformers
+import trl
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import robust_trainer
+
+LETTERS = list(string.ascii_lowercase)
+SPECIALS = ["<pad>", "<eos>", "<unk>", "<bos>", "<user>", "<assistant>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<{{ message['role'] }}> {{ message['content'] }} <eos> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+STOCK_CONFIG = getattr(trl, "SFTConfig", transformers.TrainingArguments)
+STOCK_FIELDS = {field.name for field in dataclasses.fields(STOCK_CONFIG)}
+TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+
+
+def tokenizer(**options):
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIALS + LETTERS)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    defaults = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>", "chat_template": CHAT_TEMPLATE}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **{**defaults, **options}
+    )
+
+
+def model(seed=0, **options):
+    torch.manual_seed(seed)
+    shape = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    tokens = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**shape, **heads, **tokens, **options}))
+
+
+def texts(count=24):
+    return [" ".join((LETTERS * 2)[i % 26 :][: 4 + i % 9]) + " <eos>" for i in range(count)]
+
+
+def rows(count=24):
+    return Dataset.from_dict({"text": texts(count)})
+
+
+def lora(**options):
+    from peft import LoraConfig
+
+    return LoraConfig(task_type="CAUSAL_LM", **{"r": 2, "lora_dropout": 0.1, **options})
+
+
+def arguments(output_dir, config=STOCK_CONFIG, **options):
+    """Quick, quiet settings for the CPU. Takes ``eval_strategy`` on every stack."""
+    if "eval_strategy" in options and "eval_strategy" not in STOCK_FIELDS:
+        options["evaluation_strategy"] = options.pop("eval_strategy")
+    defaults = {
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 6,
+        "learning_rate": 1e-2,
+        "optim": "adamw_torch",
+        "per_device_train_batch_size": 2,
+        "logging_steps": 1,
+        "save_strategy": "steps" if "save_steps" in options else "no",
+        "gradient_checkpointing": False,
+        "dataloader_pin_memory": False,
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    return config(output_dir=str(output_dir), **{**defaults, **options})
+
+
+def build(trainer_class, output_dir, **options):
+    """Options that the installed ``SFTTrainer`` takes go to the constructor, and the rest to the config.
+
+    Both trainers are given stock's spelling, and stock's config unless an option is one of ours.
+    """
+    takes = inspect.signature(trl.SFTTrainer.__init__).parameters
+    given = {name: options.pop(name) for name in list(options) if name in takes and name not in STOCK_FIELDS}
+    words = options.pop("tokenizer", None) or given.pop("tokenizer", None) or tokenizer()
+    given["processing_class" if "processing_class" in takes else "tokenizer"] = words
+    if "model" not in given:
+        given["model"] = model()
+    given.setdefault("train_dataset", rows())
+    if "dataset_text_field" not in STOCK_FIELDS:
+        given.setdefault("max_seq_length", options.pop("max_length", 64))
+        if "formatting_func" not in given and "text" in (getattr(given["train_dataset"], "column_names", None) or ()):
+            given.setdefault("dataset_text_field", "text")
+    elif "max_length" in options and "max_length" not in STOCK_FIELDS:
+        options["max_seq_length"] = options.pop("max_length")
+    ours = set(options) - STOCK_FIELDS - {"eval_strategy"}
+    args = arguments(output_dir, robust_trainer.RobustSFTConfig if ours else STOCK_CONFIG, **options)
+    transformers.set_seed(0)
+    return trainer_class(args=args, **given)
+
+
+def stock(output_dir, **options):
+    return build(trl.SFTTrainer, output_dir, **options)
+
+
+def ours(output_dir, **options):
+    return build(robust_trainer.RobustSFTTrainer, output_dir, **options)
+
+
+def trained(trainer, **options):
+    trainer.train(**options)
+    return trainer
+
+
+def weights(trainer):
+    return torch.cat([parameter.detach().flatten().float() for parameter in trainer.model.parameters()])
+
+
+def same_weights(one, other):
+    return torch.equal(weights(one), weights(other))
