@@ -84,3 +84,33 @@ COUNT_WITHOUT_DEVICE = Quirk(
     "The padding-free token count is built on the CPU and then gathered.",
     "tests/compat/test_token_counts.py",
 )  # fmt: skip
+DTYPE_RENAMED = Quirk(
+    "transformers", "4.56", None,
+    "from_pretrained reads dtype, not torch_dtype, from its **kwargs.",
+    "tests/compat/test_constructor.py",
+)  # fmt: skip
+CUTS_WHILE_TOKENIZING = Quirk(
+    "trl", "0", "0.13",
+    "Rows are formatted in batches and cut by the tokenizer; prompt and completion go through the chat template.",
+    "tests/preflight/test_rows.py",
+)  # fmt: skip
+CHAT_TOKENIZED_AS_TEXT = Quirk(
+    "trl", "0.13", "0.17",
+    "A conversation is rendered, tokenized with special tokens like any text, and given a last EOS.",
+    "tests/preflight/test_rows.py",
+)  # fmt: skip
+TOOLS_COLUMN_IGNORED = Quirk(
+    "trl", "0", "0.19",
+    "The tools column never reaches the chat template.",
+    "tests/preflight/test_rows.py",
+)  # fmt: skip
+OWN_METRICS_ONLY_LOGGED = Quirk(
+    "trl", "0", "0.24",
+    "Token accuracy is logged, but missing from the metrics that choose the best model.",
+    "tests/preflight/test_model.py",
+)  # fmt: skip
+PADDING_FREE_RESCALES = Quirk(
+    "transformers", "0", "5",
+    "Padding-free batches give a gradient of another scale, because first tokens are counted differently.",
+    "tests/preflight/test_batches.py",
+)  # fmt: skip

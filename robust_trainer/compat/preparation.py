@@ -1,0 +1,175 @@
+"""How the installed trl turns a raw row into tokens, and what it does with several rows in one sequence.
+
+Its own ``_prepare_dataset`` can't be asked: that waits for every rank, and keeps nothing of what it cuts.
+"""
+
+import copy
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .versions import (
+    CHAT_TOKENIZED_AS_TEXT,
+    CUTS_WHILE_TOKENIZING,
+    OWN_METRICS_ONLY_LOGGED,
+    PADDING_FREE_RESCALES,
+    TOOLS_COLUMN_IGNORED,
+)
+
+Row = dict[str, Any]
+
+
+class Preparation:
+    """The settings that a constructed trainer prepared its data with."""
+
+    def __init__(self, trainer: Any, given: Mapping[str, Any]) -> None:
+        def setting(name: str, default: Any = None) -> Any:
+            return given.get(name) or getattr(trainer.args, name, None) or default
+
+        self.processor = getattr(trainer, "processing_class", None) or getattr(trainer, "tokenizer", None)
+        self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
+        self.template = getattr(trainer, "chat_template", None)
+        self.text_field = setting("dataset_text_field", "text")
+        self.limit = setting("max_length") or setting("max_seq_length")
+        self.keeps_end = setting("truncation_mode") == "keep_end"
+        # The oldest trl keeps no record of packing but this mark on the dataset.
+        self.packs = bool(setting("packing")) or hasattr(trainer.train_dataset, "infinite")
+        self.cuts = not self.packs or setting("packing_strategy") in ("bfd", "ffd")
+        self.in_collator = bool(getattr(trainer, "_is_vision_dataset", False))
+        self.skipped = bool(setting("dataset_kwargs", {}).get("skip_prepare_dataset"))
+        self.special_tokens = setting("dataset_kwargs", {}).get("add_special_tokens", True)
+
+    def conversation(self, row: Row) -> list[Row] | None:
+        """The row's messages, if trl gives them to the chat template."""
+        turns = row.get("messages") or row.get("conversations")
+        if "prompt" in row and "completion" in row:
+            prompt, completion = row["prompt"], row["completion"]
+            if isinstance(prompt, list):
+                turns = prompt + completion
+            elif CUTS_WHILE_TOKENIZING and len(row) == 2:
+                turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
+            return None
+        if CUTS_WHILE_TOKENIZING and set(turns[0]) != {"role", "content"}:
+            return None
+        names = {"from": "role", "value": "content"}
+        return [{names.get(key, key): value for key, value in turn.items() if value is not None} for turn in turns]
+
+    def render(self, turns: list[Row], row: Row, **options: Any) -> str:
+        if row.get("tools") and not TOOLS_COLUMN_IGNORED:
+            options["tools"] = json.loads(row["tools"]) if isinstance(row["tools"], str) else row["tools"]
+        options |= row.get("chat_template_kwargs") or {}
+        return self.processor.apply_chat_template(turns, chat_template=self.template, tokenize=False, **options)
+
+    def uncut(self, row: Row, formatting_func: Callable | None) -> tuple[list[int], int | None]:
+        """The row's tokens before truncation, and where its first answer starts if it has one."""
+        if "input_ids" in row:
+            trained = trained_tokens(row)
+            return list(row["input_ids"]), trained.index(True) if any(trained) and not all(trained) else None
+        turns = None if formatting_func and CUTS_WHILE_TOKENIZING else self.conversation(row)
+        prompt = None
+        if turns:
+            text = self.render(turns, row)
+            roles = [turn.get("role") for turn in turns]
+            first = roles.index("assistant") if "assistant" in roles else 0
+            if first := len(row["prompt"]) if isinstance(row.get("prompt"), list) else first:
+                prompt = self.render(turns[:first], row, add_generation_prompt=True)
+        elif formatting_func:
+            text = _formatted(row, formatting_func)
+        elif "prompt" in row and "completion" in row and not CUTS_WHILE_TOKENIZING:
+            prompt, text = row["prompt"], row["prompt"] + row["completion"]
+        else:
+            text = row[self.text_field]
+
+        eos = self.tokenizer.eos_token
+        special = self.special_tokens if CUTS_WHILE_TOKENIZING else bool(CHAT_TOKENIZED_AS_TEXT or not turns)
+        if eos and not (CUTS_WHILE_TOKENIZING or CHAT_TOKENIZED_AS_TEXT or turns or text.endswith(eos)):
+            text += eos
+        ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        if eos and CHAT_TOKENIZED_AS_TEXT and ids[-1:] != [self.tokenizer.eos_token_id]:
+            ids.append(self.tokenizer.eos_token_id)
+        if prompt is None:
+            return ids, None
+        return ids, len(self.tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"])
+
+
+MASK_COLUMNS = {"labels": -100, "completion_mask": 0, "assistant_masks": 0}  # and the value that masks a token
+
+
+def trained_tokens(row: Row) -> list[bool]:
+    masks = [(row[name], masked) for name, masked in MASK_COLUMNS.items() if name in row]
+    return [all(mask[i] != masked for mask, masked in masks) for i in range(len(row["input_ids"]))]
+
+
+def _formatted(row: Row, formatting_func: Callable) -> str:
+    if not CUTS_WHILE_TOKENIZING and not isinstance(text := formatting_func(row), list):
+        return text
+    return formatting_func({name: [value] for name, value in row.items()})[0]
+
+
+def stream_sources(stream: Any) -> Iterator[Any]:
+    """The functions that a ``datasets.IterableDataset`` gets its rows from; None for one that can't be told."""
+    inner = [getattr(stream, name) for name in ("_ex_iterable", "ex_iterable") if hasattr(stream, name)]
+    inner = inner or getattr(stream, "ex_iterables", [])
+    if not inner:
+        yield getattr(stream, "generate_tables_fn", None) or getattr(stream, "generate_examples_fn", None)
+    for one in inner:
+        yield from stream_sources(one)
+
+
+def text_config(model: Any) -> Any:
+    return getattr(model.config, "text_config", None) or model.config
+
+
+def uses_flash_attention(model: Any) -> bool:
+    return "flash" in (getattr(text_config(model), "_attn_implementation", None) or "")
+
+
+def masks_by_position(model: Any) -> bool:
+    """Whether the model starts its attention mask anew where ``position_ids`` restart.
+
+    That varies by architecture as well as by version, and a sharded model can't be run to find out.
+    """
+    for kind in {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}:
+        source = inspect.getsource(kind.forward)
+        calls = re.findall(r"create_(?:causal_mask|masks_for_generate)\((.*?)\)\n", source, re.DOTALL)
+        if any("position_ids" in call or ("**" in call and '"position_ids":' in source) for call in calls):
+            return True
+    return False
+
+
+def padding_free_is_exact(trainer: Any, model: Any) -> bool:
+    """Whether ``padding_free=True`` would be accepted, and give the update that padded batches give."""
+    if not hasattr(trainer.args, "padding_free") or not hasattr(trainer.data_collator, "padding_free"):
+        return False
+    if not type(trainer.data_collator).__module__.startswith("trl.") or PADDING_FREE_RESCALES:
+        return False
+    return uses_flash_attention(model) or masks_by_position(model)
+
+
+def groups_by_length(args: Any) -> bool:
+    strategy = getattr(args, "train_sampling_strategy", None)
+    return strategy in ("group_by_length", "batch_rebalance") or bool(getattr(args, "group_by_length", False))
+
+
+def consults_best_metric(trainer: Any) -> bool:
+    args = trainer.args
+    evaluates = (getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", "no")) != "no"
+    return evaluates and (args.save_strategy != "no" or hasattr(trainer, "_determine_best_metric"))
+
+
+def built_in_metrics() -> list[str]:
+    names = ["loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time"]
+    return names if OWN_METRICS_ONLY_LOGGED else [*names, "mean_token_accuracy", "entropy", "num_tokens", "aux_loss"]
+
+
+def generation_config_as_saved(model: Any) -> Any:
+    """A copy, with the settings that a save would first move over from ``model.config``."""
+    config = copy.deepcopy(model.generation_config)
+    for name, value in getattr(model.config, "_get_non_default_generation_parameters", dict)().items():
+        setattr(config, name, value)
+    return config

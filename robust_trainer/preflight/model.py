@@ -1,0 +1,73 @@
+"""Checks on the model and the arguments. None runs the model or reads a weight, which may be sharded."""
+
+import tempfile
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from ..compat import preparation as upstream
+from .findings import Findings
+from .isolation import overrides
+
+_METRIC_SOURCES = (
+    *("evaluate", "_evaluate", "evaluation_loop", "prediction_loop", "log"),
+    *("_maybe_log_save_evaluate", "_determine_best_metric", "_save_checkpoint"),
+)
+
+
+def check_weights(found: Findings, trainer: Any, model: Any) -> None:
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not trainable:
+        # Only the user's optimizer can hold frozen weights, for a callback to thaw later.
+        may_thaw = trainer.optimizer is not None and _callbacks_with(trainer, "on_train_begin", "on_epoch_begin")
+        remedy = "Load an adapter with is_trainable=True, or call requires_grad_(True) on what should learn."
+        found.add("nothing_trainable", "warning" if may_thaw else "error", f"Every parameter is frozen. {remedy}")
+
+    scaler = getattr(trainer.accelerator, "scaler", None)
+    scales = trainer.args.fp16 or (scaler is not None and scaler.is_enabled())
+    own_master_weights = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    halves = [name for name, weight in trainable.items() if weight.dtype == torch.float16]
+    if halves and scales and not own_master_weights:
+        message = (
+            f"fp16=True scales the gradients, which torch can't undo for float16 weights, and {len(halves)} trainable "
+            f"tensors are float16, {halves[0]} first. Keep the trainable weights in float32, or use bf16=True."
+        )
+        found.add("fp16_weights", "error", message)
+
+
+def check_generation_config(found: Findings, trainer: Any, model: Any) -> None:
+    if isinstance(model, PeftModel) or not getattr(model, "can_generate", bool)():
+        return  # an adapter is saved without one
+    config = upstream.generation_config_as_saved(model)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            config.save_pretrained(folder)
+        except (ValueError, TypeError) as error:
+            level = "warning" if overrides(trainer, "_save", "save_model") else "error"
+            remedy = "Correct model.generation_config: sampling settings such as temperature need do_sample=True."
+            reason = " ".join(str(error).split())
+            found.add("generation_config", level, f"The first save would fail. {remedy} transformers says: {reason}")
+
+
+def check_best_metric(found: Findings, trainer: Any) -> None:
+    wanted = trainer.args.metric_for_best_model
+    if wanted is None or not upstream.consults_best_metric(trainer) or trainer.compute_metrics is not None:
+        return
+    if overrides(trainer, *_METRIC_SOURCES) or _callbacks_with(trainer, "on_evaluate", "on_log"):
+        return
+    if hasattr(trainer, "_metrics") and overrides(trainer, "compute_loss", "prediction_step"):
+        return  # trl reports whatever these add to its table
+    sets = [f"{name}_" for name in trainer.eval_dataset] if isinstance(trainer.eval_dataset, dict) else [""]
+    names = [prefix + name for name in upstream.built_in_metrics() for prefix in sets]
+    name = wanted.removeprefix("eval_")
+    if name not in names and (trainer.args.skip_memory_metrics or "mem_" not in name):
+        message = (
+            f"metric_for_best_model={wanted!r} is not among the metrics that evaluation will give, so the run would "
+            f"fail there. Use 'eval_{names[0]}', or pass a compute_metrics that returns it."
+        )
+        found.add("best_metric", "error", message)
+
+
+def _callbacks_with(trainer: Any, *events: str) -> bool:
+    return any(overrides(callback, *events) for callback in trainer.callback_handler.callbacks)
