@@ -1,0 +1,170 @@
+"""Turns a constructor call in any version's spelling into one that the installed ``SFTTrainer`` takes."""
+
+import copy
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+import trl
+
+from ..errors import ConfigError
+from ..record.messages import logger
+from . import arguments, formatting
+from .fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, default, read
+from .versions import DTYPE_RENAMED
+
+TAKES = list(inspect.signature(trl.SFTTrainer.__init__).parameters)[1:]
+TOKENIZER = "processing_class" if "processing_class" in TAKES else "tokenizer"
+
+# Constructor arguments of 2024 that became fields of the config.
+_SETTINGS = (
+    "chars_per_token", "dataset_batch_size", "dataset_kwargs", "dataset_num_proc", "dataset_text_field", "eval_packing",
+    "max_length", "max_seq_length", "model_init_kwargs", "neftune_noise_alpha", "num_of_sequences", "packing",
+)  # fmt: skip
+_ONLY_ON = {"compute_loss_func": "trl 0.16", "model_init": "trl 0.12", "optimizer_cls_and_kwargs": "trl 0.16"}
+_KNOWN = {*TAKES, *_SETTINGS, *_ONLY_ON, "infinite", "processing_class", "quantization_config", "tokenizer"}
+
+
+@dataclass
+class Call:
+    """``args`` and ``kwargs`` are for the installed ``SFTTrainer.__init__``, and ``config`` is the config in them."""
+
+    kwargs: dict[str, Any]
+    config: Any
+    # The config, or on trl 0.7 a copy of it, with the constructor's arguments applied: read max_seq_length here.
+    settings: Any
+    args: tuple[Any, ...] = ()
+    skips_preparation: bool = False
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+def translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    given = _by_name(args, kwargs)
+    from_2024 = any(given.get(name) is not None for name in ("tokenizer", *_SETTINGS) if name != "max_length")
+    tokenizers = [one for one in (given.pop("tokenizer", None), given.pop("processing_class", None)) if one is not None]
+    if len(tokenizers) == 2 and tokenizers[0] is not tokenizers[1]:
+        raise ConfigError("tokenizer and processing_class are one argument, and they differ. Give only one.")
+    given[TOKENIZER] = tokenizers[0] if tokenizers else None
+
+    overrides = {name: given.pop(name) for name in _SETTINGS if name in given}
+    overrides = {name: value for name, value in overrides.items() if value is not None or name == "max_length"}
+    call = _configured(given, overrides)
+    _load_options(call)
+    _missing_arguments(call)
+    data = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
+    data.adapt()
+    call.skips_preparation = data.skips_preparation
+    call.attributes.update(data.attributes)
+    if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
+        for name in set(TAKES) & set(_SETTINGS) - {"dataset_text_field", "neftune_noise_alpha"}:
+            given.setdefault(name, read(call.settings, name))
+    return call
+
+
+@contextmanager
+def adapted(trainer: Any, call: Call) -> Iterator[None]:
+    """Wraps the installed ``SFTTrainer.__init__``."""
+    if call.skips_preparation:
+        trainer._prepare_dataset = lambda dataset, *args, **kwargs: dataset
+    try:
+        yield
+    finally:
+        vars(trainer).pop("_prepare_dataset", None)
+    for name, value in call.attributes.items():
+        setattr(trainer, name, value)
+    if "logging_dir" in FOREIGN and (folder := read(call.config, "logging_dir")):
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, transformers.integrations.TensorBoardCallback):
+                callback.logging_dir = os.path.expanduser(folder)
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > len(TAKES):
+        raise ConfigError(f"The trainer takes at most {len(TAKES)} positional arguments. Give the rest by name.")
+    positional = dict(zip(TAKES, args, strict=False))
+    for name in kwargs:
+        if name in positional:
+            raise ConfigError(f"{name} was given both by position and by name. Give it once.")
+        if name not in _KNOWN and (name in STOCK_FIELDS or name in FOREIGN):
+            raise ConfigError(f"{name} is a field of the config. Pass args=RobustSFTConfig({name}=...).")
+        if name not in _KNOWN:
+            raise arguments.unknown(name, _KNOWN, "an argument of the trainer")
+    return {**positional, **kwargs}
+
+
+def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Call:
+    theirs = given.get("args")
+    if theirs is not None and not isinstance(theirs, transformers.TrainingArguments):
+        raise ConfigError(f"args is a {type(theirs).__name__}. Give a RobustSFTConfig, SFTConfig or TrainingArguments.")
+    if theirs is not None:
+        arguments.settle_built(theirs)
+    config = given["args"] = _default_config(given) if theirs is None else arguments.as_stock_config(theirs)
+    if "neftune_noise_alpha" in overrides:
+        config.neftune_noise_alpha = overrides["neftune_noise_alpha"]
+    # Left on a config that has no such fields, they would leak into the next trainer that is given it.
+    settings = config if hasattr(type(config), "packing") else copy.copy(config)
+    if overrides.get("packing") is False and read(config, "packing") and {"packing"} <= set(TAKES) & set(STOCK_FIELDS):
+        logger.warning("This trl takes packing=False for 'not given', so the config's packing=True holds. Unset that.")
+        del overrides["packing"]
+    for name, value in overrides.items():
+        arguments.assign(settings, name, value)
+    if overrides.get("packing") and config is not theirs and "packing_strategy" in STOCK_FIELDS:
+        config.packing_strategy = "wrapped"  # the only packing there was when the constructor took the argument
+    if "eval_packing" in FOREIGN and overrides.get("eval_packing") not in (None, read(settings, "packing")):
+        raise arguments.unsupported("eval_packing", overrides["eval_packing"], FOREIGN["eval_packing"].version)
+    if read(settings, "packing") and read(settings, "max_seq_length") == arguments.NO_LIMIT:
+        raise ConfigError("packing needs a length to pack to. Set max_length.")
+    for name in ("num_of_sequences", "chars_per_token"):
+        if name not in TAKES and read(settings, name) not in (None, default(name)):
+            logger.info("%s has no effect: it sized a packing buffer that this trl no longer has.", name)
+    return Call(given, config, settings)
+
+
+def _default_config(given: dict[str, Any]) -> Any:
+    model, folder = given.get("model"), "tmp_trainer"
+    if "max_length" in STOCK_FIELDS and model is not None:
+        folder = f"{formatting.model_name(model).split('/')[-1]}-SFT"
+    return STOCK_CONFIG(output_dir=folder, bf16=arguments.default_precision(None))
+
+
+def _load_options(call: Call) -> None:
+    """What ``from_pretrained`` gets when the model is given by name."""
+    given, settings = call.kwargs, call.settings
+    quantization = None if "quantization_config" in TAKES else given.pop("quantization_config", None)
+    if not isinstance(given.get("model"), str):
+        if quantization is not None:
+            logger.warning("quantization_config is ignored, as the model is already loaded. Give the model by name.")
+        return
+    options = dict(read(settings, "model_init_kwargs") or {})
+    if quantization is not None and options.setdefault("quantization_config", quantization) is not quantization:
+        raise ConfigError("quantization_config is both an argument and in model_init_kwargs. Give only one.")
+    if "trust_remote_code" in FOREIGN and read(settings, "trust_remote_code"):
+        options.setdefault("trust_remote_code", True)
+    live, other = ("dtype", "torch_dtype") if DTYPE_RENAMED else ("torch_dtype", "dtype")
+    if (dtype := options.pop(other, None)) is not None and options.get(live) is None:
+        options[live] = dtype
+    if "model_init_kwargs" in STOCK_FIELDS:
+        settings.model_init_kwargs = options or settings.model_init_kwargs
+        return
+    if isinstance(options.get(live), str) and options[live] != "auto":
+        options[live] = getattr(torch, options[live], options[live])
+    given["model_init_kwargs"] = options
+
+
+def _missing_arguments(call: Call) -> None:
+    given = call.kwargs
+    if "infinite" not in TAKES and given.pop("infinite", None) is not None:
+        logger.info("infinite has no effect, and had none in trl 0.7. Set max_steps or num_train_epochs.")
+    for name, version in _ONLY_ON.items():
+        if name in TAKES or (value := given.pop(name, None)) is None:
+            continue
+        # trl 0.12 fails to hand on an argument that its Trainer has.
+        if name == "compute_loss_func" and name in inspect.signature(transformers.Trainer.__init__).parameters:
+            call.attributes[name] = value
+        else:
+            raise arguments.unsupported(name, value, version)

@@ -1,0 +1,90 @@
+"""``RobustSFTConfig``: the installed stack's config, every other stack's spellings, and our options."""
+
+import argparse
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .compat import arguments
+from .compat.fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS
+from .options import Options
+
+# HfArgumentParser takes only simple types. Mappings are still welcome from Python and YAML.
+_FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None}
+_RETYPED = {"warmup_steps": float, "model_init_kwargs": str | None, "dataset_kwargs": str | None}
+
+
+def _added_fields() -> Iterator[tuple[str, Any, Any]]:
+    for name, (kind, default, version) in FOREIGN.items():
+        metadata = {"help": f"As in {version}. Translated for the installed version, or refused."}
+        yield name, kind | None if default is None else kind, dataclasses.field(default=default, metadata=metadata)
+    for name, kind in _RETYPED.items():
+        if stock := STOCK_FIELDS.get(name):
+            yield name, kind, dataclasses.field(default=stock.default, metadata=stock.metadata)
+    for ours in dataclasses.fields(Options):
+        kind = _FLAG_TYPES.get(ours.name, ours.type)
+        yield ours.name, kind, dataclasses.field(default=ours.default, metadata=ours.metadata)
+
+
+_Fields: Any = dataclasses.make_dataclass("_Fields", _added_fields(), bases=(STOCK_CONFIG,))
+
+
+@dataclasses.dataclass
+class RobustSFTConfig(_Fields):
+    """The installed ``SFTConfig`` (``TrainingArguments`` where trl has none), plus this package's options.
+
+    It takes the field names of every supported version. A field that the installed version lacks is translated by
+    meaning, or refused with a ``ConfigError`` that names a version that has it.
+    """
+
+    # A field, so that dataclasses.replace() hands it on: it tells which spelling of a pair was replaced.
+    _spellings: str | None = dataclasses.field(
+        default=None, repr=False, compare=False, metadata={"help": argparse.SUPPRESS}
+    )
+
+    def __post_init__(self) -> None:
+        Options.of(self)
+        arguments.settle_new(self)
+        super().__post_init__()
+        arguments.mirror(self)
+        self._built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_built" in vars(self) and name in self.__dataclass_fields__:
+            arguments.assign(self, name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Each setting once, in the installed stack's spelling, so that an edited copy builds a config again."""
+        repeats = {"_spellings", *(pair.other for pair in arguments.PAIRS)}
+        unused = {name for name, foreign in FOREIGN.items() if getattr(self, name) == foreign.default}
+        found = {name: value for name, value in super().to_dict().items() if name not in repeats | unused}
+        for name in found:
+            value = getattr(self, name)
+            # Stock masks every name that ends in _token, whether or not it holds a secret.
+            if name in ("eos_token", "pad_token") or value is None:
+                found[name] = value
+            elif name in ("run_metadata", "model_init_kwargs") and isinstance(value, Mapping):
+                found[name] = json.loads(json.dumps(dict(value), default=_plain, skipkeys=True))
+        return found
+
+
+def _plain(value: Any) -> Any:
+    return value.to_dict() if hasattr(value, "to_dict") else str(value).removeprefix("torch.")
+
+
+def _suggesting_names(init: Any) -> Any:
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        known = RobustSFTConfig.__dataclass_fields__
+        for name in kwargs:
+            if name not in known:
+                raise arguments.unknown(name, known, "a field of RobustSFTConfig")
+        init(self, *args, **kwargs)
+
+    return checked
+
+
+RobustSFTConfig.__init__ = _suggesting_names(RobustSFTConfig.__init__)  # type: ignore[method-assign]
