@@ -1,0 +1,83 @@
+"""JSON Lines and JSON arrays, one row at a time. The content tells which it is, not the name."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from .rows import JSON_TOKEN, BadFile, BadRow, Row, check_depth, check_size, parse_json
+from .text import numbered_lines
+
+_CHUNK = 1 << 18
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_BARE_WORD = re.compile(r'[^\n,"\[\]{}]+')
+_HINT = ", or check for a missing bracket; rows belong at the top level, not under a key"
+
+
+def read_json(file: TextIO) -> Iterator[Row]:
+    spread = _spread_over_lines(file.read(_CHUNK).lstrip())
+    file.seek(0)
+    for line, text in _values(file) if spread else numbered_lines(file):
+        if text := text.strip():
+            try:
+                fields = parse_json(text.removesuffix(","), "the row", line)
+                if not isinstance(fields, dict):
+                    raise BadRow("the row is not a JSON object")
+                yield Row(line, text, fields)
+            except BadRow as problem:
+                yield Row(line, text, problem)
+
+
+def _spread_over_lines(head: str) -> bool:
+    if re.match(r'\[\s*([{\["\]]|$)|\{[ \t]*\n\s+"', head):
+        return True
+    with contextlib.suppress(ValueError, RecursionError):
+        return "\n" in head[: json.JSONDecoder().raw_decode(head)[1]]
+    return False
+
+
+def _values(file: TextIO) -> Iterator[tuple[int, str]]:
+    """The line and text of each item of an array, or of each of several indented objects."""
+    buffer, start, line, in_array = "", 0, 1, False
+    while True:
+        gap = _BETWEEN_ROWS.match(buffer, start)
+        assert gap
+        line += gap.group().count("\n")
+        start = gap.end()
+        if buffer.startswith("]" if in_array else "[", start):
+            start, in_array = start + 1, not in_array
+        elif (end := _end_of_value(buffer, start, line)) is not None:
+            check_size(end - start, line, _HINT)
+            yield line, buffer[start:end]
+            line += buffer.count("\n", start, end)
+            start = end
+        else:
+            buffer, start = buffer[start:], 0
+            check_size(len(buffer), line, _HINT)
+            if more := file.read(max(_CHUNK, len(buffer))):
+                buffer += more
+            elif in_array or buffer.startswith("{"):
+                check_depth(buffer, line)
+                raise BadFile("the JSON is never closed, so the file was probably cut short. Export it again.", line)
+            else:
+                yield line, buffer
+                return
+
+
+def _end_of_value(buffer: str, start: int, line: int) -> int | None:
+    """None if the value may go on beyond the buffer."""
+    if not buffer.startswith(("{", "["), start):
+        word = JSON_TOKEN.match(buffer, start) or _BARE_WORD.match(buffer, start)
+        return word.end() if word and word.end() < len(buffer) - 1 + buffer.endswith("]") else None
+    closers = []
+    for token in JSON_TOKEN.finditer(buffer, start):
+        first = buffer[token.start()]
+        if first in "[{":
+            closers.append("]" if first == "[" else "}")
+        elif first != '"':
+            if first != closers.pop():
+                raise BadFile("this row's brackets don't match, so the rows after it can't be found. Mend it.", line)
+            if not closers:
+                return token.end()
+    return None

@@ -1,0 +1,255 @@
+"""``load_sft_dataset``: convert a file once, keep the result by its content, and report on every load."""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+import xxhash
+from filelock import FileLock
+
+from ..errors import DataError
+from ..record.files import FORMAT_VERSION, OWN_FOLDER, read_rows, rename, write_json
+from ..record.messages import logger
+from .json_files import read_json
+from .rows import BadFile, BadRow, Row, to_json
+from .shapes import Shape, convert, find_shape, named_fields
+from .tables import read_parquet, read_table
+from .text import find_encoding, open_text
+
+if TYPE_CHECKING:
+    import datasets
+
+MAX_BAD_PERCENT = 1
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+    ".parquet": "parquet",
+}
+_MAX_NAMED_COLUMNS = 20
+_CHECKED = {"rows.arrow": "digest", "rejected.jsonl": "rejected_digest"}
+
+
+def is_data_file(name: str) -> bool:
+    """Whether ``name`` means a local file, present or not, rather than a folder or a dataset on the hub."""
+    if "://" in name or os.path.isdir(name):
+        return False
+    return Path(name).suffix.lower() in _FORMATS or os.path.isfile(os.path.expanduser(name))
+
+
+def load_sft_dataset(
+    path: str | os.PathLike[str], *, output_dir: str | os.PathLike[str] | None = None, encoding: str | None = None
+) -> "datasets.Dataset":
+    """Read a JSONL, JSON, CSV, TSV or Parquet file into a dataset that the trainer takes as it is.
+
+    Rows may be text, messages, prompt/completion, Alpaca or ShareGPT. Bad rows are set aside in
+    ``output_dir/_robust/``, or without ``output_dir`` in ``_robust/`` beside the file. ``encoding`` is for a
+    file that has no byte-order mark and is not UTF-8.
+
+    Raises ``DataError`` if the file is unreadable or ambiguous, or if over 1% of its rows are bad.
+    """
+    from .storage import open_rows
+
+    source = Path(os.path.abspath(os.path.expanduser(path)))
+    try:
+        _check_arguments(source, encoding)
+        content = _digest(source)
+        entry = _cache_folder() / _cache_key(source, content, encoding)
+        with FileLock(f"{entry}.lock"):  # One rank converts; the others wait and reuse its work.
+            summary = _cached(entry) or _convert(source, encoding, entry, content)
+        _report(source, Path(output_dir).expanduser() if output_dir is not None else source.parent, entry, summary)
+        return open_rows(entry / "rows.arrow", summary["unused"], summary["as_json"], summary["digest"][:16])
+    except BadFile as problem:
+        raise DataError(f"{source}{f', line {problem.line}' if problem.line else ''}: {problem}") from None
+    except UnicodeError as error:
+        raise DataError(
+            f"{source} can't be decoded ({error}). Save it as UTF-8, or pass the right encoding=."
+        ) from None
+    except OSError as error:
+        remedy = "Check that it is readable, and that HF_DATASETS_CACHE has room for a copy"
+        raise DataError(f"{source} can't be loaded ({error}). {remedy}.") from error
+
+
+def _check_arguments(source: Path, encoding: str | None) -> None:
+    if not source.is_file():
+        raise BadFile("it is a folder. Name one file in it." if source.is_dir() else "there is no such file.")
+    if source.suffix.lower() not in _FORMATS:
+        raise BadFile(f"its format is unknown. Convert it to one of {', '.join(_FORMATS)}, and name it so.")
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except LookupError:
+        raise BadFile(f"encoding={encoding!r} is unknown. Use one of Python's names, such as 'cp1252'.") from None
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _cache_key(source: Path, content: str, encoding: str | None) -> str:
+    """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
+    import datasets
+
+    code = [_digest(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
+    parts = [content, _FORMATS[source.suffix.lower()], encoding, datasets.__version__, code]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _cache_folder() -> Path:
+    import datasets
+
+    folder = Path(datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "robust_trainer"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logger.warning(f"{folder} can't be written ({error}), so a temporary folder is used. Set HF_DATASETS_CACHE.")
+        return Path(datasets.fingerprint.get_temporary_cache_files_directory())
+    return folder
+
+
+def _cached(entry: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        summary = json.loads((entry / "summary.json").read_bytes())
+        if all(_digest(entry / name) == summary[key] for name, key in _CHECKED.items()):
+            return summary
+    return None
+
+
+def _convert(source: Path, encoding: str | None, entry: Path, content: str) -> dict[str, Any]:
+    from .storage import NeedsJson, write_rows
+
+    kind = _FORMATS[source.suffix.lower()]
+    warnings: list[str] = []
+    encoding = "" if kind == "parquet" else find_encoding(source, encoding, warnings)
+
+    def rows(notes: set[str]) -> Any:
+        return contextlib.closing(_read(source, kind, encoding, notes))
+
+    with rows(set()) as sample:
+        shape = find_shape(sample)
+    entry.mkdir(exist_ok=True)
+    for as_json in (False, True):
+        summary: dict[str, Any] = {"shape": shape.name, "good": 0, "bad": 0, "as_json": as_json, "warnings": warnings}
+        notes: set[str] = set()
+        with (
+            contextlib.suppress(NeedsJson),
+            rows(notes) as everything,
+            _replacing(entry / "rows.arrow") as arrow,
+            (entry / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
+        ):
+            summary["unused"] = write_rows(arrow, _sift(everything, shape, rejected, summary, notes), shape, as_json)
+            break
+    if _digest(source) != content:
+        raise BadFile("it changed while it was being read. Load it again once it is complete.")
+    summary.update({key: _digest(entry / name) for name, key in _CHECKED.items()}, notes=sorted(notes))
+    write_json(entry / "summary.json", summary)
+    return summary
+
+
+def _read(source: Path, kind: str, encoding: str, notes: set[str]) -> Any:
+    if kind == "parquet":
+        yield from read_parquet(source)
+    else:
+        with open_text(source, encoding) as file:
+            yield from read_json(file) if kind == "json" else read_table(file, notes)
+
+
+def _sift(
+    rows: Iterator[Row], shape: Shape, rejected: TextIO, summary: dict[str, Any], notes: set[str]
+) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yields the good rows with their sizes, and writes down the bad ones."""
+    known = {"", *shape.reads}
+    ignored: set[str] = set()
+    for row in rows:
+        try:
+            fields = named_fields(row)
+            converted = convert(fields, shape)
+            _check_characters(converted)
+        except BadRow as problem:
+            summary["bad"] += 1
+            rejected.write(
+                json.dumps({"line": row.line, "reason": _printable(str(problem)), "text": _printable(row.text)}) + "\n"
+            )
+            continue
+        except BadFile as problem:
+            problem.line = row.line
+            raise
+        if len(ignored) < _MAX_NAMED_COLUMNS:
+            ignored.update(name[:40] for name in fields if name not in known)
+        summary["good"] += 1
+        yield converted, len(row.text)
+    if ignored:
+        notes.add(f"Columns not used: {', '.join(map(repr, sorted(ignored)[:_MAX_NAMED_COLUMNS]))}.")
+
+
+def _check_characters(value: Any) -> None:
+    if isinstance(value, dict | list):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_characters(item)
+    elif isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise BadRow("the row has bytes that the file's encoding lacks, or half of a \\u escape pair") from None
+
+
+def _printable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A draft that takes the target's place in one step, so that no reader ever sees half a file."""
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+        rename(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _report(source: Path, folder: Path, entry: Path, summary: dict[str, Any]) -> None:
+    good, bad = summary["good"], summary["bad"]
+    for warning in summary["warnings"]:
+        logger.warning(f"{source}: {warning}")
+    # The path's digest keeps a/train.csv and b/train.csv apart.
+    name = f"rejected_{source.name[:40]}_{xxhash.xxh32_hexdigest(os.fsencode(source))}.jsonl"
+    places = [folder / OWN_FOLDER / name, entry.parent / OWN_FOLDER / name]
+    if bad:
+        first = next(read_rows(entry / "rejected.jsonl"))
+        found = f"{bad:,} of {good + bad:,} rows are bad ({bad / (good + bad):.2%})"
+        details = (
+            f"The first is on line {first['line']}: {first['reason']}. All are in {_set_aside(source, entry, places)}"
+        )
+        if bad * 100 > (good + bad) * MAX_BAD_PERCENT:
+            raise DataError(f"{source}: {found}, over the limit of {MAX_BAD_PERCENT}%. {details}; mend or remove them.")
+        logger.warning(f"{source}: {found} and were set aside. {details}; mend them to train on them.")
+    else:
+        for place in places:
+            with contextlib.suppress(OSError):
+                place.unlink()  # The file has been mended since.
+    logger.info(" ".join([f"{source}: read {good:,} rows as {summary['shape']}.", *summary["notes"]]))
+
+
+def _set_aside(source: Path, entry: Path, places: list[Path]) -> Path:
+    """Writes the bad rows to the first place that takes them."""
+    place, *others = places
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with _replacing(place) as draft, draft.open("w", encoding="utf-8") as file:
+            for row in read_rows(entry / "rejected.jsonl"):
+                file.write(to_json({"format_version": FORMAT_VERSION, "file": _printable(str(source)), **row}) + "\n")
+    except OSError:
+        if not others:
+            raise
+        return _set_aside(source, entry, others)
+    return place

@@ -1,0 +1,95 @@
+"""What every reader yields, and the limits on one row."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+
+# Strings are matched only to be passed over. One that is never closed ends with its line.
+JSON_TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|[\[\]{}]')
+
+
+class BadRow(Exception):
+    """One row is unusable, for this reason. The others are still read."""
+
+
+class BadFile(Exception):
+    """Reading stops here. The loader adds the file's name and raises ``DataError``."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+@dataclass
+class Row:
+    line: int
+    text: str
+    fields: dict[str, Any] | BadRow
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, so that an answer of 1.10 is not trained as 1.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def check_size(characters: int, line: int, hint: str = "") -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise BadFile(f"this row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it{hint}.", line)
+
+
+def check_depth(text: str, line: int | None = None) -> None:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    depth = 0
+    for token in JSON_TOKEN.finditer(text):
+        first = text[token.start()]
+        depth += (first in "[{") - (first in "]}")
+        if depth > MAX_DEPTH:
+            raise BadFile(f"this row is nested over the limit of {MAX_DEPTH} levels. Flatten or remove it.", line)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        raise BadRow(f"the key {next(a for a, b in zip(keys, keys[1:], strict=False) if a == b)!r} appears twice")
+    return fields
+
+
+# Python and pandas write a missing value as NaN.
+_DECODER = json.JSONDecoder(
+    parse_float=WrittenFloat, parse_constant=lambda _: None, object_pairs_hook=_without_repeats, strict=False
+)
+
+
+def parse_json(text: str, what: str, line: int | None = None) -> Any:
+    check_depth(text, line)
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRow(
+            f"{what} is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+        ) from None
+    except ValueError:
+        raise BadRow(f"{what} holds a number with too many digits") from None
+
+
+def column_name(written: str) -> str:
+    return written.strip().lower()
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow and Parquet give each object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

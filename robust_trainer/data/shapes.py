@@ -1,0 +1,267 @@
+"""Which shape a file has, and each row in trl's spelling of it."""
+
+import datetime
+import decimal
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from .rows import BadFile, BadRow, Row, WrittenFloat, column_name, parse_json, to_json
+
+Message = dict[str, Any]
+
+_NEEDS = {
+    "messages": ("messages",),
+    "ShareGPT": ("conversations",),
+    "prompt/completion": ("prompt", "completion"),
+    "Alpaca": ("instruction", "output"),
+    "text": ("text",),
+}
+_CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+COLUMNS = (*(name for names in _NEEDS.values() for name in names), "input", "history", *_CHAT_COLUMNS)
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
+    "system": "system",
+}
+_WRITTEN_TURNS = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:)', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    chat: bool
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        alpaca = ("input", "history") if self.name == "Alpaca" else ()
+        return (*_NEEDS[self.name], *alpaca, *(_CHAT_COLUMNS if self.chat else ()))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        if self.name in ("messages", "ShareGPT"):
+            return ("messages",)
+        return ("text",) if self.name == "text" else ("prompt", "completion")
+
+
+def shapes_in(names: Iterable[str]) -> list[str]:
+    present = set(names)
+    found = [shape for shape, needs in _NEEDS.items() if present.issuperset(needs)]
+    # Beside a richer shape, `text` is usually that shape rendered for some other model.
+    return [shape for shape in found if shape != "text"] or found
+
+
+def no_shape(names: Iterable[str]) -> BadFile:
+    found = ", ".join(repr(name[:40]) for name in islice(names, 12))
+    if not found:
+        return BadFile("it has no rows. Export it again.")
+    known = "; ".join(" and ".join(needs) for needs in _NEEDS.values())
+    return BadFile(
+        f"its columns ({found}) fit no known shape. Name them, in a header row or as the keys of top-level "
+        f"objects, as one of: {known}."
+    )
+
+
+def named_fields(row: Row) -> dict[str, Any]:
+    if isinstance(row.fields, BadRow):
+        raise row.fields
+    fields: dict[str, Any] = {}
+    for written, value in row.fields.items():
+        name = column_name(written)
+        if name in fields and name in COLUMNS:
+            raise BadRow(f"two keys are named {name!r}")
+        fields[name] = value
+    return fields
+
+
+def find_shape(rows: Iterable[Row]) -> Shape:
+    """By a vote of the first rows, so that one odd row is set aside instead of all the others."""
+    votes: Counter[tuple[str, ...]] = Counter()
+    names: list[str] = []
+    unreadable, chat = None, False
+    for row in islice(rows, 1000):
+        try:
+            fields = named_fields(row)
+        except BadRow as problem:
+            unreadable = unreadable or BadFile(f"{problem}, and no row near it can be read. Mend them.", row.line)
+            continue
+        names = names or list(fields)
+        filled = shapes_in(name for name, value in fields.items() if not _blank(value))
+        # A `text` column must not stand in for answers that are missing.
+        found = shapes_in(fields) if filled in ([], ["text"]) else filled
+        if found:
+            votes[tuple(found)] += 1
+            chat = chat or _is_chat(fields)
+    if not votes:
+        raise unreadable if unreadable and not names else no_shape(names)
+    winners = votes.most_common(1)[0][0]
+    if len(winners) > 1:
+        both = " and ".join(f"{name} ({', '.join(_NEEDS[name])})" for name in winners)
+        raise BadFile(f"it is ambiguous: its columns fit {both}. Rename or remove the ones not to train on.")
+    return Shape(winners[0], chat if winners[0] == "prompt/completion" else winners[0] != "text")
+
+
+def _is_chat(fields: dict[str, Any]) -> bool:
+    return _is_turns(fields.get("prompt")) or not (_blank(fields.get("system")) and _blank(fields.get("tools")))
+
+
+def _is_turns(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and (isinstance(value[0], dict) or _is_turns(f"[{value[0]}"))
+    return isinstance(value, str) and bool(_WRITTEN_TURNS.match(value))
+
+
+def convert(fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
+    if shape.name == "text":
+        return {"text": _required(fields, "text")}
+    if not shape.chat:
+        if _is_chat(fields):
+            raise BadRow("the row is a conversation, and the file's first rows are plain strings")
+        return {"prompt": _required(fields, "prompt"), "completion": _required(fields, "completion")}
+    if shape.name == "Alpaca":
+        row = {"prompt": _alpaca_prompt(fields), "completion": [_turn("assistant", _required(fields, "output"))]}
+    elif shape.name == "prompt/completion":
+        row = {"prompt": _side(fields, "prompt", "user"), "completion": _side(fields, "completion", "assistant")}
+    else:
+        row = {"messages": _turns(fields, _NEEDS[shape.name][0])}
+    if not any(turn["role"] == "assistant" for turn in row[shape.writes[-1]]):
+        roles = sorted({turn["role"] for turn in row[shape.writes[-1]]})
+        raise BadRow(f"there is no assistant turn to learn from, only {roles}")
+    opening = row[shape.writes[0]]
+    if (system := _text(fields.get("system"), "'system'")).strip():
+        if opening[0]["role"] != "system":
+            opening.insert(0, _turn("system", system))
+        elif opening[0]["content"] != system:
+            raise BadRow("'system' and the conversation's own system turn differ")
+    extras = {
+        "tools": [_as_function(tool, "a tool") for tool in _nested(fields.get("tools"), "'tools'", list)],
+        "chat_template_kwargs": _nested(fields.get("chat_template_kwargs"), "'chat_template_kwargs'", dict),
+    }
+    return {**row, **{name: value for name, value in extras.items() if value}}
+
+
+def _blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value == []
+
+
+def _text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, WrittenFloat):
+        return value.spelling
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    raise BadRow(f"{what} is a {type(value).__name__}, not text")
+
+
+def _required(fields: dict[str, Any], name: str) -> str:
+    text = _text(fields.get(name), repr(name))
+    if not text.strip():
+        raise BadRow(f"{name!r} is {'empty' if name in fields else 'missing'}")
+    return text
+
+
+def _nested(value: Any, what: str, kind: type) -> Any:
+    """A list or an object, given as such or as JSON text, as it must be in a table's cell."""
+    if isinstance(value, str) and value.strip():
+        value = parse_json(value, what)
+    if _blank(value):
+        return kind()
+    if kind is list and isinstance(value, dict):
+        return [value]
+    if not isinstance(value, kind):
+        raise BadRow(f"{what} is not {'a list' if kind is list else 'an object'}")
+    return value
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _alpaca_prompt(fields: dict[str, Any]) -> list[Message]:
+    turns = []
+    for pair in _nested(fields.get("history"), "'history'", list):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRow("'history' is not a list of [question, answer] pairs")
+        turns += [_message(_turn("user", pair[0])), _message(_turn("assistant", pair[1]))]
+    parts = [_text(fields.get(name), repr(name)) for name in ("instruction", "input")]
+    question = "\n\n".join(part for part in parts if part.strip())
+    if "instruction" not in fields or not question:
+        _required(fields, "instruction")
+    return [*turns, _turn("user", question)]
+
+
+def _side(fields: dict[str, Any], name: str, role: str) -> list[Message]:
+    return _turns(fields, name) if _is_turns(fields.get(name)) else [_turn(role, _required(fields, name))]
+
+
+def _turns(fields: dict[str, Any], name: str) -> list[Message]:
+    turns = [_message(turn) for turn in _nested(fields.get(name), repr(name), list)]
+    if not turns:
+        raise BadRow(f"{name!r} is {'empty' if name in fields else 'missing'}")
+    return turns
+
+
+def _message(written: Any) -> Message:
+    rest = {}
+    for key, value in _nested(written, "a turn", dict).items():
+        if value is not None:
+            name = column_name(key)
+            rest[name if name in ("role", "from", "content", "value") else key] = value
+    speaker = rest.pop("role" if "role" in rest else "from", None)
+    if not isinstance(speaker, str) or not speaker.strip():
+        raise BadRow("a turn has no 'role' or 'from'")
+    content = rest.pop("content" if "content" in rest else "value", None)
+    calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    if column_name(speaker) == "function_call" and not calls:
+        calls, content = content, ""
+    role = _ROLES.get(column_name(speaker), speaker)
+    message = {**_turn(role, _content(content, role)), **rest}
+    if calls := _nested(calls, "a tool call", list):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    elif content is None or (role == "assistant" and not message["content"].strip()):
+        raise BadRow(f"a turn of {role!r} is empty")
+    return message
+
+
+def _content(value: Any, role: str) -> str:
+    if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
+        if all(part["type"] == "text" and "text" in part for part in value):
+            return "".join(_text(part["text"], "a part of a turn") for part in value)
+        if role != "tool":
+            raise BadRow("a turn has parts that are not text; load images and audio with the datasets library")
+    if role == "tool" and isinstance(value, dict | list):
+        return to_json(value)
+    return _text(value, f"a turn of {role!r}")
+
+
+def _as_function(written: Any, what: str) -> dict[str, Any]:
+    """Chat templates expect ``{"type": "function", "function": {"name": ...}}``; ShareGPT leaves the wrapper out."""
+    entry = _nested(written, what, dict)
+    if "function" not in entry:
+        entry = {"type": "function", "function": {key: value for key, value in entry.items() if key != "type"}}
+    if not isinstance(entry["function"], dict) or not entry["function"].get("name"):
+        raise BadRow(f"{what} has no function name")
+    return entry
+
+
+def _tool_call(written: Any) -> dict[str, Any]:
+    call = _as_function(written, "a tool call")
+    function = call["function"]
+    if "id" in function:
+        call["id"] = function.pop("id")
+    # Templates serialise the arguments themselves, so OpenAI's JSON text would be quoted twice.
+    arguments = function.pop("arguments", None) or function.pop("parameters", None)
+    function["arguments"] = _nested(arguments, "a tool call's 'arguments'", dict)
+    return call

@@ -1,0 +1,128 @@
+"""Rows in an Arrow file that read back exactly as they were written.
+
+Arrow gives each object of a column the keys of all the others, in one order and with one type each, and a chat
+template would render that. So turns with more than a role and a content, and tools, are stored as JSON text and
+parsed as they are read.
+"""
+
+import json
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import datasets
+import pyarrow as pa
+from datasets.table import MemoryMappedTable
+
+from .rows import to_json, without_nulls
+from .shapes import Shape
+
+_BATCH_ROWS = 1000
+_BATCH_CHARACTERS = 2_000_000
+_EXTRAS = ("tools", "chat_template_kwargs")
+
+
+@dataclass
+class _StandIn:
+    """What ``datasets.Json`` is, for the releases that lack it."""
+
+    decode: bool = True
+    id: str | None = field(default=None, repr=False)
+    pa_type: ClassVar[Any] = pa.string()
+
+    def __call__(self) -> Any:
+        return self.pa_type
+
+    def encode_example(self, value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else to_json(value)
+
+    def cast_storage(self, storage: Any) -> Any:
+        return pa.array([self.encode_example(without_nulls(value)) for value in storage.to_pylist()], self.pa_type)
+
+
+@dataclass
+class ExactJson(getattr(datasets, "Json", _StandIn)):  # type: ignore[misc]
+    """``datasets.Json`` alone reads 0.3 back as 0.30000000000000004."""
+
+    _type: str = field(default="ExactJson", init=False, repr=False)
+
+    def decode_example(self, text: str | None, token_per_repo_id: Any = None) -> Any:
+        return None if text is None else json.loads(text)
+
+
+_HAS_JSON_FEATURE = datasets.features.features.decode_nested_example(ExactJson(), "1") == 1
+if _HAS_JSON_FEATURE:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It calls itself experimental, which is nothing that a user can act on.
+        datasets.features.features.register_feature(ExactJson, "ExactJson")
+
+
+class NeedsJson(Exception):
+    """A row has more than roles and contents: write the file again with ``as_json``."""
+
+
+def _features(shape: Shape, as_json: bool) -> datasets.Features:
+    text = datasets.Value("string")
+    if not as_json:
+        return datasets.Features(
+            {name: [{"role": text, "content": text}] if shape.chat else text for name in shape.writes}
+        )
+    item = ExactJson() if _HAS_JSON_FEATURE else text
+    return datasets.Features({**{name: [item] for name in (*shape.writes, "tools")}, "chat_template_kwargs": item})
+
+
+def write_rows(path: Path, rows: Iterable[tuple[dict[str, Any], int]], shape: Shape, as_json: bool) -> list[str]:
+    """Takes each row with its size in characters. Returns the columns that no row used."""
+    schema = _features(shape, as_json).arrow_schema
+    storage = pa.schema(
+        {name: pa.string() if name == "chat_template_kwargs" else pa.list_(pa.string()) for name in schema.names}
+        if as_json
+        else schema
+    )
+    unused = set(schema.names)
+    batch: list[dict[str, Any]] = []
+    characters = 0
+
+    def flush() -> None:
+        writer.write_table(pa.Table.from_pylist(batch, storage).cast(schema))
+        batch.clear()
+
+    with path.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        for row, size in rows:
+            unused.difference_update(row)
+            if as_json:
+                row = _as_json(row)
+            elif shape.chat and any(name in _EXTRAS or max(map(len, turns)) > 2 for name, turns in row.items()):
+                raise NeedsJson
+            batch.append(row)
+            characters += size
+            if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+                flush()
+                characters = 0
+        if batch:
+            flush()
+    return sorted(unused)
+
+
+def _as_json(row: dict[str, Any]) -> dict[str, Any]:
+    options = to_json(row.pop("chat_template_kwargs", {}))
+    return {**{name: [to_json(item) for item in items] for name, items in row.items()}, "chat_template_kwargs": options}
+
+
+def _parse(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def parse(value: Any) -> Any:
+        if isinstance(value, list):
+            return [parse(item) for item in value]
+        return json.loads(value) if isinstance(value, str) and value.startswith("{") else value
+
+    stored = ("messages", "prompt", "completion", *_EXTRAS)
+    return {name: parse(values) if name in stored else values for name, values in batch.items()}
+
+
+def open_rows(path: Path, unused: list[str], as_json: bool, fingerprint: str) -> datasets.Dataset:
+    dataset = datasets.Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=fingerprint)
+    if unused:
+        dataset = dataset.remove_columns(unused)
+    return dataset.with_transform(_parse) if as_json and not _HAS_JSON_FEATURE else dataset
