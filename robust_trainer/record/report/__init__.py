@@ -1,0 +1,62 @@
+"""One HTML page about a run, and the loss plots, made from nothing but the run's folder."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ...errors import ConfigError, RobustTrainerError
+from ..files import rename
+from ..messages import logger
+from .page import render
+from .run import read_run
+
+
+def require_plotting() -> None:
+    try:
+        import_module("matplotlib.figure")  # A real import, because a broken install is found but fails to load.
+    except ImportError as error:
+        raise ConfigError(
+            f"Curves need matplotlib, which can't be imported ({error}). Install the plot extra: "
+            "pip install 'robust_trainer[plot]', or pip install matplotlib."
+        ) from None
+
+
+def write_report(run_dir: Path, checkpoints: Sequence[Mapping[str, Any]], target: Path | None = None) -> Path:
+    """Each checkpoint has ``name``, ``step``, ``verdict``, ``problems``, ``bytes`` and ``weights_finite``."""
+    run = read_run(run_dir, checkpoints)
+    try:
+        require_plotting()
+    except ConfigError as error:
+        logger.warning(f"The report has no curves. {error}")
+        run.notes.append(str(error))
+        charts = None
+    else:
+        from .plots import page_charts
+
+        charts = page_charts(run)
+    # Paths and errors can hold lone surrogates, which UTF-8 can't.
+    return _replace(target or run_dir / "report.html", render(run, charts).encode(errors="backslashreplace"))
+
+
+def write_loss_plots(run_dir: Path) -> list[Path]:
+    """``training_loss.png`` and ``training_eval_loss.png``, each if the run logged that loss."""
+    require_plotting()
+    from .plots import loss_pictures
+
+    return [_replace(run_dir / name, picture) for name, picture in loss_pictures(read_run(run_dir, ())).items()]
+
+
+def _replace(path: Path, content: bytes) -> Path:
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            rename(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise RobustTrainerError(f"{path} can't be written ({error}). Free some space, or name another file.") from None
+    return path

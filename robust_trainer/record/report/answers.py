@@ -1,0 +1,174 @@
+"""The four answers at the top of the page."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from .run import Run, listed
+
+# What each kind of event is called, in the singular and the plural.
+FAULTS = {
+    "step_skipped": ("skipped step", "skipped steps"),
+    "spike": ("spike", "spikes"),
+    "out_of_memory": ("out-of-memory error", "out-of-memory errors"),
+    "resumed": ("restart", "restarts"),
+    "rollback": ("rollback", "rollbacks"),
+    "save_failed": ("failed save", "failed saves"),
+    "quarantined": ("quarantined checkpoint", "quarantined checkpoints"),
+    "tracker_error": ("tracker error", "tracker errors"),
+    "stall": ("stall", "stalls"),
+}
+_RISE = 1.25  # A loss this many times its earlier level is no longer noise.
+
+
+@dataclass
+class Answer:
+    tone: str  # good, warning, bad or plain
+    headline: str
+    detail: str
+    command: str = ""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def did_it_finish(run: Run) -> Answer:
+    where = f"step {run.step:,}" + (f" of {run.max_steps:,}" if run.max_steps > 0 else "")
+    if run.state == "finished":
+        early = run.status.get("stopped_early") or run.step < run.max_steps
+        return Answer("good", "Yes, early" if early else "Yes", f"Training ended at {where}.")
+    if run.state == "running":
+        return Answer("plain", "Still running", f"It was at {where} when this page was written.")
+    if run.state == "interrupted":
+        signal = run.status.get("signal") or run.last("interrupted").get("signal") or "A signal"
+        return Answer("warning", "No, it was interrupted", f"{signal} stopped it at {where}.")
+    if run.state == "killed":
+        return Answer("bad", "No, it was killed", f"Its last sign of life was at {where}, and it recorded no error.")
+    if run.state == "failed":
+        return Answer("bad", "No, it failed", f"{run.error.get('type', 'An error')} stopped it at {where}.")
+    return Answer("warning", "Not as far as its files show", f"They end at {where}. It stopped, or is still running.")
+
+
+def _dead_since(run: Run) -> int | None:
+    """Where the log's last stretch of NaN begins. Weights never recover from NaN, so an earlier stretch is harmless."""
+    loss, norm = run.curve("loss"), run.curve("grad_norm")
+    loss = loss[~(np.isin(loss.steps, run.curve("skipped_steps").steps) & ~np.isfinite(loss.values))]
+    bad_norm = np.isin(loss.steps, norm.steps[~np.isfinite(norm.values)])
+    dead = ~np.isfinite(loss.values) | ((loss.values == 0) & bad_norm)  # Stock's filter logs a NaN loss as 0.0.
+    if not loss or not dead[-1]:
+        return None
+    alive = np.flatnonzero(~(dead | bad_norm))
+    return int(loss.steps[alive[-1] + 1 if alive.size else 0])
+
+
+def _usable(run: Run) -> list[Mapping[str, Any]]:
+    return [one for one in run.checkpoints if one["verdict"] in ("verified", "plausible")]
+
+
+def is_it_sound(run: Run) -> Answer:
+    newest = _usable(run)[-1] if _usable(run) else {}
+    since = _dead_since(run)
+    if since is not None:
+        return Answer("bad", "No", f"Training has been NaN since step {since:,}. A logged loss of 0.0 hides a NaN.")
+    if newest.get("weights_finite") is False:
+        return Answer("bad", "No", f"The weights in {newest['name']} hold NaN or infinity.")
+    if run.error.get("type") == "DivergedError":
+        return Answer("bad", "No", "The run diverged, and was stopped.")
+    if doubts := list(_doubts(run)):
+        return Answer("warning", "Doubtful", " ".join(doubts))
+    facts = []
+    for name, curve in (("Loss", run.curve("loss").finite()), ("Evaluation loss", run.curve("eval_loss").finite())):
+        if curve:
+            course = f"went from {curve.values[0]:.4g} to" if len(curve) > 1 else "is"
+            facts.append(f"{name} {course} {curve.values[-1]:.4g}.")
+    if newest.get("weights_finite"):
+        return Answer("good", "Yes", " ".join([*facts, f"The weights in {newest['name']} are finite."]))
+    if facts:
+        return Answer("good", "Yes, by its log", " ".join([*facts, "No saved weights were checked."]))
+    return Answer("plain", "Not known", "No loss was logged, and no saved weights were checked.")
+
+
+def _doubts(run: Run) -> Iterator[str]:
+    loss, norm = run.curve("loss").finite(), run.curve("grad_norm")
+    if run.curve("loss") and not loss:
+        yield "Every logged step was skipped."
+    if loss and loss.values[-1] == 0:
+        yield "The last loss is exactly 0.0: a hidden NaN, or batches without a label."
+    if norm and not np.isfinite(norm.values[-1]) and norm.steps[-1] not in run.curve("skipped_steps").steps:
+        yield "The last gradient norm is not finite. Unless fp16 scaling skipped that step, it spoiled the weights."
+    if len(loss) >= 20:
+        first, last = loss.medians(min(10, len(loss) // 10)).values[[0, -1]]
+        if last > _RISE * first > 0:
+            yield f"Loss rose from about {first:.4g} to {last:.4g}."
+    for key, curve in run.evaluations().items():
+        finite = curve.finite()
+        if not np.isfinite(curve.values[-1]):
+            yield f"The last {key} is not finite."
+        elif curve.values[-1] > _RISE * finite.values.min() > 0:
+            step = finite.steps[finite.values.argmin()]
+            yield f"{key} rose to {curve.values[-1]:.4g} from {finite.values.min():.4g} at step {step:,.0f}."
+    if run.checkpoints and run.checkpoints[-1]["verdict"] == "damaged":
+        yield f"The newest checkpoint, {run.checkpoints[-1]['name']}, is damaged."
+
+
+def what_happened(run: Run) -> Answer:
+    if not run.events:
+        return Answer("plain", "Not recorded", "This folder has no event file, so only its log and checkpoints tell.")
+    faults = [event for event in run.events if event["kind"] in FAULTS]
+    counts = {names: len(run.of_kind(kind)) for kind, names in FAULTS.items()}
+    words = ", ".join(f"{count:,} {names[count > 1]}" for names, count in counts.items() if count)
+    if not faults:
+        return Answer("plain" if run.error else "good", "No interventions", "No guard had to step in.")
+    lost = duration(sum(event["seconds"] for event in faults))
+    return Answer("warning", f"{len(faults):,} intervention{'s' * (len(faults) > 1)}", f"{lost} lost to {words}.")
+
+
+def what_next(run: Run) -> Answer:
+    def ours(verb: str) -> str:
+        return shlex.join(["robust-trainer", verb, str(run.folder)])
+
+    since = _dead_since(run)
+    good = [
+        one
+        for one in _usable(run)
+        if one["weights_finite"] is not False and (one["weights_finite"] or since is None or one["step"] < since)
+    ]
+    if is_it_sound(run).tone == "bad":
+        advice = "Find the cause first: bad rows, too high a learning rate, or fp16."
+        if not good:
+            return Answer("plain", "Start again", f"{advice} No checkpoint is good, so use a new output_dir.")
+        call = f"trainer.train(resume_from_checkpoint={str(run.folder / good[-1]['name'])!r})"
+        return Answer("plain", f"Go back to {good[-1]['name']}", f"{advice} Then, in the training script:", call)
+    if run.state == "running":
+        return Answer("plain", "Wait", "To see how far it has got:", ours("status"))
+    if run.state == "finished":
+        best = run.status.get("best_checkpoint")
+        detail = f"{best} scored best. " if best else ""
+        if not run.checkpoints:
+            return Answer("plain", "Nothing", "Training is done. This folder has no checkpoint to verify.")
+        return Answer(
+            "plain", "Nothing more to train", f"{detail}To check the files again after a copy:", ours("verify")
+        )
+
+    headline = f"Resume from {good[-1]['name']}" if good else "Start again, as no checkpoint is usable"
+    if run.state == "failed":
+        headline = f"Fix the error. {headline}"
+    words = [str(word) for word in listed(run.status.get("command"))]
+    if len(words) < 2 or "ipykernel_launcher" in words:  # No command was recorded, or it only starts an interpreter.
+        call = f"trainer.train({'resume_from_checkpoint=True' if good else ''})"
+        return Answer("plain", headline, "Once the job is gone, build a RobustSFTTrainer as before, and call:", call)
+    detail = "Run this from the folder where it was first started."
+    if good and not any(PurePath(word).stem in ("robust-trainer", "robust_trainer") for word in words[:4]):
+        detail += " The script must call train(resume_from_checkpoint=True)."
+    if run.status.get("world_size") not in (None, 1):
+        detail += f" It is one rank's command: give it to the launcher that started all {run.status['world_size']}."
+    if any(word.endswith("***") for word in words):
+        detail += " Put the secret back in place of ***."
+    return Answer("plain", headline, detail, shlex.join(words))

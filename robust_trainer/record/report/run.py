@@ -1,0 +1,151 @@
+"""Everything that a run's folder tells, whether we wrote it, or stock, or LLaMA-Factory."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...errors import ConfigError, RobustTrainerError
+from ..files import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, read_rows
+from ..status import read_status
+from .curves import Curve, number, read_curves
+
+_STATE_FILE = "trainer_state.json"
+_ENDINGS = ("finished", "interrupted", "failed")
+
+
+@dataclass
+class Run:
+    folder: Path
+    checkpoints: list[Mapping[str, Any]]
+    ours: bool
+    status: dict[str, Any] = field(default_factory=dict)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    versions: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # What could not be read or drawn.
+    state: str = "unknown"
+    step: int = 0
+    max_steps: int = 0
+    elapsed: Any = None
+
+    def curve(self, key: str) -> Curve:
+        return self.curves.get(key, Curve())
+
+    def evaluations(self) -> dict[str, Curve]:
+        """The evaluation loss, or one for each named set. Beside ``eval_loss``, such a name is an auxiliary loss."""
+        prefix = "eval_loss" if "eval_loss" in self.curves else "eval_"
+        return {key: curve for key, curve in self.curves.items() if key.startswith(prefix)}
+
+    def of_kind(self, kind: str) -> list[dict[str, Any]]:
+        return [event for event in self.events if event["kind"] == kind]
+
+    def last(self, kind: str) -> dict[str, Any]:
+        return next((event for event in reversed(self.events) if event["kind"] == kind), {})
+
+    @property
+    def error(self) -> dict[str, Any]:
+        return mapping(self.status.get("error") or self.last("failed").get("error")) if self.state == "failed" else {}
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
+    run = Run(folder.resolve(), sorted(checkpoints, key=lambda one: one["step"]), (folder / OWN_FOLDER).is_dir())
+    try:
+        run.status = read_status(folder) or {}
+    except RobustTrainerError as error:
+        run.notes.append(str(error))
+    try:
+        _read_events(run)
+        run.curves = read_curves(_log_blocks(run), "current_steps", null_is_nan=run.ours)
+    except OSError as error:
+        raise RobustTrainerError(f"{error.filename} can't be read ({error.strerror}). Check its permissions.") from None
+    # LLaMA-Factory's log has no gradient norm, and can end at the first evaluation.
+    if not (run.ours and run.curves):
+        _read_trainer_state(run)
+    if not (run.ours or run.curves or run.checkpoints or run.max_steps or run.notes):
+        raise ConfigError(f"{folder} has no {LOG_FILE}, {_STATE_FILE} or checkpoint. Give the run's output_dir.")
+
+    run.step = int(number(run.status.get("step"), run.step))
+    run.step = max(run.step, *(int(curve.steps[-1]) for curve in run.curves.values()), 0)
+    run.max_steps = int(number(run.status.get("max_steps"), run.max_steps))
+    run.versions = mapping(run.status.get("versions") or run.last("started").get("versions")) or _saved_versions(run)
+    if run.status:
+        run.state = run.status["state"]
+    elif run.events:
+        run.state = run.events[-1]["kind"] if run.events[-1]["kind"] in _ENDINGS else "unknown"
+    elif 0 < run.max_steps <= run.step:
+        run.state = "finished"
+    return run
+
+
+def _read_events(run: Run) -> None:
+    newer = False
+    for row in read_rows(run.folder / EVENTS_FILE):
+        newer = newer or number(row.get("format_version")) > FORMAT_VERSION
+        if row.get("kind") == "started" and row.get("fresh"):
+            run.events.clear()
+        numbers = {key: number(row.get(key)) for key in ("time", "attempt", "step", "seconds", "steps_lost")}
+        run.events.append({**row, **numbers, **{key: str(row.get(key, "")) for key in ("kind", "level", "message")}})
+    if newer:
+        run.notes.append(f"{EVENTS_FILE} is of a newer format, and may be misread. Upgrade robust_trainer.")
+
+
+def _log_blocks(run: Run) -> Iterator[list[Any]]:
+    """Twice as fast as ``read_rows``: it parses many lines a call, and leaves decimals as text until they are used."""
+    if not (run.folder / LOG_FILE).is_file():
+        return
+    with (run.folder / LOG_FILE).open(encoding="utf-8-sig", errors="replace") as file:
+        while lines := file.readlines(200_000):
+            if rows := _parsed(lines):
+                yield rows
+                last = mapping(rows[-1])
+                run.step, run.max_steps = int(number(last.get("current_steps"))), int(number(last.get("total_steps")))
+                run.elapsed = last.get("elapsed_time")
+
+
+def _parsed(lines: list[str]) -> list[Any]:
+    try:
+        return json.loads(f"[{','.join(lines)}]", parse_float=str)
+    except (ValueError, RecursionError):
+        return [row for line in lines for row in _parsed([line])] if len(lines) > 1 else []
+
+
+def _read_trainer_state(run: Run) -> None:
+    """The state at the top, unless a checkpoint has got further."""
+    state = _read_object(run, run.folder / _STATE_FILE)
+    saves = {path.name.removeprefix("checkpoint-"): path for path in run.folder.glob("checkpoint-*")}
+    for digits in sorted(filter(str.isdecimal, saves), key=int, reverse=True):
+        if int(digits) > number(state.get("global_step")):
+            state = _read_object(run, saves[digits] / _STATE_FILE) or state
+    history = listed(state.get("log_history"))
+    for key, curve in read_curves([history], "step", null_is_nan=run.ours).items():
+        run.curves[key] = run.curve(key).filled_from(curve)
+    step = int(number(state.get("global_step")))
+    if not run.ours and step >= run.step and any("train_runtime" in mapping(row) for row in history[-20:]):
+        run.state = "finished"  # Stock logs this row as train() returns, after an early stop too.
+    run.step, run.max_steps = max(run.step, step), run.max_steps or int(number(state.get("max_steps")))
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _saved_versions(run: Run) -> dict[str, Any]:
+    folder = run.folder / run.checkpoints[-1]["name"] if run.checkpoints else run.folder
+    saved = _read_object(run, folder / "config.json") | _read_object(run, folder / "adapter_config.json")
+    return {name: saved[f"{name}_version"] for name in ("transformers", "peft") if f"{name}_version" in saved}
+
+
+def _read_object(run: Run, path: Path) -> dict[str, Any]:
+    try:
+        return mapping(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        run.notes.append(f"{path.relative_to(run.folder)} can't be read, and was passed over: {error}")
+        return {}
