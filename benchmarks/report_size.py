@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -61,11 +62,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_run(folder, args.rows, args.events, spike_at, nan_at)
-        seconds = []
+        seconds, before = [], os.times()
         for _ in range(args.repeats):
             start = time.perf_counter()
             subprocess.run([sys.executable, "-c", REPORT, scratch], check=True)
             seconds.append(time.perf_counter() - start)
+        busy = (sum(os.times()[2:4]) - sum(before[2:4])) / args.repeats
         log_size, size = (folder / LOG_FILE).stat().st_size, (folder / "report.html").stat().st_size
         run = read_run(folder, [])
     lines = {line.get_label(): line for line in draw(run, {"loss": run.curve("loss")}).axes[0].lines}
@@ -73,6 +75,7 @@ def main() -> int:
     nan = nan_at in lines["NaN or infinite"].get_xdata()
     print(f"{args.rows:,} log rows ({log_size / 1e6:.0f} MB) and {args.events:,} events")
     print(f"seconds: {', '.join(f'{one:.1f}' for one in seconds)} (target: under {TARGET_SECONDS})")
+    print(f"of which on a processor: {busy:.1f} on average")
     print(f"page: {size / 1e6:.2f} MB (target: under {TARGET_BYTES / 1e6:.0f})")
     print(f"the one spike is drawn: {spike}; the one NaN is drawn: {nan}")
     return 0 if max(seconds) < TARGET_SECONDS and size < TARGET_BYTES and spike and nan else 1

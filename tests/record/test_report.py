@@ -94,6 +94,28 @@ def test_a_killed_run_resumes_from_its_last_usable_checkpoint(tmp_path):
     assert all(words in answer.detail for words in ("resume_from_checkpoint=True", "launcher", "***"))
 
 
+def test_our_command_is_told_where_to_resume_when_repeating_it_would_not_do(tmp_path):
+    command = ["python", "/bin/robust-trainer", "sft", "--overwrite_output_dir"]
+    our_run(tmp_path, state="interrupted", command=command)
+    assert shlex.split(what_next(read_run(tmp_path, [checkpoint(8)])).command)[4:] == [
+        "--resume_from_checkpoint",
+        "true",
+    ]
+    spoiled = read_run(tmp_path, [checkpoint(8), checkpoint(16, finite=False)])
+    assert shlex.split(what_next(spoiled).command)[4:] == ["--resume_from_checkpoint", str(tmp_path / "checkpoint-8")]
+
+
+@pytest.mark.parametrize("odd", ["null", "[1]", "7", '{"loss": 1.0, "current_st', '{"current_steps": "x"}', "{}", ""])
+@pytest.mark.parametrize("before", [0, 5, 99])
+def test_an_odd_line_anywhere_costs_only_itself(tmp_path, odd, before):
+    log(our_run(tmp_path), 21, loss=None)
+    lines = (tmp_path / LOG_FILE).read_text().splitlines()
+    (tmp_path / LOG_FILE).write_text("\n".join([*lines[:before], odd, *lines[before:]]))
+    curves = read_run(tmp_path, []).curves
+    np.testing.assert_array_equal(curves["loss"].values, [*(4 - step / 10 for step in range(1, 21)), math.nan])
+    assert curves["eval_loss"].steps.tolist() == [10, 20]
+
+
 def test_the_page_holds_every_section(tmp_path):
     try:
         raise KeyError("no such column")
@@ -111,7 +133,7 @@ def test_the_page_holds_every_section(tmp_path):
     assert page.count('src="data:image/svg+xml') == 4 and not re.search('(src|href)="(?!data:)', page)
     assert "on rank 1" in section(page, "error") and 'raise KeyError("no such column")' in section(page, "error")
     assert "checkpoint-16 a file is short damaged not checked" in section(page, "checkpoints")
-    assert "Skipped steps 2 – 3.5 s Rollbacks 1 7 3.0 min" in section(page, "costs")
+    assert "Skipped step 2 – 3.5 s Rollback 1 7 3.0 min" in section(page, "costs")
     assert "Rows read 1,200 Tokens trained on 25.0% truncated 9 rows are cut." in section(page, "preflight")
     assert "Q<mark>A</mark>" in page and "Mended" not in page
     assert "trl 0.12.1 began with 0.11.4" in section(page, "versions")
@@ -216,8 +238,11 @@ def test_each_named_evaluation_set_has_a_curve_and_its_name_is_not_mathtext(tmp_
 def test_thinning_keeps_the_spike_the_dip_and_the_nan(tmp_path):
     losses = np.random.default_rng(0).uniform(1, 2, 30_000)
     losses[[12_345, 17_001, 20_011]] = 80, 0.01, math.nan
-    state_file(tmp_path, [{"step": step, "loss": loss} for step, loss in enumerate(losses)], len(losses))
-    lines = drawn(read_run(tmp_path, []), "loss")
+    rows = [json.dumps({"current_steps": step, "loss": loss}) for step, loss in enumerate(losses)]
+    (tmp_path / LOG_FILE).write_text("\n".join(rows))  # More than one block of the reader's.
+    run = read_run(tmp_path, [])
+    np.testing.assert_allclose(run.curves["loss"].values, losses, rtol=1e-14)
+    lines = drawn(run, "loss")
     points = lines["loss"].get_xydata().tolist()
     assert len(points) < 1300 and [12_345, 80] in points and [17_001, 0.01] in points
     assert list(lines["NaN or infinite"].get_xdata()) == [20_011]

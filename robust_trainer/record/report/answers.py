@@ -8,20 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..events import INTERVENTIONS
 from .run import Run, listed
 
-# What each kind of event is called, in the singular and the plural.
-FAULTS = {
-    "step_skipped": ("skipped step", "skipped steps"),
-    "spike": ("spike", "spikes"),
-    "out_of_memory": ("out-of-memory error", "out-of-memory errors"),
-    "resumed": ("restart", "restarts"),
-    "rollback": ("rollback", "rollbacks"),
-    "save_failed": ("failed save", "failed saves"),
-    "quarantined": ("quarantined checkpoint", "quarantined checkpoints"),
-    "tracker_error": ("tracker error", "tracker errors"),
-    "stall": ("stall", "stalls"),
-}
 _RISE = 1.25  # A loss this many times its earlier level is no longer noise.
 
 
@@ -37,6 +26,10 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _counted(count: int, name: str) -> str:
+    return f"1 {name}" if count == 1 else f"{count:,} {name.removesuffix('y')}{'ies' if name.endswith('y') else 's'}"
 
 
 def did_it_finish(run: Run) -> Answer:
@@ -121,13 +114,13 @@ def _doubts(run: Run) -> Iterator[str]:
 def what_happened(run: Run) -> Answer:
     if not run.events:
         return Answer("plain", "Not recorded", "This folder has no event file, so only its log and checkpoints tell.")
-    faults = [event for event in run.events if event["kind"] in FAULTS]
-    counts = {names: len(run.of_kind(kind)) for kind, names in FAULTS.items()}
-    words = ", ".join(f"{count:,} {names[count > 1]}" for names, count in counts.items() if count)
+    faults = [event for event in run.events if event["kind"] in INTERVENTIONS]
+    counts = {name: len(run.of_kind(kind)) for kind, name in INTERVENTIONS.items()}
+    words = ", ".join(_counted(count, name) for name, count in counts.items() if count)
     if not faults:
         return Answer("plain" if run.error else "good", "No interventions", "No guard had to step in.")
     lost = duration(sum(event["seconds"] for event in faults))
-    return Answer("warning", f"{len(faults):,} intervention{'s' * (len(faults) > 1)}", f"{lost} lost to {words}.")
+    return Answer("warning", _counted(len(faults), "intervention"), f"{lost} lost to {words}.")
 
 
 def what_next(run: Run) -> Answer:
@@ -140,12 +133,17 @@ def what_next(run: Run) -> Answer:
         for one in _usable(run)
         if one["weights_finite"] is not False and (one["weights_finite"] or since is None or one["step"] < since)
     ]
+    words = [str(word) for word in listed(run.status.get("command"))]
+    by_command = any(PurePath(word).stem in ("robust-trainer", "robust_trainer") for word in words[:4])
     if is_it_sound(run).tone == "bad":
         advice = "Find the cause first: bad rows, too high a learning rate, or fp16."
         if not good:
             return Answer("plain", "Start again", f"{advice} No checkpoint is good, so use a new output_dir.")
-        call = f"trainer.train(resume_from_checkpoint={str(run.folder / good[-1]['name'])!r})"
-        return Answer("plain", f"Go back to {good[-1]['name']}", f"{advice} Then, in the training script:", call)
+        headline, path = f"Go back to {good[-1]['name']}", str(run.folder / good[-1]["name"])
+        if by_command:
+            return _again(run, headline, f"{advice} ", [*words, "--resume_from_checkpoint", path])
+        call = f"trainer.train(resume_from_checkpoint={path!r})"
+        return Answer("plain", headline, f"{advice} Then, in the training script:", call)
     if run.state == "running":
         return Answer("plain", "Wait", "To see how far it has got:", ours("status"))
     if run.state == "finished":
@@ -160,13 +158,19 @@ def what_next(run: Run) -> Answer:
     headline = f"Resume from {good[-1]['name']}" if good else "Start again, as no checkpoint is usable"
     if run.state == "failed":
         headline = f"Fix the error. {headline}"
-    words = [str(word) for word in listed(run.status.get("command"))]
     if len(words) < 2 or "ipykernel_launcher" in words:  # No command was recorded, or it only starts an interpreter.
         call = f"trainer.train({'resume_from_checkpoint=True' if good else ''})"
         return Answer("plain", headline, "Once the job is gone, build a RobustSFTTrainer as before, and call:", call)
-    detail = "Run this from the folder where it was first started."
-    if good and not any(PurePath(word).stem in ("robust-trainer", "robust_trainer") for word in words[:4]):
-        detail += " The script must call train(resume_from_checkpoint=True)."
+    if by_command:
+        # Either flag, given again, would start over or from an older checkpoint. The last spelling wins.
+        if good and any(word.replace("-", "_").startswith(("__resume_from", "__overwrite_output")) for word in words):
+            words += ["--resume_from_checkpoint", "true"]
+        return _again(run, headline, "", words)
+    return _again(run, headline, "The script must call train(resume_from_checkpoint=True). " if good else "", words)
+
+
+def _again(run: Run, headline: str, advice: str, words: list[str]) -> Answer:
+    detail = f"{advice}Run this from the folder where the job was started."
     if run.status.get("world_size") not in (None, 1):
         detail += f" It is one rank's command: give it to the launcher that started all {run.status['world_size']}."
     if any(word.endswith("***") for word in words):

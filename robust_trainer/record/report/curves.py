@@ -1,15 +1,18 @@
 """Logged numbers as arrays, and how to thin them without losing what matters."""
 
+import contextlib
+import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.json as pa_json
 
-_KEYS = re.compile("loss|eval_(.+_)?loss|grad_norm|learning_rate|lr|skipped_steps")
+_KEYS = ("loss", "grad_norm", "learning_rate", "lr", "skipped_steps")
+_BLOCK_BYTES = 1 << 20
 
 
 @dataclass
@@ -47,16 +50,63 @@ class Curve:
         return Curve(np.array(steps), np.array(values))
 
 
-def read_curves(blocks: Iterable[list[Any]], step_key: str, null_is_nan: bool) -> dict[str, Curve]:
-    """From blocks of rows. We write NaN as null, whereas LLaMA-Factory has written null for what a row lacks."""
-    parts = defaultdict(list)
-    for block in blocks:
-        rows = [row for row in block if isinstance(row, dict)]
-        steps = _floats([row.get(step_key) for row in rows])
-        for key in filter(_KEYS.fullmatch, set().union(*rows)):
-            has = [key in row for row in rows] if null_is_nan else [row.get(key) is not None for row in rows]
-            parts[key].append((steps[np.array(has)], _floats([row[key] for row in compress(rows, has)])))
-    curves = {key: _standing(Curve(*np.concatenate(parts[key], axis=1))) for key in sorted(parts)}
+def read_log(path: Path, null_is_nan: bool) -> tuple[dict[str, Curve], dict[str, Any]]:
+    """The curves and the last row. We write NaN as null; LLaMA-Factory has written null for what a row lacks."""
+    parts = []
+    last: dict[str, Any] = {}
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES) + file.readline():
+            parts.append(_by_arrow(block, null_is_nan) or _by_row(_rows(block), "current_steps", null_is_nan))
+            last = (_rows(b"\n".join(block.rsplit(b"\n", 3)[-3:])) or [last])[-1]
+    return _joined(parts), last
+
+
+def read_history(history: list[Any], null_is_nan: bool) -> dict[str, Curve]:
+    return _joined([_by_row([row for row in history if isinstance(row, dict)], "step", null_is_nan)])
+
+
+def _by_arrow(block: bytes, null_is_nan: bool) -> dict[str, Curve] | None:
+    """Twice as fast as ``json``, but it refuses the whole block for one odd line."""
+    if not block.startswith(b"{"):
+        return None
+    # Arrow can't tell null from absent, so null travels as a number that no float32 can be.
+    text = block.replace(b'": null', b'": 1e308') if null_is_nan else block
+    try:
+        keys = {*_KEYS, *map(json.loads, set(re.findall(rb'"eval_[^"]*loss"', text)))}
+        schema = pa.schema([(key, pa.float64()) for key in (*keys, "current_steps")])
+        options = pa_json.ParseOptions(schema, unexpected_field_behavior="ignore")
+        table = pa_json.read_json(pa.BufferReader(text), pa_json.ReadOptions(False, len(text) + 1), options)
+    except ValueError:
+        return None
+    curves = {}
+    for key in keys:
+        present, values = table[key].is_valid().to_numpy(), table[key].to_numpy()
+        curves[key] = Curve(table["current_steps"].to_numpy(), np.where(values == 1e308, np.nan, values))[present]
+    return curves
+
+
+def _rows(block: bytes) -> list[dict[str, Any]]:
+    rows = []
+    for line in block.splitlines():
+        with contextlib.suppress(ValueError, RecursionError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
+def _by_row(rows: list[dict[str, Any]], step_key: str, null_is_nan: bool) -> dict[str, Curve]:
+    curves = {}
+    for key in set().union(*rows):
+        if key in _KEYS or (key.startswith("eval_") and key.endswith("loss")):
+            some = [row for row in rows if key in row and (null_is_nan or row[key] is not None)]
+            curves[key] = Curve(_floats([row.get(step_key) for row in some]), _floats([row[key] for row in some]))
+    return curves
+
+
+def _joined(parts: list[dict[str, Curve]]) -> dict[str, Curve]:
+    curves = {}
+    for key in sorted(set().union(*parts)):
+        pieces = [(part[key].steps, part[key].values) for part in parts if key in part]
+        curves[key] = _standing(Curve(*np.concatenate(pieces, axis=1)))
     if "lr" in curves:
         curves["learning_rate"] = curves.pop("lr").filled_from(curves.get("learning_rate", Curve()))
     return {key: curve for key, curve in curves.items() if curve}

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from ..events import INTERVENTIONS
 from . import answers
 from .curves import number
 from .run import Run, listed, mapping
@@ -16,7 +17,7 @@ from .run import Run, listed, mapping
 # Name, sign in the page's legend, matplotlib's marker or line style, and colour.
 MARKS = {
     "saved": ("save", "▲", "^", "#16a34a"),
-    "resumed": ("restart", "╎", "dashed", "#475569"),
+    "resumed": ("resume", "╎", "dashed", "#475569"),
     "rollback": ("rollback", "┊", "dotted", "#be185d"),
     "spike": ("spike", "◆", "D", "#ea580c"),
     "out_of_memory": ("out of memory", "■", "s", "#7c3aed"),
@@ -32,7 +33,7 @@ _FIGURES = {
     "padding_share": "Padding",
 }
 _SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "setting_changed")
-_LISTED = (*answers.FAULTS, "started", "interrupted", "failed", "finished")
+_LISTED = (*INTERVENTIONS, "started", "interrupted", "failed", "finished")
 
 
 def mark_steps(run: Run) -> dict[str, np.ndarray]:
@@ -85,7 +86,7 @@ def _sample(items: Sequence[Any], groups: Sequence[Any], ends: int) -> list[Any]
 
 
 def _costs(run: Run) -> list[dict[str, Any]]:
-    names = {kind: plural for kind, (_, plural) in answers.FAULTS.items()} | {"saved": "saves (no fault)"}
+    names = INTERVENTIONS | {"saved": "saving (no fault)"}
     return [
         {"name": name, "count": len(events), **{key: sum(e[key] for e in events) for key in ("seconds", "steps_lost")}}
         for kind, name in names.items()

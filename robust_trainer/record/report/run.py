@@ -1,7 +1,7 @@
 """Everything that a run's folder tells, whether we wrote it, or stock, or LLaMA-Factory."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import ConfigError, RobustTrainerError
 from ..files import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, read_rows
 from ..status import read_status
-from .curves import Curve, number, read_curves
+from .curves import Curve, number, read_history, read_log
 
 _STATE_FILE = "trainer_state.json"
 _ENDINGS = ("finished", "interrupted", "failed")
@@ -61,7 +61,7 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
         run.notes.append(str(error))
     try:
         _read_events(run)
-        run.curves = read_curves(_log_blocks(run), "current_steps", null_is_nan=run.ours)
+        _read_log(run)
     except OSError as error:
         raise RobustTrainerError(f"{error.filename} can't be read ({error.strerror}). Check its permissions.") from None
     # LLaMA-Factory's log has no gradient norm, and can end at the first evaluation.
@@ -95,24 +95,11 @@ def _read_events(run: Run) -> None:
         run.notes.append(f"{EVENTS_FILE} is of a newer format, and may be misread. Upgrade robust_trainer.")
 
 
-def _log_blocks(run: Run) -> Iterator[list[Any]]:
-    """Twice as fast as ``read_rows``: it parses many lines a call, and leaves decimals as text until they are used."""
-    if not (run.folder / LOG_FILE).is_file():
-        return
-    with (run.folder / LOG_FILE).open(encoding="utf-8-sig", errors="replace") as file:
-        while lines := file.readlines(200_000):
-            if rows := _parsed(lines):
-                yield rows
-                last = mapping(rows[-1])
-                run.step, run.max_steps = int(number(last.get("current_steps"))), int(number(last.get("total_steps")))
-                run.elapsed = last.get("elapsed_time")
-
-
-def _parsed(lines: list[str]) -> list[Any]:
-    try:
-        return json.loads(f"[{','.join(lines)}]", parse_float=str)
-    except (ValueError, RecursionError):
-        return [row for line in lines for row in _parsed([line])] if len(lines) > 1 else []
+def _read_log(run: Run) -> None:
+    if (run.folder / LOG_FILE).is_file():
+        run.curves, last = read_log(run.folder / LOG_FILE, null_is_nan=run.ours)
+        run.step, run.max_steps = int(number(last.get("current_steps"))), int(number(last.get("total_steps")))
+        run.elapsed = last.get("elapsed_time")
 
 
 def _read_trainer_state(run: Run) -> None:
@@ -123,7 +110,7 @@ def _read_trainer_state(run: Run) -> None:
         if int(digits) > number(state.get("global_step")):
             state = _read_object(run, saves[digits] / _STATE_FILE) or state
     history = listed(state.get("log_history"))
-    for key, curve in read_curves([history], "step", null_is_nan=run.ours).items():
+    for key, curve in read_history(history, null_is_nan=run.ours).items():
         run.curves[key] = run.curve(key).filled_from(curve)
     step = int(number(state.get("global_step")))
     if not run.ours and step >= run.step and any("train_runtime" in mapping(row) for row in history[-20:]):
