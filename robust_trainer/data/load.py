@@ -18,7 +18,7 @@ from ..record.files import FORMAT_VERSION, OWN_FOLDER, read_rows, rename, write_
 from ..record.messages import logger
 from .json_files import read_json
 from .rows import BadFile, BadRow, Row, to_json
-from .shapes import Shape, convert, find_shape, named_fields
+from .shapes import Shape, convert, find_shape, named_fields, unusual_roles
 from .tables import read_parquet, read_table
 from .text import find_encoding, open_text
 
@@ -31,7 +31,7 @@ _FORMATS = {
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
 }
-_MAX_NAMED_COLUMNS = 20
+_MAX_NAMED = 20
 _CHECKED = {"rows.arrow": "digest", "rejected.jsonl": "rejected_digest"}
 
 
@@ -169,6 +169,7 @@ def _sift(
     """Yields the good rows with their sizes, and writes down the bad ones."""
     known = {"", *shape.reads}
     ignored: set[str] = set()
+    roles: dict[str, int] = {}
     for row in rows:
         try:
             fields = named_fields(row)
@@ -183,12 +184,18 @@ def _sift(
         except BadFile as problem:
             problem.line = row.line
             raise
-        if len(ignored) < _MAX_NAMED_COLUMNS:
+        if len(ignored) < _MAX_NAMED:
             ignored.update(name[:40] for name in fields if name not in known)
+        if shape.chat and len(roles) < _MAX_NAMED:
+            roles = dict.fromkeys(sorted(unusual_roles(converted, shape)), row.line) | roles
         summary["good"] += 1
         yield converted, len(row.text)
+    if roles:
+        named = ", ".join(f"{role[:40]!r} (line {roles[role]})" for role in sorted(roles)[:_MAX_NAMED])
+        warning = f"Roles kept as written: {named}. Rename them unless the chat template knows them."
+        summary["warnings"] = [*summary["warnings"], warning]
     if ignored:
-        notes.add(f"Columns not used: {', '.join(map(repr, sorted(ignored)[:_MAX_NAMED_COLUMNS]))}.")
+        notes.add(f"Columns not used: {', '.join(map(repr, sorted(ignored)[:_MAX_NAMED]))}.")
 
 
 def _check_characters(value: Any) -> None:

@@ -88,7 +88,8 @@ def find_shape(rows: Iterable[Row]) -> Shape:
         try:
             fields = named_fields(row)
         except BadRow as problem:
-            unreadable = unreadable or BadFile(f"{problem}, and no row near it can be read. Mend them.", row.line)
+            reason = f"{problem}. It starts {row.text[:40]!r}, and no row after it can be read. Mend or remove it."
+            unreadable = unreadable or BadFile(reason, row.line)
             continue
         names = names or list(fields)
         filled = shapes_in(name for name, value in fields.items() if not _blank(value))
@@ -143,6 +144,10 @@ def convert(fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
         "chat_template_kwargs": _nested(fields.get("chat_template_kwargs"), "'chat_template_kwargs'", dict),
     }
     return {**row, **{name: value for name, value in extras.items() if value}}
+
+
+def unusual_roles(row: dict[str, Any], shape: Shape) -> set[str]:
+    return {turn["role"] for name in shape.writes for turn in row[name] if turn["role"] not in _ROLES}
 
 
 def _blank(value: Any) -> bool:
@@ -230,7 +235,7 @@ def _message(written: Any) -> Message:
     message = {**_turn(role, _content(content, role)), **rest}
     if calls := _nested(calls, "a tool call", list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
-    elif content is None or (role == "assistant" and not message["content"].strip()):
+    elif content is None or (role in ("user", "assistant") and not message["content"].strip()):
         raise BadRow(f"a turn of {role!r} is empty")
     return message
 

@@ -28,7 +28,7 @@ def read_table(file: TextIO, notes: set[str]) -> Iterator[Row]:
         for line, text, cells in _records(islice(numbered_lines(file), header_line, None), separator, spaced):
             if isinstance(cells, BadRow):
                 yield Row(line, text, cells)
-            elif not text.strip(f'{separator}" \t\n\xa0\x1a'):
+            elif not text.strip(f'{separator}" \t\n\xa0\x1a') or text == "```":
                 continue
             elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
                 count = f"the row has {len(cells)} cells and the header has {len(names)}"
@@ -129,7 +129,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
                     text = to_json(fields)
                     check_size(len(text), line)
                     check_depth(text, line)
-                    if fields:
+                    if fields or len(wanted) < len(names):  # Otherwise it is a blank row.
                         yield Row(line, text, {**dict.fromkeys(names), **fields})
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise BadFile(f"it can't be read as Parquet ({error}). Copy or export it again.") from None

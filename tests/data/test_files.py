@@ -75,6 +75,7 @@ def test_json_numbers_keep_their_spelling(load):
 
 def test_one_column_has_no_separator(load):
     assert load('text\na, b; c\n"d, e"\n', "data.csv") == [{"text": "a, b; c"}, {"text": "d, e"}]
+    assert load("```csv\ntext\na\n```\n", "data.csv") == [{"text": "a"}]
 
 
 def test_unquoted_tsv_may_start_a_cell_with_a_quotation(load):
@@ -114,8 +115,11 @@ def test_damage_gives_rows_or_our_error(load, name, at, cut, junk):
 
 def test_parquet(tmp_path):
     path = tmp_path / "data.parquet"
-    pq.write_table(pa.table({"Prompt": ["a", None, "b"], "COMPLETION": [7, None, 8], "id": [1, 2, 3]}), path)
+    pq.write_table(pa.table({"Prompt": ["a", None, "b"], "COMPLETION": [7, None, 8]}), path)
     assert list(load_sft_dataset(path)) == [{"prompt": "a", "completion": "7"}, {"prompt": "b", "completion": "8"}]
+    pq.write_table(pa.table({"text": ["a", None], "id": [1, 2]}), path)
+    with pytest.raises(DataError, match="line 2: 'text' is empty"):
+        load_sft_dataset(path)
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,12 @@ def test_sharegpt(load):
     assert load([row]) == [{"messages": messages, "tools": [tool("f")]}]
 
 
-def test_openai_spelling(load):
+def test_openai_spelling(load, caplog):
     written = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": null}'}}
     messages = [turn("developer", [{"type": "text", "text": "a"}]), turn("assistant", None, tool_calls=[written])]
     calling = turn("assistant", "", tool_calls=[{"id": "1", **call("f", x=None)}])
     assert load([{"messages": messages}]) == [{"messages": [turn("developer", "a"), calling]}]
+    assert "Roles kept as written: 'developer' (line 1)" in caplog.text
 
 
 def test_prompt_and_completion_as_conversations(load):
@@ -100,6 +101,7 @@ def test_two_shapes_are_ambiguous(load):
         ({"messages": CHAT[:1]}, "no assistant turn"),
         ({"messages": [CHAT[0], turn("assistant", None)]}, "'assistant' is empty"),
         ({"messages": [CHAT[0], turn("assistant", " ")]}, "'assistant' is empty"),
+        ({"messages": [turn("user", ""), CHAT[1]]}, "'user' is empty"),
         ({"messages": [{"content": "a"}]}, "no 'role'"),
         ({"messages": [7]}, "a turn is not an object"),
         ({"messages": [turn("user", [{"type": "image"}]), CHAT[1]]}, "not text"),
