@@ -3,6 +3,7 @@
 Its own ``_prepare_dataset`` can't be asked: that waits for every rank, and keeps nothing of what it cuts.
 """
 
+import contextlib
 import copy
 import inspect
 import json
@@ -10,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedModel
 
 from .versions import (
@@ -43,7 +45,7 @@ class Preparation:
         self.skipped = bool(setting("dataset_kwargs", {}).get("skip_prepare_dataset"))
         self.special_tokens = setting("dataset_kwargs", {}).get("add_special_tokens", True)
 
-    def conversation(self, row: Row) -> list[Row] | None:
+    def conversation(self, row: Row, formatting_func: Callable | None) -> list[Row] | None:
         """The row's messages, if trl gives them to the chat template."""
         turns = row.get("messages") or row.get("conversations")
         if "prompt" in row and "completion" in row:
@@ -54,10 +56,15 @@ class Preparation:
                 turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
         if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
             return None
-        if CUTS_WHILE_TOKENIZING and set(turns[0]) != {"role", "content"}:
+        if CUTS_WHILE_TOKENIZING and not formatting_func and set(turns[0]) != {"role", "content"}:
             return None
         names = {"from": "role", "value": "content"}
-        return [{names.get(key, key): value for key, value in turn.items() if value is not None} for turn in turns]
+        turns = [{names.get(key, key): value for key, value in turn.items() if value is not None} for turn in turns]
+        if formatting_func and CUTS_WHILE_TOKENIZING:  # a later trl prefers the messages to the function's text
+            with contextlib.suppress(TemplateError, ValueError, TypeError):
+                return turns if self.render(turns, row) == self._formatted(row, formatting_func) else None
+            return None
+        return turns
 
     def render(self, turns: list[Row], row: Row, **options: Any) -> str:
         if row.get("tools") and not TOOLS_COLUMN_IGNORED:
@@ -70,7 +77,7 @@ class Preparation:
         if "input_ids" in row:
             trained = trained_tokens(row)
             return list(row["input_ids"]), trained.index(True) if any(trained) and not all(trained) else None
-        turns = None if formatting_func and CUTS_WHILE_TOKENIZING else self.conversation(row)
+        turns = self.conversation(row, formatting_func)
         prompt = None
         if turns:
             text = self.render(turns, row)
@@ -79,7 +86,7 @@ class Preparation:
             if first := len(row["prompt"]) if isinstance(row.get("prompt"), list) else first:
                 prompt = self.render(turns[:first], row, add_generation_prompt=True)
         elif formatting_func:
-            text = _formatted(row, formatting_func)
+            text = self._formatted(row, formatting_func)
         elif "prompt" in row and "completion" in row and not CUTS_WHILE_TOKENIZING:
             prompt, text = row["prompt"], row["prompt"] + row["completion"]
         else:
@@ -96,6 +103,11 @@ class Preparation:
             return ids, None
         return ids, len(self.tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"])
 
+    def _formatted(self, row: Row, formatting_func: Callable) -> str:
+        if (self.packs or not CUTS_WHILE_TOKENIZING) and not isinstance(text := formatting_func(row), list):
+            return text
+        return formatting_func({name: [value] for name, value in row.items()})[0]
+
 
 MASK_COLUMNS = {"labels": -100, "completion_mask": 0, "assistant_masks": 0}  # and the value that masks a token
 
@@ -103,12 +115,6 @@ MASK_COLUMNS = {"labels": -100, "completion_mask": 0, "assistant_masks": 0}  # a
 def trained_tokens(row: Row) -> list[bool]:
     masks = [(row[name], masked) for name, masked in MASK_COLUMNS.items() if name in row]
     return [all(mask[i] != masked for mask, masked in masks) for i in range(len(row["input_ids"]))]
-
-
-def _formatted(row: Row, formatting_func: Callable) -> str:
-    if not CUTS_WHILE_TOKENIZING and not isinstance(text := formatting_func(row), list):
-        return text
-    return formatting_func({name: [value] for name, value in row.items()})[0]
 
 
 def stream_sources(stream: Any) -> Iterator[Any]:

@@ -74,10 +74,10 @@ MISSING_COUNT_IGNORED = Quirk(
     "A model that takes loss arguments is trusted to have scaled its loss even when it got no token count.",
     "tests/compat/test_loss_scaling.py",
 )  # fmt: skip
-SMOOTHING_IGNORES_COUNT = Quirk(
-    "transformers", "0", "5.15",
-    "Label smoothing returns a micro-batch's own mean, whatever the token count.",
-    "tests/test_batches.py",
+DEEPSPEED_DIVIDES_LOSS = Quirk(
+    "transformers", "0", "4.48",
+    "DeepSpeed is left to divide every loss by the accumulation count.",
+    "tests/engines/test_engines.py",
 )  # fmt: skip
 COUNT_WITHOUT_DEVICE = Quirk(
     "trl", "0.16", "0.17",
@@ -105,7 +105,7 @@ TOOLS_COLUMN_IGNORED = Quirk(
     "tests/preflight/test_rows.py",
 )  # fmt: skip
 OWN_METRICS_ONLY_LOGGED = Quirk(
-    "trl", "0", "0.24",
+    "trl", "0", "0.17",
     "Token accuracy is logged, but missing from the metrics that choose the best model.",
     "tests/preflight/test_model.py",
 )  # fmt: skip
@@ -113,4 +113,9 @@ PADDING_FREE_RESCALES = Quirk(
     "transformers", "0", "5",
     "Padding-free batches give a gradient of another scale, because first tokens are counted differently.",
     "tests/preflight/test_batches.py",
+)  # fmt: skip
+TORCH_RESTRICTS_UNPICKLING = Quirk(
+    "torch", "2.6", None,
+    "torch.load refuses NumPy arrays by default, so transformers before 4.47 can't read its own RNG file.",
+    "tests/checkpoints/test_resume.py",
 )  # fmt: skip

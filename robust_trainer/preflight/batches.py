@@ -25,9 +25,9 @@ def describe(found: Findings, sample: Sample, trainer: Any, how: Preparation) ->
     if not upstream.groups_by_length(trainer.args):  # else the run's batches are nothing like random ones
         found.record("padding_share", 1 - tokens / sum(rows * width for rows, width in sample.shapes), exact=False)
     ids, trained = next((one for one in sample.sequences if one[1].any()), sample.sequences[0])
-    pieces = []
+    pieces, known = [], len(how.tokenizer)
     for is_trained, run in itertools.groupby(zip(ids.tolist(), trained.tolist(), strict=True), lambda pair: pair[1]):
-        text = how.tokenizer.decode([token for token, _ in run if 0 <= token < len(how.tokenizer)])
+        text = how.tokenizer.decode([token for token, _ in run if 0 <= token < known])
         pieces.append([text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}", is_trained])
     found.summary["example"] = pieces if len(pieces) <= 12 else [*pieces[:8], [" ... ", False], *pieces[-3:]]
 

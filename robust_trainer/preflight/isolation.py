@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import dis
 import enum
 import io
 import pickle
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,11 +24,13 @@ from .. import randomness
 from .findings import CannotJudge
 
 _LIBRARIES = sys.stdlib_module_names | {
-    *("PIL", "accelerate", "datasets", "numpy", "pandas", "peft", "pyarrow", "robust_trainer"),
-    *("tokenizers", "torch", "transformers", "trl"),
+    *("PIL", "accelerate", "datasets", "fsspec", "huggingface_hub", "numpy", "pandas", "peft", "pyarrow"),
+    *("robust_trainer", "tokenizers", "torch", "transformers", "trl"),
 }
 _CODE = (type, types.FunctionType, types.ModuleType)
-_SHARED = (*_CODE, PreTrainedTokenizerBase, torch.nn.Module, datasets.table.Table, pa.Table)
+_STORES = (datasets.DatasetBuilder, datasets.table.Table, pa.Table)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_SHARED = (*_CODE, *_STORES, *_LOCKS, PreTrainedTokenizerBase, torch.nn.Module)
 # A longer container or a larger array holds data, not a generator or a counter, and its contents are shared.
 _MOST_ITEMS, _MOST_BYTES = 1_000, 1 << 20
 _MOST_OBJECTS = 1_000_000
@@ -109,8 +113,7 @@ class _Copier(pickle.Pickler):
             if isinstance(found, Trainer):
                 raise ValueError("it uses the trainer")
             long = type(found) in (list, dict, set) and len(found) > _MOST_ITEMS
-            large = isinstance(found, np.ndarray | torch.Tensor) and found.nbytes > _MOST_BYTES
-            if not (long or large or isinstance(found, _SHARED)):
+            if not (long or _bytes(found) > _MOST_BYTES or isinstance(found, _SHARED)):
                 return None
             self._places[id(found)] = len(self.shared)
             self.shared += [copy.copy(found), found] if long else [found]  # kept alive, so that its id stays its own
@@ -137,23 +140,36 @@ class _Copier(pickle.Pickler):
                     self._variable(owner, name, value)
 
     def _follow_function(self, function: types.FunctionType) -> None:
+        users = is_users(function.__globals__.get("__name__"))
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # not yet assigned
-                self._variable(cell, "cell_contents", cell.cell_contents)
-        if not is_users(function.__globals__.get("__name__")):
+                if users or not isinstance(cell.cell_contents, Trainer):  # trl's tokenizing only reads it
+                    self._variable(cell, "cell_contents", cell.cell_contents)
+        if not users:
             return
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             self._variable(function, name, getattr(function, name))
-        names, scopes = _names(function.__code__), [function.__globals__]
+        used = list(_instructions(function.__code__))
+        scopes = [function.__globals__]
         for scope in scopes:  # grows by the user's modules, for ``helpers.generator``
-            for name in sorted(names & scope.keys()):
+            kinds = ("_GLOBAL",) if scope is function.__globals__ else ("_ATTR", "_METHOD")
+            for name in sorted({one.argval for one in used if one.opname.endswith(kinds)} & scope.keys()):
                 self._variable(scope, name, value := scope[name])
                 if isinstance(value, types.ModuleType) and is_users(value.__name__):
                     scopes += [] if any(vars(value) is known for known in scopes) else [vars(value)]
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _instructions(inner)
+
+
+def _bytes(found: Any) -> int:
+    if isinstance(found, torch.Tensor):
+        return found.untyped_storage().nbytes()  # a view is pickled with all that it is a view of
+    return found.nbytes if isinstance(found, np.ndarray) else 0
 
 
 class _Reader(pickle.Unpickler):

@@ -90,20 +90,19 @@ def _is_plain(dataset: Any) -> bool:
 def check_conversations(found: Findings, trainer: Any, source: Source, how: Preparation) -> None:
     as_given = (how.skipped or trainer.train_dataset is source.dataset) and not how.in_collator
     own_collator = how.in_collator and not type(trainer.data_collator).__module__.startswith("trl.")
-    if source.dataset is None or source.formatting_func or as_given or own_collator:
+    if source.dataset is None or as_given or own_collator:
         return  # the user's code decides what a row means
     counts: collections.Counter[str] = collections.Counter()
     strange: set[str] = set()
-    with copies(source.dataset, how.tokenizer) as (dataset, _):
+    with copies(source.dataset, source.formatting_func, how.tokenizer) as (dataset, formatting_func, _):
         if _is_plain(dataset):
-            if not (wanted := sorted(_TEXT_COLUMNS.intersection(dataset.column_names))):
+            wanted = sorted(_TEXT_COLUMNS.intersection(dataset.column_names))
+            if not wanted or "input_ids" in dataset.column_names:
                 return
-            if "input_ids" in dataset.column_names:
-                return
-            dataset = dataset.with_format(None, columns=wanted)  # so that no image is decoded
+            dataset = dataset.with_format(None, columns=wanted if how.in_collator else None)  # decodes no image
         for row in draw(dataset):
             counts["rows"] += 1
-            if turns := how.conversation(row):
+            if turns := how.conversation(row, formatting_func):
                 roles, drops_tools = _lost_in_template(turns, row, how)
                 strange |= roles
                 answers = [turn for turn in turns if turn.get("role") == "assistant"]
@@ -111,7 +110,7 @@ def check_conversations(found: Findings, trainer: Any, source: Source, how: Prep
                 counts["unknown_roles"] += bool(roles)
                 counts["tool_calls_dropped"] += drops_tools
                 counts["empty_answers"] += unanswered or any(_is_empty(turn) for turn in answers)
-            elif isinstance(row.get("completion"), str):
+            elif isinstance(row.get("completion"), str) and not formatting_func:
                 counts["empty_answers"] += not row["completion"].strip()
     messages = {
         "unknown_roles": f"have roles that the chat template doesn't know: {', '.join(sorted(strange)[:5])}. "

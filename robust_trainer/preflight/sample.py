@@ -4,7 +4,7 @@ import copy
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,12 +74,19 @@ def pick(population: Sequence[int] | np.ndarray) -> list[int]:
 def draw(dataset: Any, indices: Iterable[int] | None = None) -> Iterator[Any]:
     """Random rows, or the first rows of a stream. Give it a copy."""
     if (count := size(dataset)) is not None:
-        return (copy.deepcopy(dataset[index]) for index in (pick(range(count)) if indices is None else indices))
+        rows = (dataset[index] for index in (pick(range(count)) if indices is None else indices))
+        return rows if isinstance(dataset, datasets.Dataset) else map(_detached, rows)
     # A generator may draw on a pipe or a queue, which no copy protects. Tables and files can be read twice.
     modules = [getattr(source, "__module__", None) or "" for source in stream_sources(dataset)]
     if not all(module.startswith("datasets.") and "generator" not in module for module in modules):
         raise CannotJudge("reading this stream could use up rows.")
     return itertools.islice(dataset, ROWS)
+
+
+def _detached(row: Any) -> Any:
+    """A collator may edit its rows in place. ``deepcopy`` alone would copy all that a tensor is a view of."""
+    values = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple | list) else [row]
+    return copy.deepcopy(row, {id(value): value.clone() for value in values if torch.is_tensor(value)})
 
 
 def collate(trainer: Any, pad_id: int | None, indices: list[int] | None = None) -> Sample:

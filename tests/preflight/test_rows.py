@@ -1,0 +1,121 @@
+import json
+import re
+
+import pytest
+from datasets import Dataset
+
+from robust_trainer.compat.versions import CHAT_TOKENIZED_AS_TEXT, CUTS_WHILE_TOKENIZING, TOOLS_COLUMN_IGNORED
+from tests import tiny
+
+from .cases import alarms, chat, chats, first_batch, judge, message, needs, tokenizer_with_bos, unchecked, words
+
+CALL = {"type": "function", "function": {"name": "x", "arguments": "{}"}}
+TOOLS_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool['function']['name'] }} {% endfor %}"
+    "{% for m in messages %}<{{ m['role'] }}> {{ m['content'] or '' }} "
+    "{% for call in m['tool_calls'] or [] %}{{ call['function']['name'] }} {% endfor %}<eos> {% endfor %}"
+)
+takes_tool_calls = pytest.mark.skipif(bool(CUTS_WHILE_TOKENIZING), reason="this trl rejects tool calls")
+
+
+def test_rare_cut_rows_are_counted_exactly_and_an_exact_fit_is_not_cut(tmp_path):
+    texts = [f"{words(3)} <eos>"] * 2000 + [f"{words(15)} <eos>"] * 5 + [f"{words(40)} <eos>"] * 3
+    _, found = judge(tmp_path, train_dataset=Dataset.from_dict({"text": texts}), max_length=16)
+    assert alarms(found) == {"answers_cut": "warning"}
+    assert re.match(r"3 of 2,008 rows .*max_length=16.* needs 41", message(found, "answers_cut"))
+    assert (found.summary["rows_read"], found.summary["rows_dropped"], found.summary["rows_truncated"]) == (2008, 0, 3)
+    assert "rows_truncated" not in found.summary["estimated"]
+
+
+def test_a_count_from_a_sample_says_so(tmp_path):
+    texts = [f"{words(15)} <eos>", f"{words(40)} <eos>"] * 500
+    _, found = judge(tmp_path, train_dataset=Dataset.from_dict({"text": texts}), max_length=16)
+    assert found.summary["rows_truncated"] == pytest.approx(500, abs=80)
+    assert message(found, "answers_cut").startswith("About")
+    assert re.search(r"rows truncated +\d+ \(estimated", found.text)
+
+
+@pytest.mark.parametrize("tokenizer", [tiny.tokenizer, tokenizer_with_bos])
+def test_cut_answers_are_told_from_lost_ones(tmp_path, tokenizer):
+    data = chats([chat()] * 5 + [chat(answer=words(30))] * 2 + [chat(question=words(30))] * 3)
+    _, found = judge(tmp_path, train_dataset=data, max_length=16, tokenizer=tokenizer())
+    assert message(found, "answers_cut").startswith("2 of 10 rows lose")
+    assert message(found, "answers_lost").startswith("3 of 10 rows")
+    assert found.summary["rows_truncated"] == 5
+
+
+def test_prompts_that_fill_the_limit_are_counted_whether_dropped_or_kept(tmp_path):
+    data = Dataset.from_dict({"prompt": [words(30)] * 4 + ["a"] * 2, "completion": [" b c"] * 6})
+    trainer, found = judge(tmp_path, train_dataset=data, max_length=16)
+    assert message(found, "answers_lost").startswith("4 of 6 rows")
+    assert found.summary["rows_dropped"] == 6 - len(trainer.train_dataset)
+    assert "error" not in alarms(found).values()
+
+
+@needs("completion_only_loss")
+def test_a_dataset_whose_every_answer_is_lost_is_refused(tmp_path):
+    data = Dataset.from_dict({"prompt": [words(30)] * 300, "completion": [" b c"] * 300})
+    _, found = judge(tmp_path, train_dataset=data, max_length=16)
+    assert alarms(found)["no_labels"] == "error"
+    assert re.search("fill max_length=16.*needs 33", message(found, "no_labels"))
+
+
+def test_a_formatting_function_is_followed(tmp_path):
+    def formatted(row):
+        return [f"{one} <eos>" for one in row["q"]] if CUTS_WHILE_TOKENIZING else f"{row['q']} <eos>"
+
+    data = Dataset.from_dict({"q": [words(3), words(15), words(20)]})
+    _, found = judge(tmp_path, train_dataset=data, formatting_func=formatted, max_length=16)
+    assert message(found, "answers_cut").startswith("1 of 3 rows lose")
+
+
+@needs("packing_strategy")
+def test_packing_that_cuts_rows_is_reported(tmp_path):
+    data = Dataset.from_dict({"text": [words(3) + " ", words(40) + " "] * 3})
+    _, found = judge(tmp_path, train_dataset=data, packing=True, max_length=16)
+    assert message(found, "answers_cut").startswith("3 of 6 rows")
+
+
+def test_roles_that_the_template_does_not_know(tmp_path):
+    _, found = judge(tmp_path, train_dataset=chats([chat()] * 3 + [chat(roles=("human", "gpt"))] * 2))
+    assert alarms(found) == {"unknown_roles": "warning"}
+    assert re.match("2 of 5 rows .*: gpt, human", message(found, "unknown_roles"))
+
+
+@pytest.mark.parametrize(("role", "expected"), [("system", {"unknown_roles": "warning"}), ("critic", {})])
+def test_a_role_is_known_when_the_template_renders_it(tmp_path, role, expected):
+    template = "{% for m in messages if m.role in ['user', 'assistant', 'critic'] %}{{ m.content }} <eos> {% endfor %}"
+    data = chats([[{"role": role, "content": "z"}, *chat()]] * 2)
+    _, found = judge(tmp_path, train_dataset=data, tokenizer=tiny.tokenizer(chat_template=template))
+    assert alarms(found) == expected
+
+
+@takes_tool_calls
+@pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, TOOLS_TEMPLATE], ids=["plain", "tools"])
+@pytest.mark.parametrize("part", ["call", "definition"])
+def test_tools_are_reported_when_they_are_missing_from_the_batch(tmp_path, template, part):
+    call = [chat()[0], {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    definition = [{"type": "function", "function": {"name": "x"}}]
+    tools = json.dumps(definition) if tiny.TRANSFORMERS >= (5, 0) else definition
+    data = chats([call] * 2) if part == "call" else chats([chat()] * 2, tools=[tools] * 2)
+    tokenizer = tiny.tokenizer(chat_template=template)
+    trainer, found = judge(tmp_path, train_dataset=data, tokenizer=tokenizer)
+    rendered = tokenizer.convert_tokens_to_ids("x") in first_batch(trainer)["input_ids"]
+    assert rendered == (template == TOOLS_TEMPLATE and not (part == "definition" and TOOLS_COLUMN_IGNORED))
+    assert alarms(found) == ({} if rendered else {"tool_calls_dropped": "warning"})
+    assert not unchecked(found)
+
+
+def test_empty_and_missing_answers(tmp_path):
+    _, found = judge(tmp_path, train_dataset=chats([chat(), chat(answer=" "), chat()[:1], chat()]))
+    assert message(found, "empty_answers").startswith("2 of 4 rows")
+    data = Dataset.from_dict({"prompt": ["a "] * 3, "completion": ["b ", "", "c "]})
+    assert message(judge(tmp_path, train_dataset=data)[1], "empty_answers").startswith("1 of 3 rows")
+
+
+def test_a_template_with_bos_is_reported_where_this_trl_doubles_it(tmp_path):
+    tokenizer = tokenizer_with_bos(chat_template="<bos> " + tiny.CHAT_TEMPLATE)
+    trainer, found = judge(tmp_path, train_dataset=chats([chat()] * 4), tokenizer=tokenizer)
+    doubled = first_batch(trainer)["input_ids"][0, :2].tolist() == [3, 3]
+    assert doubled or not CHAT_TOKENIZED_AS_TEXT
+    assert alarms(found) == ({"double_bos": "warning"} if doubled else {})
