@@ -64,7 +64,7 @@ class RobustSFTConfig(_Fields):
         for name in found:
             value = getattr(self, name)
             # Stock masks every name that ends in _token, whether or not it holds a secret.
-            if name in ("eos_token", "pad_token") or value is None:
+            if name in ("chars_per_token", "eos_token", "pad_token") or value is None:
                 found[name] = value
             elif name in ("run_metadata", "model_init_kwargs") and isinstance(value, Mapping):
                 found[name] = json.loads(json.dumps(dict(value), default=_plain, skipkeys=True))

@@ -170,6 +170,9 @@ def settle_new(args: Any) -> None:
                     f"{pair.other}={other!r} contradicts {pair.live}={live!r}. They are one setting: give only one."
                 )
         vars(args)[pair.other] = default(pair.other)  # a stack that has both would warn of the deprecated one
+    for name in ("dispatch_batches", "split_batches"):  # transformers 4.38 has these, but fails on them
+        if getattr(args, name) is not None and not isinstance(args.accelerator_config, str):
+            _move(args, name, getattr(args, name))
     _settle_rest(args)
     if args.bf16 is None and not args.fp16:
         args.bf16 = default_precision(args)
@@ -237,8 +240,8 @@ def as_stock_config(args: Any) -> Any:
     if isinstance(args, STOCK_CONFIG):
         return args
     stock = STOCK_CONFIG(**{name: getattr(args, name) for name in STOCK_FIELDS if hasattr(args, name)})
-    kind = STOCK_CONFIG if type(args) is transformers.TrainingArguments else _joined(type(args))
-    config = object.__new__(kind)
+    theirs: Any = type(args)
+    config = object.__new__(STOCK_CONFIG if theirs is transformers.TrainingArguments else _joined(theirs))
     vars(config).update({**vars(args), **vars(stock)})
     return config
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +39,7 @@ class Call:
     # The config, or on trl 0.7 a copy of it, with the constructor's arguments applied: read max_seq_length here.
     settings: Any
     args: tuple[Any, ...] = ()
-    skips_preparation: bool = False
+    is_prepared: Callable[[Any], bool] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -58,7 +58,7 @@ def translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     _missing_arguments(call)
     data = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
     data.adapt()
-    call.skips_preparation = data.skips_preparation
+    call.is_prepared = data.is_prepared
     call.attributes.update(data.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
         for name in set(TAKES) & set(_SETTINGS) - {"dataset_text_field", "neftune_noise_alpha"}:
@@ -69,12 +69,14 @@ def translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
 @contextmanager
 def adapted(trainer: Any, call: Call) -> Iterator[None]:
     """Wraps the installed ``SFTTrainer.__init__``."""
-    if call.skips_preparation:
-        trainer._prepare_dataset = lambda dataset, *args, **kwargs: dataset
+    if is_prepared := call.is_prepared:
+        prepare = trainer._prepare_dataset
+        trainer._prepare_dataset = lambda data, *args, **kw: data if is_prepared(data) else prepare(data, *args, **kw)
     try:
         yield
     finally:
-        vars(trainer).pop("_prepare_dataset", None)
+        if is_prepared:
+            del trainer._prepare_dataset
     for name, value in call.attributes.items():
         setattr(trainer, name, value)
     if "logging_dir" in FOREIGN and (folder := read(call.config, "logging_dir")):

@@ -32,7 +32,8 @@ class Formatter:
     tokenizer_key: str
     overrides: dict[str, Any]
     from_2024: bool
-    skips_preparation: bool = False
+    # Tells which datasets trl 0.7 must leave alone: it would tokenise any, and has no option to skip that.
+    is_prepared: Callable[[Any], bool] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -55,7 +56,7 @@ class Formatter:
             self.options.pop("skip_prepare_dataset", None)
             self.given["dataset_kwargs"] = self.options
         if skip or not isinstance(self.data, datasets.Dataset | datasets.IterableDataset):
-            self.skips_preparation = OLDEST_TRL and bool(skip)
+            self.is_prepared = (lambda data: True) if OLDEST_TRL and skip else None
         elif BATCHED_TRL:
             self._for_batched_trl()
         elif "input_ids" not in _columns(self.data):
@@ -67,7 +68,7 @@ class Formatter:
         columns = _columns(self.data)
         field_wins = OLDEST_TRL and "dataset_text_field" in self.overrides
         if "input_ids" in columns and not (OLDEST_TRL and (self.function or field_wins) and len(columns) > 1):
-            self.skips_preparation = OLDEST_TRL
+            self.is_prepared = _is_tokenized if OLDEST_TRL else None
             return
         if self.function is None and not field_wins:
             self.function = self._chat_function(columns)
@@ -83,6 +84,7 @@ class Formatter:
             if self.packing:
                 raise ConfigError("trl 0.7 can't pack a stream; trl 0.12 can. Install that, or set packing=False.")
             self._tokenize(None if field_wins else self.function)
+            self.is_prepared = _is_tokenized
 
     def _chat_function(self, columns: list[str]) -> Callable[[Row], Any] | None:
         from trl.extras.dataset_formatting import get_formatting_func_from_dataset
@@ -102,7 +104,7 @@ class Formatter:
         if not OLDEST_TRL:
             self.settings.dataset_kwargs = self.options
         tokenizer = self._tokenizer()
-        return (lambda row: _chat_text(tokenizer, row)) if self.packing else partial(_chat_text, tokenizer)
+        return lambda row: _chat_text(tokenizer, row)  # not a partial: packing reads the function's __code__
 
     def _for_current_trl(self) -> None:
         columns = _columns(self.data)
@@ -178,6 +180,10 @@ def _columns(data: Any) -> list[str]:
     return getattr(data, "column_names", None) or list(next(iter(data), ()))
 
 
+def _is_tokenized(data: Any) -> bool:
+    return "input_ids" in (getattr(data, "column_names", None) or ())
+
+
 def _calling_styles(function: Callable[[Row], Any], data: Any) -> tuple[bool, bool]:
     """Whether ``function`` makes a string of a row, and whether it makes a list of strings of a batch."""
 
@@ -230,13 +236,14 @@ def _chat_text(tokenizer: Any, row: Row) -> str:
         messages = row["prompt"] + row["completion"]
     messages, tools = _without_nulls(messages), row.get("tools")
     tools = json.loads(tools) if tools and isinstance(tools, str) else _without_nulls(tools)
-    if not tools:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
-    if "tools" in inspect.signature(tokenizer.apply_chat_template).parameters:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    variables = {**({"tools": tools} if tools else {}), **_without_nulls(row.get("chat_template_kwargs") or {})}
+    if not variables or "tools" in inspect.signature(tokenizer.apply_chat_template).parameters:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **variables)
     # transformers 4.38 has no way to hand a variable to the template.
     template = tokenizer._compile_jinja_template(tokenizer.chat_template or tokenizer.default_chat_template)
-    return template.render(messages=messages, tools=tools, add_generation_prompt=False, **tokenizer.special_tokens_map)
+    return template.render(
+        {**tokenizer.special_tokens_map, **variables}, messages=messages, add_generation_prompt=False
+    )
 
 
 def _without_nulls(value: Any) -> Any:

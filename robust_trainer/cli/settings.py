@@ -1,0 +1,155 @@
+"""Reads a command's flags and YAML file into typed values, the same way on every stack."""
+
+import argparse
+import dataclasses
+import enum
+import json
+import os
+import types
+import typing
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from ..errors import ConfigError
+
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_LAUNCHER_OPTIONS = ("accelerate_config", "config_file", "num_processes", "num_machines", "machine_rank")
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", dict: "a mapping"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See --help.")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for index, key in enumerate(keys):
+            if any(key.value == earlier.value for earlier in keys[:index]):
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_file(argv: list[str]) -> dict[str, Any]:
+    """The settings in ``--config``. Sets its ``env:`` block, so call it before anything imports torch."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config")
+    path = parser.parse_known_args(argv)[0].config
+    if path is None:
+        return {}
+    try:
+        found = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+    except OSError as error:
+        raise ConfigError(f"The config file {path} can't be read ({error.strerror}). Check --config.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}. Mend it.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path} is not YAML in UTF-8 ({one_line(error)}). Save it so.") from None
+    if not isinstance(found, dict):
+        raise ConfigError(f"{path} holds no settings. Write one `name: value` a line.")
+    environment = found.pop("env", None) or {}
+    if not isinstance(environment, dict):
+        raise ConfigError(f"env in {path} is not a mapping. Write one indented `NAME: value` a line.")
+    os.environ.update({str(name): "" if value is None else str(value) for name, value in environment.items()})
+    return {str(name): value for name, value in found.items()}
+
+
+def gather(
+    argv: list[str], from_file: dict[str, Any], groups: Iterable[type], rivals: Iterable[tuple[str, str]]
+) -> dict[str, Any]:
+    """Only what the user gave. A flag overrides the file's value, and the file's value of its rival."""
+    from ..compat.arguments import unknown
+
+    parser = _Parser(prog="robust-trainer sft|check", usage="%(prog)s [--config FILE] [--NAME VALUE ...]")
+    parser.allow_abbrev = False
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags override it.")
+    kinds: dict[str, set[Any]] = {}
+    for group in groups:
+        hints = typing.get_type_hints(group)
+        for field in dataclasses.fields(group):
+            if field.init and not field.name.startswith("_") and field.name not in kinds:
+                kinds[field.name] = _kinds(hints[field.name])
+                _add_flag(parser, field, kinds[field.name])
+    namespace, left = parser.parse_known_args(argv)
+    flags = {name: words for name, words in vars(namespace).items() if name != "config"}
+    if left and not left[0].startswith("-"):
+        raise ConfigError(f"{left[0]!r} follows no flag. Give options as --name value, and a YAML file as --config.")
+    for name in [word.lstrip("-").split("=")[0].replace("-", "_") for word in left[:1]] + list(from_file):
+        if name in _LAUNCHER_OPTIONS:
+            raise ConfigError(f"{name} is the launcher's. Run: accelerate launch [options] -m robust_trainer sft ...")
+        if name not in kinds:
+            raise unknown(name, kinds, "an option")
+    if left:
+        raise ConfigError(f"{left[0]} is not a flag. Write it with two dashes.")
+
+    given = dict(from_file)
+    for one, other in rivals:
+        if one in flags or other in flags:
+            given = {name: value for name, value in given.items() if name not in (one, other)}
+    for name, words in flags.items():
+        if not words and bool not in kinds[name]:
+            raise ConfigError(f"--{name} needs a value.")
+        given[name] = words[0] if len(words) == 1 else words or True
+    typed = {name: _typed(name, value, kinds[name]) for name, value in given.items()}
+    # `name:` with nothing after it leaves the default, except where None has a meaning of its own.
+    return {name: value for name, value in typed.items() if value is not None or name == "max_length"}
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400].rstrip(".")
+
+
+def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, kinds: set[Any]) -> None:
+    spellings = dict.fromkeys((f"--{field.name}", f"--{field.name.replace('_', '-')}"))
+    text = str(field.metadata.get("help", "")).replace("%%", "%").replace("%", "%%")
+    parser.add_argument(*spellings, nargs="*", default=argparse.SUPPRESS, metavar="VALUE", help=text)
+    if bool in kinds and field.default is True:
+        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        parser.add_argument(f"--no_{field.name}", dest=field.name, action="store_const", const=["false"], **hidden)
+
+
+def _kinds(hint: Any) -> set[Any]:
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType):
+        return {kind for part in typing.get_args(hint) for kind in _kinds(part)}
+    if origin is typing.Literal or (isinstance(hint, type) and issubclass(hint, enum.Enum)):
+        return {str}
+    return {origin or hint}
+
+
+def _typed(name: str, value: Any, kinds: set[Any]) -> Any:
+    # Some versions annotate these as text, though all of them take a mapping.
+    if dict in kinds or name.endswith(("_kwargs", "_config")) or name in ("deepspeed", "run_metadata"):
+        if isinstance(value, dict):
+            return value
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            try:
+                return json.loads(value)
+            except ValueError as error:
+                raise ConfigError(f'{name} is not JSON ({error}). Write it like {{"key": "value"}}.') from None
+    if value is None or (isinstance(value, list) and list in kinds):
+        return value
+    if not isinstance(value, list | dict):
+        text = str(value)
+        if bool in kinds and text.lower() in _TRUTHS:
+            return _TRUTHS[text.lower()]
+        if text.lower() in ("none", "null") and (name == "max_length" or not kinds & {str, list, bool}):
+            return None
+        for number in (int, float):
+            try:
+                found = float(text)
+                if kinds & {number, float} and (number is float or found.is_integer()):
+                    return value if type(value) is int else number(found)
+            except ValueError:
+                break
+        if str in kinds and (value is not True or name == "report_to"):
+            return "no" if value is False else text  # YAML reads a bare `no` as False
+        if list in kinds and not isinstance(value, bool):
+            return [text]
+    wanted = " or ".join(word for kind, word in _WORDS.items() if kind in kinds) or "one piece of text"
+    raise ConfigError(f"{name}={value!r} is not valid. Give {wanted}.")

@@ -1,0 +1,131 @@
+"""Where the ``sft`` command's training and evaluation rows come from."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+import numpy
+
+from ..compat.arguments import unknown
+from ..data import is_data_file, load_sft_dataset
+from ..errors import ConfigError, DataError
+from ..record.messages import logger
+from .settings import one_line
+
+_PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction")
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+def _split(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+    """``train_test_split`` would have every rank write the same index files beside the data."""
+    order, held = numpy.random.default_rng(seed).permutation(len(rows)), math.ceil(fraction * len(rows))
+    if held >= len(rows):
+        raise DataError(f"eval_fraction leaves none of the {len(rows)} rows to train on. Lower it.")
+    train, held_out = (rows.select(numpy.sort(part), keep_in_memory=True) for part in (order[held:], order[:held]))
+    return train, held_out
+
+
+@dataclass
+class DataOptions:
+    dataset_name: str | None = _option(None, "A data file, a folder, or a dataset's name on the hub.")
+    dataset_config: str | None = _option(None, "The configuration of a dataset on the hub.")
+    dataset_train_split: str = _option("train", "The split to train on.")
+    dataset_test_split: str = _option("test", "The split to evaluate on, when evaluation is on.")
+    dataset_streaming: bool = _option(False, "Stream a folder or a dataset on the hub.")
+    dataset_encoding: str | None = _option(None, "The encoding of data files that are not UTF-8, such as cp1252.")
+    eval_file: str | None = _option(None, "A data file to evaluate on.")
+    eval_fraction: float | None = _option(None, "The share of the rows to hold out for evaluation.")
+    datasets: list[dict] | None = _option(None, f"In YAML: datasets to join, each with {', '.join(_PART_KEYS)}.")
+    streaming: bool = _option(False, "Another name for dataset_streaming.")
+    test_split_size: float | None = _option(None, "Another name for eval_fraction.")
+
+    def __post_init__(self) -> None:
+        self.streaming = self.streaming or self.dataset_streaming
+        if self.eval_fraction is None:
+            self.eval_fraction = self.test_split_size
+        if not (self.dataset_name or self.datasets):
+            raise ConfigError("There is no data to train on. Give --dataset_name a file, a folder or a hub name.")
+        if self.dataset_name and self.datasets:
+            logger.warning("dataset_name is ignored, because a datasets block is given too.")
+        if self.eval_fraction is None:
+            return
+        if not 0 < self.eval_fraction < 1:
+            raise ConfigError(f"eval_fraction={self.eval_fraction} is not valid. Give a share between 0 and 1.")
+        if self.eval_file:
+            raise ConfigError("eval_file and eval_fraction are both set. Give only one.")
+        if self.streaming:
+            raise ConfigError("eval_fraction can't split a stream. Give eval_file instead.")
+
+    def load(self, output_dir: str, seed: int, evaluates: bool) -> tuple[Any, Any]:
+        """The rows to train on, and those to evaluate on, or None."""
+        name = self.dataset_name or ""
+        if self.datasets:
+            train = self._mixture(self.datasets, output_dir)
+        else:
+            train = self._one(name, output_dir, self.dataset_train_split, name=self.dataset_config)
+        if self.eval_file:
+            return train, load_sft_dataset(self.eval_file, output_dir=output_dir, encoding=self.dataset_encoding)
+        if self.eval_fraction:
+            return _split(train, self.eval_fraction, seed)
+        if evaluates and (self.datasets or is_data_file(name)):
+            raise ConfigError("Evaluation is on, but there are no rows for it. Give eval_file or eval_fraction.")
+        held_out = self._one(name, output_dir, self.dataset_test_split, name=self.dataset_config) if evaluates else None
+        return train, held_out
+
+    def _one(self, path: str, output_dir: str, split: str, **options: Any) -> Any:
+        if is_data_file(path):
+            if split != "train" or any(options.values()):
+                raise ConfigError(f"{path} is one file, with no splits or configurations. Leave those options unset.")
+            if self.streaming:
+                logger.info("%s is not streamed: a local file is mapped from disk.", path)
+            return load_sft_dataset(path, output_dir=output_dir, encoding=self.dataset_encoding)
+        path = os.path.expanduser(path)
+        try:
+            if not any(os.path.isfile(os.path.join(path, mark)) for mark in ("dataset_dict.json", "state.json")):
+                return datasets.load_dataset(path, split=split, streaming=self.streaming, **options)
+            saved = datasets.load_from_disk(path)
+        except Exception as error:  # each builder and file system has errors of its own
+            cause = one_line(error.__cause__ or error)
+            remedy = "Check the name and the split; eval_file or eval_fraction can stand in for a test split"
+            raise DataError(f"The split {split!r} of {path} can't be loaded ({cause}). {remedy}.") from error
+        splits = saved if isinstance(saved, dict) else {"train": saved}
+        if split not in splits:
+            raise DataError(f"{path} has no split {split!r}, only {', '.join(splits)}. Name one, or give eval_file.")
+        return splits[split]
+
+    def _mixture(self, entries: list[dict], output_dir: str) -> Any:
+        parts = [self._part(entry, output_dir) for entry in entries]
+        shares: list[Any] = [entry.get("fraction") for entry in entries]
+        if any(share is not None for share in shares):
+            if self.streaming or not all(isinstance(s, int | float) and s >= 0 for s in shares) or not any(shares):
+                raise ConfigError("fraction needs a number on every entry of datasets, and no streaming.")
+            # The largest mixture in these proportions that repeats no row.
+            total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
+            parts = [part.select(range(round(total * share))) for part, share in zip(parts, shares, strict=True)]
+        if len({frozenset(part.column_names) for part in parts if part.column_names}) > 1:
+            listed = " and ".join(str(part.column_names) for part in parts)
+            logger.warning("The datasets have different columns (%s), so rows get nulls. Set columns on each.", listed)
+        try:
+            return datasets.concatenate_datasets(parts) if len(parts) > 1 else parts[0]
+        except ValueError as error:
+            raise DataError(f"The datasets can't be joined ({one_line(error)}). Give them one shape.") from error
+
+    def _part(self, entry: Any, output_dir: str) -> Any:
+        if not isinstance(entry, dict):
+            raise ConfigError(f"The entry {entry!r} of datasets is not a mapping. Write `- path: {entry}`.")
+        for key in entry:
+            if key not in _PART_KEYS:
+                raise unknown(str(key), _PART_KEYS, "a key of a datasets entry")
+        if not entry.get("path"):
+            raise ConfigError("An entry of datasets has no path. Give it a file, a folder or a hub name.")
+        options = {key: entry.get(key) for key in ("name", "data_dir", "data_files")}
+        part = self._one(str(entry["path"]), output_dir, entry.get("split", "train"), **options)
+        try:
+            return part.select_columns(entry["columns"]) if entry.get("columns") else part
+        except ValueError as error:
+            raise DataError(f"{entry['path']}: {one_line(error)}. Mend its columns.") from error

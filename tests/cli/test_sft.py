@@ -1,0 +1,178 @@
+import json
+import os
+import shlex
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from datasets import Dataset, DatasetDict
+
+from robust_trainer import ConfigError, DataError, PreflightError
+from robust_trainer.cli import sft
+from tests import tiny
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+YAML = """\
+model_name_or_path: base
+dataset_name: rows.jsonl
+output_dir: out
+use_cpu: true
+max_steps: 4
+learning_rate: 1e-2
+per_device_train_batch_size: 2
+gradient_checkpointing: false
+disable_tqdm: true
+report_to: none
+"""
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    tiny.model().save_pretrained("base")
+    tiny.tokenizer().save_pretrained("base")
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.texts(20)))
+
+
+def argv(flags="", yaml=""):
+    Path("run.yaml").write_text(YAML + yaml)
+    return ["--config", "run.yaml", *shlex.split(flags)]
+
+
+def build(flags="", yaml=""):
+    return sft.build_trainer(argv(flags, yaml))
+
+
+def tokens(dataset):
+    return [row["input_ids"] for row in dataset]
+
+
+class Steps(transformers.TrainerCallback):
+    def __init__(self, fail_at=None):
+        self.taken, self.fail_at = [], fail_at
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == self.fail_at:
+            raise RuntimeError("injected")
+        self.taken.append(state.global_step + 1)
+
+
+def steps_taken(flags, fail_at=None):
+    trainer, steps = build(flags), Steps(fail_at)
+    trainer.add_callback(steps)
+    sft.run(trainer)
+    return steps.taken
+
+
+def test_it_trains_an_adapter_that_peft_loads(capsys):
+    assert sft.train(argv("--use_peft --lora_r 2 --lora_target_modules all-linear --eval_fraction 0.2")) == 0
+    printed = capsys.readouterr().out
+    assert "Saved the model in out" in printed and "eval_loss" in printed
+    adapter = peft.PeftModel.from_pretrained(tiny.model(), "out")
+    assert all(weight.any() for name, weight in adapter.named_parameters() if "lora_B" in name)
+
+
+def test_the_same_command_resumes():
+    with pytest.raises(RuntimeError, match="injected"):
+        steps_taken("--save_steps 2", fail_at=2)
+    assert steps_taken("--save_steps 2") == [3, 4]
+    assert steps_taken("--output_dir other --resume_from_checkpoint out/checkpoint-2") == [3, 4]
+    assert steps_taken("--save_steps 2 --overwrite_output_dir") == [1, 2, 3, 4]
+
+
+def test_every_launch_starts_from_the_same_adapter_and_split():
+    one, other = (build("--use_peft --eval_fraction 0.25") for _ in range(2))
+    assert tiny.same_weights(one, other)
+    assert tokens(one.eval_dataset) == tokens(other.eval_dataset) and len(one.eval_dataset) == 5
+    assert not any(row in tokens(one.train_dataset) for row in tokens(one.eval_dataset))
+
+
+def test_flags_override_the_file_in_either_spelling(monkeypatch):
+    monkeypatch.setenv("TEAM", "")
+    yaml = "max_seq_length: 9\ntorch_dtype: float16\neval_strategy: no\nenv:\n  TEAM: 7\nrun_metadata: {a: 1}\n"
+    trainer = build("""--max-length=5 --dtype bfloat16 --max_steps -1 --lr_scheduler_kwargs '{"b": 2}'""", yaml)
+    args = trainer.args
+    assert (args.max_length, args.max_steps, args.learning_rate, args.lr_scheduler_kwargs) == (5, -1, 0.01, {"b": 2})
+    assert (trainer.model.dtype, os.environ["TEAM"], args.run_metadata) == (torch.bfloat16, "7", {"a": 1})
+    assert build("--max_length none").args.max_length is None
+
+
+def test_an_eval_file_turns_evaluation_on():
+    assert build("--eval_file rows.jsonl").args.eval_strategy == "epoch"
+    assert build("--eval_file rows.jsonl --load_best_model_at_end --save_steps 2").args.eval_steps == 2
+
+
+def test_folders_and_their_splits():
+    DatasetDict(train=tiny.rows(6), held=tiny.rows(2)).save_to_disk("saved")
+    Path("plain").mkdir()
+    tiny.rows(6).to_json("plain/train.jsonl")
+    tiny.rows(2).to_json("plain/test.jsonl")
+    for flags in ("saved --dataset_test_split held", "plain"):
+        trainer = build(f"--eval_strategy epoch --dataset_name {flags}")
+        assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (6, 2)
+        with pytest.raises(DataError, match="'valid'"):
+            build(f"--dataset_name {flags} --dataset_train_split valid")
+    assert len(tokens(build("--dataset_name plain --dataset_streaming").train_dataset)) == 6
+
+
+def test_a_datasets_block_is_joined():
+    block = "datasets:\n- path: rows.jsonl\n  fraction: 2\n- {path: json, data_files: rows.jsonl, fraction: 1}\n"
+    trainer = build(yaml=block + "test_split_size: 0.1\n")
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (27, 3)
+
+
+def test_data_without_text_names_its_columns():
+    Dataset.from_dict({"body": ["a b"]}).save_to_disk("saved")
+    with pytest.raises(DataError, match="'body'.*dataset_text_field"):
+        build("--dataset_name saved")
+
+
+@pytest.mark.parametrize(
+    ("flags", "yaml", "message"),
+    [
+        ("--learning_rte 1", "", "Did you mean 'learning_rate'"),
+        ("", "learning_rte: 1\n", "Did you mean 'learning_rate'"),
+        ("", "seed: [1\n", "run.yaml, line 12"),
+        ("", "max_steps: 5\n", "line 11.*set twice"),
+        ("", "seed: 1.5\n", "whole number"),
+        ("", "datasets:\n- pth: x\n", "Did you mean 'path'"),
+        ("--config absent.yaml", "", "absent.yaml can't be read"),
+        ("--max_steps", "", "needs a value"),
+        ("--packing maybe", "", "true or false"),
+        ("--save_strategy often", "", "often"),
+        ("--num_processes 2", "", "accelerate launch"),
+        ("--eval_strategy steps", "", "eval_file or eval_fraction"),
+        ("--eval_fraction 2", "", "between 0 and 1"),
+        ("--dataset_name absent.jsonl", "", "no such file"),
+        ("--dataset_name absent/rows", "", "absent/rows can't be loaded"),
+        ("--model_name_or_path absent", "", "model absent can't be loaded"),
+        ("--resume_from_checkpoint absent", "", "no folder"),
+        ("--use_peft --lora_target_modules absent", "", "absent"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, yaml, message):
+    with pytest.raises((ConfigError, DataError), match=message) as caught:
+        build(flags, yaml)
+    assert "\n" not in str(caught.value)
+
+
+def test_check_judges_the_run_and_trains_nothing():
+    assert sft.check(argv("--push_to_hub")) == 0
+    assert not list(Path("out").glob("**/*.safetensors"))
+    with pytest.raises(PreflightError, match="accuracy"):
+        sft.check(argv("--eval_fraction 0.2 --load_best_model_at_end --metric_for_best_model accuracy"))
+
+
+def test_the_example_builds():
+    files = ["--dataset_name", str(EXAMPLES / "chat_train.jsonl"), "--eval_file", str(EXAMPLES / "chat_eval.jsonl")]
+    trainer = sft.build_trainer(["--config", str(EXAMPLES / "sft.yaml"), "--model_name_or_path", "base", *files])
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset), trainer.args.eval_strategy) == (100, 20, "steps")
+
+
+def test_help_lists_the_options(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        sft.train(["--help"])
+    assert {"--eval_fraction", "--max_seq_length", "--max_bad_steps"} <= set(capsys.readouterr().out.split())
