@@ -113,10 +113,14 @@ def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Call:
     if overrides.get("packing") is False and read(config, "packing") and {"packing"} <= set(TAKES) & set(STOCK_FIELDS):
         logger.warning("This trl takes packing=False for 'not given', so the config's packing=True holds. Unset that.")
         del overrides["packing"]
+    chose_no_packing = not read(config, "packing") and read(config, "packing_strategy") == default("packing_strategy")
+    if overrides.get("packing") and chose_no_packing and "packing_strategy" in STOCK_FIELDS:
+        logger.info(
+            "packing=True as an argument packs as it did in 2024: 'wrapped'. Set it on the config for best fit."
+        )
+        config.packing_strategy = "wrapped"
     for name, value in overrides.items():
         arguments.assign(settings, name, value)
-    if overrides.get("packing") and config is not theirs and "packing_strategy" in STOCK_FIELDS:
-        config.packing_strategy = "wrapped"  # the only packing there was when the constructor took the argument
     if "eval_packing" in FOREIGN and overrides.get("eval_packing") not in (None, read(settings, "packing")):
         raise arguments.unsupported("eval_packing", overrides["eval_packing"], FOREIGN["eval_packing"].version)
     if read(settings, "packing") and read(settings, "max_seq_length") == arguments.NO_LIMIT:

@@ -100,15 +100,21 @@ class Formatter:
         if detected and not {"messages", "tools"} <= set(columns):
             return get_formatting_func_from_dataset(self.data, self._tokenizer()) if OLDEST_TRL else None
         logger.info("This trl can't format these conversations, so the tokenizer's chat template is applied for it.")
-        self.options.setdefault("add_special_tokens", False)  # the template has written them
         if not OLDEST_TRL:
             self.settings.dataset_kwargs = self.options
+        return self._chat_template()
+
+    def _chat_template(self) -> Callable[[Row], str]:
+        self.options.setdefault("add_special_tokens", False)  # the template has written them
         tokenizer = self._tokenizer()
         return lambda row: _chat_text(tokenizer, row)  # not a partial: packing reads the function's __code__
 
     def _for_current_trl(self) -> None:
         columns = _columns(self.data)
         paired = {"prompt", "completion"} <= set(columns)
+        is_chat = (paired or "messages" in columns) and self.text_field not in columns
+        if self.from_2024 and self.masks_prompts and self.function is None and is_chat:
+            self.function = self._chat_template()  # 2024's trl gave plain prompts and completions to it too
         per_row, batched = _calling_styles(self.function, self.data) if self.function else (False, False)
         on_batches = partial(_on_each_row, self.function) if per_row else self.function
         plain_text = self.text_field in columns and (self.function is None or "dataset_text_field" in self.overrides)

@@ -156,10 +156,9 @@ def test_a_formatting_func_works_per_row_or_batched(build, function, streamed):
 
 
 @pytest.mark.parametrize("function", [per_row, batched])
-def test_a_formatting_func_works_with_packing(build, tmp_path, function):
-    args = tiny.arguments(tmp_path, transformers.TrainingArguments)
+def test_a_formatting_func_works_with_packing(build, function):
     given = {"train_dataset": Dataset.from_dict(PAIRS), "formatting_func": function, "max_seq_length": 16}
-    (packed,) = texts(build(args, packing=True, **given).train_dataset)
+    (packed,) = texts(build(packing=True, **given).train_dataset)
     assert sorted(packed.split(" <eos> ")) == ["a b <assistant> x", "c <assistant> y z", "d e f <assistant> w"]
 
 
@@ -190,6 +189,14 @@ def test_conversational_prompts_are_formatted(build, caplog):
     trainer = build(train_dataset=Dataset.from_list([{"prompt": [USER], "completion": [REPLY]}]))
     assert texts(trainer.train_dataset) == ["<user> a b <eos> <assistant> c"]
     assert ("prompts will be trained on" in caplog.text) == ("completion_only_loss" not in tiny.STOCK_FIELDS)
+
+
+@pytest.mark.parametrize("row", [{"prompt": "a b", "completion": "c"}, {"messages": [USER, REPLY]}])
+def test_a_2024_call_gets_the_tokens_of_2024_from_chats(build, row):
+    words = tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE + "z")
+    collator = DataCollatorForCompletionOnlyLM("<assistant>", tokenizer=words)
+    trainer = build(train_dataset=Dataset.from_list([row]), tokenizer=words, data_collator=collator)
+    assert trainer.train_dataset[0]["input_ids"] == words("<user> a b <eos> <assistant> c <eos> z")["input_ids"]
 
 
 @pytest.mark.skipif(not OLD_TRL, reason="newer trl formats these itself")
