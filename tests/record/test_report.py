@@ -94,6 +94,12 @@ def test_a_killed_run_resumes_from_its_last_usable_checkpoint(tmp_path):
     assert all(words in answer.detail for words in ("resume_from_checkpoint=True", "launcher", "***"))
 
 
+def test_without_verdicts_the_status_names_the_checkpoint(tmp_path):
+    (our_run(tmp_path, state="interrupted", last_checkpoint="checkpoint-8") / "checkpoint-8").mkdir()
+    page = write_report(tmp_path, []).read_text()
+    assert "Resume from checkpoint-8" in page and "checkpoint-8 unchecked" in section(page, "checkpoints")
+
+
 def test_our_command_is_told_where_to_resume_when_repeating_it_would_not_do(tmp_path):
     command = ["python", "/bin/robust-trainer", "sft", "--overwrite_output_dir"]
     our_run(tmp_path, state="interrupted", command=command)

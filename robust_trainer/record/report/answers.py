@@ -62,7 +62,7 @@ def _dead_since(run: Run) -> int | None:
 
 
 def _usable(run: Run) -> list[Mapping[str, Any]]:
-    return [one for one in run.checkpoints if one["verdict"] in ("verified", "plausible")]
+    return [one for one in run.checkpoints if one["verdict"] in ("verified", "plausible", "unchecked")]
 
 
 def is_it_sound(run: Run) -> Answer:

@@ -70,6 +70,10 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
     if not (run.ours or run.curves or run.checkpoints or run.max_steps or run.notes):
         raise ConfigError(f"{folder} has no {LOG_FILE}, {_STATE_FILE} or checkpoint. Give the run's output_dir.")
 
+    last = str(run.status.get("last_checkpoint"))
+    if not run.checkpoints and (folder / last).is_dir():  # An interrupted job has no time to verify any.
+        facts = {"verdict": "unchecked", "problems": [], "bytes": None, "weights_finite": None}
+        run.checkpoints = [{"name": last, "step": int(number(last.rpartition("-")[2])), **facts}]
     run.step = int(number(run.status.get("step"), run.step))
     run.step = max(run.step, *(int(curve.steps[-1]) for curve in run.curves.values()), 0)
     run.max_steps = int(number(run.status.get("max_steps"), run.max_steps))
