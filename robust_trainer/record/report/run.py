@@ -72,7 +72,7 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
 
     last = str(run.status.get("last_checkpoint"))
     if not run.checkpoints and (folder / last).is_dir():  # An interrupted job has no time to verify any.
-        facts = {"verdict": "unchecked", "problems": [], "bytes": None, "weights_finite": None}
+        facts: dict[str, Any] = {"verdict": "unchecked", "problems": [], "bytes": None, "weights_finite": None}
         run.checkpoints = [{"name": last, "step": int(number(last.rpartition("-")[2])), **facts}]
     run.step = int(number(run.status.get("step"), run.step))
     run.step = max(run.step, *(int(curve.steps[-1]) for curve in run.curves.values()), 0)
