@@ -32,7 +32,7 @@ class Preparation:
         def setting(name: str, default: Any = None) -> Any:
             return given.get(name) or getattr(trainer.args, name, None) or default
 
-        self.processor = getattr(trainer, "processing_class", None) or getattr(trainer, "tokenizer", None)
+        self.processor: Any = getattr(trainer, "processing_class", None) or getattr(trainer, "tokenizer", None)
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
         self.template = getattr(trainer, "chat_template", None)
         self.text_field = setting("dataset_text_field", "text")

@@ -64,8 +64,8 @@ def _examine_data(found: Findings, trainer: Any, model: Any, source: Source) -> 
         advice = (remedy or _MASKED) if read else "Check its path and its filters."
         found.add("no_labels", "error", f"{cause} no label to learn from. {advice}")
         return
-    if found.summary["rows_dropped"] and not remedy:
-        message = f"{found.summary['rows_dropped']:,} of {read:,} rows were dropped in preparation. {_MASKED}"
+    if found.summary["rows_dropped"] and not remedy and rows.drops_unlabelled(trainer.train_dataset):
+        message = f"{found.summary['rows_dropped']:,} of {read:,} rows were dropped for having no label. {_MASKED}"
         found.add("rows_dropped", "warning", message)
 
     with found.checking("batches"):

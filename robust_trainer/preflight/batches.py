@@ -94,7 +94,7 @@ def check_special_tokens(found: Findings, sample: Sample, model: Any, tokenizer:
         remedy = "Take it out of the text or the template, so that only the tokenizer adds one."
         found.add("double_bos", "warning", f"{doubled} of {total} sampled rows start with two BOS tokens. {remedy}")
 
-    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    stops: Any = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ends = [one for one in [tokenizer.eos_token_id, *np.atleast_1d(stops).tolist()] if one is not None]
     learned = [ids[trained] for ids, trained in sample.sequences if trained.any()]
     if not ends or not learned or np.isin(np.concatenate(learned), ends).any():

@@ -12,7 +12,7 @@ import numpy as np
 from ..compat.preparation import Preparation, Row
 from .findings import CannotJudge, Findings, Source
 from .isolation import copies
-from .sample import Sample, draw, lengths, pick, size
+from .sample import Sample, draw, lengths, pick, scan, size
 
 _MOST_TOKENS = 150_000
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
@@ -41,7 +41,8 @@ def check_truncation(found: Findings, trainer: Any, source: Source, how: Prepara
             kept = ids[-limit:] if how.keeps_end else ids[:limit]
             # The last token is spared: a tokenizer that cuts may put its EOS there.
             if indices and stored is not None and stored[indices[read]].as_py()[:-1] != kept[:-1]:
-                return _report_full_rows(found, len(suspects), total, how, sampled=False)
+                _report_full_rows(found, int((widths == limit).sum()), total, how, sampled=False)
+                return None
             read, tokens = read + 1, tokens + len(ids)
             if len(ids) > limit:
                 needs.append(len(ids))
@@ -81,6 +82,16 @@ def _report_full_rows(found: Findings, full: int, total: Any, how: Preparation, 
         rows = f"{full:,} of {total:,} {'sampled ' * sampled}rows"
         message = f"{rows} fill max_length={how.limit}, so they were probably cut. Raise it or shorten the rows."
         found.add("answers_cut", "warning", message)
+
+
+def drops_unlabelled(prepared: Any) -> bool:
+    """Whether a stored row that is out of use has no label. The user may have selected rows too."""
+    if not isinstance(prepared, datasets.Dataset):
+        return False
+    stored = copy.copy(prepared)
+    stored._indices = None
+    labelled, whole = scan(stored, "labels", lambda values: values != -100)
+    return whole and len(labelled) < len(stored)
 
 
 def _is_plain(dataset: Any) -> bool:
@@ -135,7 +146,8 @@ def _is_empty(turn: Row) -> bool:
 
 def _lost_in_template(turns: list[Row], row: Row, how: Preparation) -> tuple[set[str], bool]:
     """Renders markers in place of the text, to see which turns and calls come through."""
-    marked, calls = copy.deepcopy(turns), []
+    marked = copy.deepcopy(turns)
+    calls: list[str] = []
     for index, turn in enumerate(marked):
         marker = f"@turn{index}@"
         in_parts = how.processor is not how.tokenizer or isinstance(turn.get("content"), list)

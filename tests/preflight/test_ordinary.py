@@ -32,43 +32,47 @@ def case(name, options, *marks):
     return pytest.param(options, id=name, marks=marks)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        case("text", lambda _: {}),
-        case("bos", lambda _: {"tokenizer": tokenizer_with_bos()}),
-        case("messages", lambda _: {"train_dataset": chats([chat()] * 4)}),
-        case("completion", lambda _: {"train_dataset": Dataset.from_list([{"prompt": "a", "completion": " b "}] * 4)}),
-        case(
-            "chat completion",
-            lambda _: {"train_dataset": Dataset.from_list([{"prompt": chat()[:1], "completion": chat()[1:]}] * 4)},
-            new_trl,
-        ),
-        case("packing", lambda _: {"packing": True, "max_length": 32}, needs("packing_strategy")),
-        case(
-            "assistant only",
-            lambda _: {
-                "train_dataset": chats([chat() + chat()] * 4),
-                "tokenizer": tiny.tokenizer(chat_template=GENERATION_TEMPLATE),
-                "assistant_only_loss": True,
-            },
-            needs("assistant_only_loss"),
-        ),
-        case("lora", lambda _: {"peft_config": tiny.lora()}),
-        case("lora embeddings", lambda _: {"peft_config": tiny.lora(modules_to_save=["embed_tokens"])}),
-        case("prompt", lambda _: {"peft_config": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)}),
-        case("stream", lambda _: {"train_dataset": tiny.rows().to_iterable_dataset(2).shuffle(seed=1)}, streams),
-        case("chat stream", lambda _: {"train_dataset": chats([chat()] * 4).to_iterable_dataset()}, new_trl),
-        case("streamed file", lambda folder: {"train_dataset": streamed_file(folder)}, streams),
-        case("tokenized", lambda _: tokenized([[6, 7, 1]] * 4)),
-        case("ids", lambda _: {"train_dataset": Dataset.from_dict({"input_ids": [[6, 7, 1]] * 4})}, streams),
-    ],
-)
+ORDINARY = [
+    case("text", lambda _: {}),
+    case("bos", lambda _: {"tokenizer": tokenizer_with_bos()}),
+    case("messages", lambda _: {"train_dataset": chats([chat()] * 4)}),
+    case("completion", lambda _: {"train_dataset": Dataset.from_list([{"prompt": "a", "completion": " b "}] * 4)}),
+    case(
+        "chat completion",
+        lambda _: {"train_dataset": Dataset.from_list([{"prompt": chat()[:1], "completion": chat()[1:]}] * 4)},
+        new_trl,
+    ),
+    case("packing", lambda _: {"packing": True, "max_length": 32}, needs("packing_strategy")),
+    case(
+        "assistant only",
+        lambda _: {
+            "train_dataset": chats([chat() + chat()] * 4),
+            "tokenizer": tiny.tokenizer(chat_template=GENERATION_TEMPLATE),
+            "assistant_only_loss": True,
+        },
+        needs("assistant_only_loss"),
+    ),
+    case("lora", lambda _: {"peft_config": tiny.lora()}),
+    case("lora embeddings", lambda _: {"peft_config": tiny.lora(modules_to_save=["embed_tokens"])}),
+    case("prompt", lambda _: {"peft_config": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)}),
+    case("stream", lambda _: {"train_dataset": tiny.rows().to_iterable_dataset(2).shuffle(seed=1)}, streams),
+    case("chat stream", lambda _: {"train_dataset": chats([chat()] * 4).to_iterable_dataset()}, new_trl),
+    case("streamed file", lambda folder: {"train_dataset": streamed_file(folder)}, streams),
+    case("tokenized", lambda _: tokenized([[6, 7, 1]] * 4)),
+    case("ids", lambda _: {"train_dataset": Dataset.from_dict({"input_ids": [[6, 7, 1]] * 4})}, streams),
+]
+
+
+@pytest.mark.parametrize("options", ORDINARY)
 def test_no_alarm(tmp_path, options):
     _, found = judge(tmp_path, **options(tmp_path))
     assert not alarms(found) and not unchecked(found)
     assert found.summary["rows_sampled"] >= 4 and found.summary["trained_share"] > 0
     assert any(trained for _, trained in found.summary["example"])
+
+
+def vision_data(**text):
+    return Dataset.from_list([{"images": [Image.new("RGB", (8, 8), (40 * i, 0, 0))], **text} for i in range(4)])
 
 
 def vision_language():
@@ -101,8 +105,7 @@ def vision_language():
 def test_no_alarm_on_a_vision_language_model(tmp_path, shape):
     model, processor = vision_language()
     text = {"messages": chat()} if shape == "messages" else {"prompt": chat()[:1], "completion": chat()[1:]}
-    data = Dataset.from_list([{"images": [Image.new("RGB", (8, 8), (40 * i, 0, 0))], **text} for i in range(4)])
-    options = {"model": model, "tokenizer": processor, "train_dataset": data, "max_steps": 1}
+    options = {"model": model, "tokenizer": processor, "train_dataset": vision_data(**text), "max_steps": 1}
     trainer, found = judge(tmp_path, max_length=None, **options)
     assert not found.notes
     assert "<image>" in found.text and found.summary["rows_sampled"] == 4

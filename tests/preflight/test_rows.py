@@ -7,7 +7,19 @@ from datasets import Dataset
 from robust_trainer.compat.versions import CHAT_TOKENIZED_AS_TEXT, CUTS_WHILE_TOKENIZING, TOOLS_COLUMN_IGNORED
 from tests import tiny
 
-from .cases import alarms, chat, chats, first_batch, judge, message, needs, tokenizer_with_bos, unchecked, words
+from .cases import (
+    alarms,
+    chat,
+    chats,
+    first_batch,
+    judge,
+    message,
+    needs,
+    tokenized,
+    tokenizer_with_bos,
+    unchecked,
+    words,
+)
 
 CALL = {"type": "function", "function": {"name": "x", "arguments": "{}"}}
 TOOLS_TEMPLATE = (
@@ -119,3 +131,12 @@ def test_a_template_with_bos_is_reported_where_this_trl_doubles_it(tmp_path):
     doubled = first_batch(trainer)["input_ids"][0, :2].tolist() == [3, 3]
     assert doubled or not CHAT_TOKENIZED_AS_TEXT
     assert alarms(found) == ({"double_bos": "warning"} if doubled else {})
+
+
+def test_rows_whose_own_labels_are_masked_are_reported_whether_dropped_or_kept(tmp_path):
+    options = tokenized([[6, 7, 1]] * 6, [[6, 7, 1]] * 4 + [[-100] * 3] * 2)
+    options.pop("dataset_kwargs", None)
+    trainer, found = judge(tmp_path, **options)
+    name = "rows_dropped" if len(trainer.train_dataset) == 4 else "rows_without_labels"
+    assert alarms(found) == {name: "warning"}
+    assert message(found, name).startswith("2 of 6 ")
