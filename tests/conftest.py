@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(
@@ -19,3 +20,7 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs CUDA")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every train() collects garbage, and would walk all that was imported each time.

@@ -5,6 +5,7 @@ import errno
 import json
 import math
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ STATUS_FILE = f"{OWN_FOLDER}/status.json"
 EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
 
 _RENAME_PAUSES = (0.05, 0.2, 0.8, 2.0)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV)
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
@@ -78,13 +80,23 @@ def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """``os.replace``, waiting out the scanners and network filesystems that hold a handle for a moment."""
+    """``os.replace``, waiting out scanners that hold a handle, and copying on mounts that can't rename."""
+    target.parent.mkdir(parents=True, exist_ok=True)
     for pause in _RENAME_PAUSES:
         try:
             return os.replace(source, target)
         except PermissionError:
             time.sleep(pause)
-    os.replace(source, target)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            break
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        shutil.rmtree(source)
+    else:
+        shutil.copyfile(source, target)
+        source.unlink()
 
 
 def sync(path: Path) -> None:
@@ -96,7 +108,7 @@ def sync(path: Path) -> None:
     try:
         _fsync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+        if error.errno not in _UNSUPPORTED:
             raise
 
 

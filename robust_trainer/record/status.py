@@ -83,20 +83,18 @@ class Status:
         self.fields: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "state": "running",
-            "step": 0,
-            "max_steps": None,
             "started": time.time(),
             "heartbeat": 0.0,
             "attempt": self.previous.get("attempt", 0) + 1,
-            "last_checkpoint": None,
-            "best_checkpoint": None,
             "stopped_early": False,
             "signal": None,
             "error": None,
             "command": _command(),
             "host": socket.gethostname(),
             "pid": os.getpid(),
-            "run": self.previous.get("run"),
+            # These stay as the last attempt left them until this one has begun to train.
+            "step": self.previous.get("step", 0),
+            **{key: self.previous.get(key) for key in ("max_steps", "last_checkpoint", "best_checkpoint", "run")},
         }
 
     def write(self, **changes: Any) -> None:

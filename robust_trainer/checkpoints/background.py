@@ -1,0 +1,109 @@
+"""``background_save``: a snapshot in reused host memory, from which a thread writes the large files."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from peft import PeftModel
+
+from ..compat import engines, reporting, seams
+from ..compat.overrides import handles, is_overridden
+
+_SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
+_HEADROOM = 1.25
+
+
+class Snapshot:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._buffers: list[torch.Tensor] = []
+        self._copied: dict[tuple[Any, int], torch.Tensor] = {}
+        self._frozen: set[int] = set()
+
+    def obstacle(self, needed_bytes: int) -> str | None:
+        """Why this save has to be written in the foreground."""
+        trainer = self._trainer
+        if engines.engine_name(trainer) != "plain":
+            return "a sharded engine's save needs collectives"
+        if getattr(trainer.model, "hf_quantizer", None) is not None and not isinstance(trainer.model, PeftModel):
+            return "a quantized model is saved from its live weights"
+        if trainer.args.push_to_hub:
+            return "push_to_hub needs the files at once"
+        for method in _SAVE_METHODS:
+            if is_overridden(trainer, method):
+                return f"{type(trainer).__name__}.{method} may need the files at once"
+        for callback in trainer.callback_handler.callbacks:
+            if handles(callback, "on_save") and not reporting.leaves_checkpoints_alone(callback):
+                return f"{type(callback).__name__}.on_save may need the files at once"
+        if not self._buffers and needed_bytes * _HEADROOM > _free_memory():
+            return f"a snapshot of {needed_bytes / 1e9:.1f} GB doesn't fit in the free host memory"
+        return None
+
+    @contextlib.contextmanager
+    def deferring(self, folder: Path, jobs: list[Callable[[], Any]]) -> Iterator[None]:
+        """Inside, upstream's save writes the small files, and the weights and the optimizer become ``jobs``."""
+        model, optimizer = self._trainer.model, self._trainer.optimizer
+        self._copied = {}
+        # An adapter's save is handed the frozen base too, which never changes and isn't written.
+        frozen = [one for one in model.parameters() if not one.requires_grad] if isinstance(model, PeftModel) else []
+        self._frozen = {one.data_ptr() for one in frozen}
+
+        def save_pretrained(call: Callable[..., Any], *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+            copy = self._copy(model.state_dict() if state_dict is None else state_dict)
+            jobs.append(functools.partial(call, *args, state_dict=copy, **kwargs))
+
+        def optimizer_state(call: Callable[[], Any]) -> dict[str, Any]:
+            jobs.append(functools.partial(torch.save, self._copy(call()), str(folder / "optimizer.pt")))
+            return {}
+
+        # A prompt encoder's output is computed when it is saved, so that can't wait.
+        live = isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
+        with (
+            seams.around(None if live else model, "save_pretrained", save_pretrained),
+            seams.around(optimizer, "state_dict", optimizer_state),
+        ):
+            yield
+        for device in {device for device, _ in self._copied if device.type == "cuda"}:
+            torch.cuda.synchronize(device)
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            copy = type(value)((key, self._copy(item)) for key, item in value.items())
+            if hasattr(value, "_metadata"):
+                copy._metadata = value._metadata  # type: ignore[attr-defined]
+            return copy
+        if type(value) is list:
+            return [self._copy(item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_sparse:
+            return value.detach().to("cpu", copy=True)
+        if value.is_meta or value.data_ptr() in self._frozen:
+            return value
+        # Whole storages are copied, once each, so that tied weights stay tied.
+        storage = value.untyped_storage()
+        key = (value.device, storage.data_ptr())
+        if key not in self._copied:
+            source = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
+            buffer = self._buffer(len(self._copied), len(source), pinned=value.is_cuda)
+            self._copied[key] = buffer.copy_(source, non_blocking=value.is_cuda)
+        view = torch.empty(0, dtype=value.dtype, device="cpu")
+        return view.set_(self._copied[key].untyped_storage(), value.storage_offset(), value.shape, value.stride())
+
+    def _buffer(self, index: int, size: int, pinned: bool) -> torch.Tensor:
+        if index >= len(self._buffers) or len(self._buffers[index]) != size:
+            self._buffers[index : index + 1] = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)]
+        return self._buffers[index]
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):  # A container's limit, which psutil doesn't see.
+        group = Path("/sys/fs/cgroup")
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return free

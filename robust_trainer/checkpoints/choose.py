@@ -1,0 +1,140 @@
+"""Which checkpoint a launch continues from, agreed by every rank."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..context import Context
+from ..errors import CheckpointError
+from ..ranks import agreed
+from . import verify, weights
+from .folder import Lineage, RunFolder, step_of
+from .verify import Verdict
+
+
+@dataclass
+class Choice:
+    lineage: Lineage
+    path: Path | None = None
+    manifest: dict[str, Any] | None = None
+
+
+def requested(given: Any, args: Any) -> bool | str:
+    """``train()``'s argument, or else the config's field, where a command line leaves true and false as text."""
+    given = args.resume_from_checkpoint if given is None else given
+    if isinstance(given, str | os.PathLike):
+        return {"true": True, "false": False, "": False}.get(str(given).lower(), str(given))
+    return bool(given)
+
+
+def examine_together(context: Context, path: Path) -> Verdict:
+    """The ranks on one disk share the reading. A problem on any disk is a problem for all."""
+    ranks = context.ranks
+    found = verify.examine(path, (ranks.mates.index(ranks.rank), len(ranks.mates)), context.tick)
+    if found.verdict == "plausible" and ranks.is_owner and (problem := weights.first_non_finite_in(path)):
+        found = Verdict("damaged", [problem])
+    everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
+    for rank, (verdict, problems, _) in enumerate(everyone):
+        if problems:
+            return Verdict(verdict, [f"{problem} (rank {rank})" if rank else problem for problem in problems])
+    if len({identity for *_, identity in everyone}) > 1:
+        return Verdict("damaged", ["the nodes hold different saves under this name"])
+    return found
+
+
+class Chooser:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._ranks, self._events = context.ranks, context.events
+        self._folder = RunFolder(context.run_dir)
+        lineage, names = None, []
+        if self._ranks.is_owner:
+            for name, moved_to in self._folder.recover():
+                message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
+                self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
+            lineage = self._folder.newest_lineage(context.status.previous.get("run"))
+            names = [(path.name, bool(lineage and lineage.wrote(path))) for path in self._folder.checkpoints()]
+        everyone = self._ranks.gather((lineage, names, Lineage()))
+        known = [lineage for lineage, *_ in everyone if lineage]
+        self._latest = max(known, key=lambda one: one.generation, default=None)
+        self._new = everyone[0][2]
+        self._new.generation = self._latest.generation + 1 if self._latest else 1
+        listed = [entry for _, names, _ in everyone for entry in names]
+        self._present = sorted({name for name, _ in listed}, key=lambda name: step_of(name) or 0)
+        ignored = set(self._latest.ignores if self._latest else ()) - {name for name, is_own in listed if is_own}
+        self._own = [name for name in self._present if name not in ignored]
+
+    def choose(self, request: bool | str) -> Choice:
+        if isinstance(request, str):
+            return self._named(Path(request))
+        return self._newest() if request else self._fresh(asked_to_resume=False)
+
+    def _fresh(self, asked_to_resume: bool) -> Choice:
+        if self._present:
+            self._events.report(
+                "earlier_run",
+                f"{self._folder.path} holds {len(self._present)} checkpoints of an earlier run, up to "
+                f"{self._present[-1]}. This run starts from step 0 and deletes none of them, and a later resume "
+                "follows this run. To continue the earlier one, pass its checkpoint as resume_from_checkpoint.",
+            )
+        elif asked_to_resume:
+            had_one = self._context.status.previous.get("last_checkpoint")
+            message = f"{had_one} is gone from" if had_one else "There is no checkpoint in"
+            level = logging.WARNING if had_one else logging.INFO
+            self._events.report("fresh_start", f"{message} {self._folder.path}, so training starts at step 0.", level)
+        self._new.ignores = self._present
+        return Choice(self._new)
+
+    def _named(self, path: Path) -> Choice:
+        found = examine_together(self._context, path)
+        if found.problems:
+            raise agreed(
+                CheckpointError(
+                    f"{path} can't be resumed: {'; '.join(found.problems[:3])}. Name another checkpoint, or pass "
+                    "resume_from_checkpoint=True for the newest one that verifies."
+                )
+            )
+        is_here = self._ranks.gather(path.resolve().parent == self._folder.path.resolve())[0]
+        if is_here and self._latest and self._own[-1:] == [path.name]:
+            return Choice(self._latest, path, found.manifest)
+        # Anything but the newest begins a branch, which later resumes follow.
+        self._new.ignores = [name for name in self._present if not (is_here and name == path.name)]
+        self._new.parent = None if is_here else str(path.resolve())
+        return Choice(self._new, path, found.manifest)
+
+    def _newest(self) -> Choice:
+        rejected: dict[Path, Verdict] = {}
+        parent = [Path(self._latest.parent)] if self._latest and self._latest.parent else []
+        for path in [*(self._folder.path / name for name in reversed(self._own)), *parent]:
+            found = examine_together(self._context, path)
+            if not found.problems:
+                self._quarantine(rejected, f"{path.name} is used instead")
+                return Choice(self._latest or self._new, path, found.manifest)
+            rejected[path] = found
+        # Nothing is moved before this error, or the scheduler's next retry would find the folder empty and restart.
+        if any(found.verdict == "damaged" for found in rejected.values()):
+            listing = " ".join(f"{path.name}: {'; '.join(found.problems[:3])}." for path, found in rejected.items())
+            hint = " Nodes with their own disks need save_on_each_node=True." if self._ranks.size > 1 else ""
+            raise agreed(
+                CheckpointError(
+                    f"No checkpoint in {self._folder.path} is usable. {listing} Restore one from a copy, or start "
+                    f"afresh with resume_from_checkpoint=False.{hint}"
+                )
+            )
+        self._quarantine(rejected, "there is no other")
+        self._present = [name for name in self._present if name not in self._own]
+        return self._fresh(asked_to_resume=True)
+
+    def _quarantine(self, rejected: dict[Path, Verdict], instead: str) -> None:
+        for path, found in rejected.items():
+            if self._ranks.is_owner and path.is_dir():
+                moved_to = self._folder.set_aside(path)
+                self._events.report(
+                    "quarantined",
+                    f"{path.name} is {found.verdict}: {'; '.join(found.problems[:3])}. It is now in {moved_to}, to "
+                    f"inspect or delete; {instead}.",
+                    checkpoint=path.name,
+                    moved_to=str(moved_to),
+                )

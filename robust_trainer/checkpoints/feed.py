@@ -1,0 +1,217 @@
+"""Where training stands in the data, and the way back to exactly that place.
+
+A loader runs ahead of training, and its sampler, workers and collator may all draw random numbers. So the position
+holds the random state at each epoch's start and before each of the last few fetches, and a resume repeats those
+fetches under the same states.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import datasets
+import torch
+from accelerate import skip_first_batches
+
+from .. import randomness
+from ..compat import loop
+from ..context import Context
+
+Position = dict[str, Any]
+
+_STATELESS_COLLATORS = {
+    "DataCollatorForLanguageModeling", "DataCollatorForVisionLanguageModeling", "DataCollatorForCompletionOnlyLM",
+    "DataCollatorForSeq2Seq", "DataCollatorWithFlattening", "DataCollatorWithPadding", "DefaultDataCollator",
+    "default_data_collator",
+}  # fmt: skip
+_ANNOUNCE_REPLAY_FROM = 1000
+
+
+def position_at(epoch: int, trained: int) -> Position:
+    """A position known only by its counts, as in stock's checkpoints."""
+    return {"epoch": epoch, "trained": trained, "window": trained, "fetched": trained, "starts": [], "trail": {}}
+
+
+class Feed:
+    """Stands in for the training loader, which it leaves to do all the work."""
+
+    def __init__(self, loader: Any, context: Context, resume_at: Position | None) -> None:
+        self.loader = loader
+        self._context = context
+        self._at = position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
+        self._in_epoch = False
+        self._already_trained = 0
+        self._random_state: randomness.RandomState | None = None
+        self.resuming = resume_at is not None
+        self.nothing_left = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["loader"], name)
+
+    def __len__(self) -> int:
+        if self.resuming and self._in_epoch:
+            return loop.length_of_rest(len(self.loader), self._at["trained"])
+        return len(self.loader)
+
+    @property
+    def batches(self) -> int | None:
+        try:
+            return len(self.loader)
+        except TypeError:
+            return None
+
+    @property
+    def epoch(self) -> int:
+        return self._at["epoch"]
+
+    @property
+    def epochs_done(self) -> float:
+        args = self._context.trainer.args
+        return self.epoch + self._at["trained"] / (self.batches or args.max_steps * args.gradient_accumulation_steps)
+
+    def position(self) -> Position:
+        return {**self._at, "trail": dict(self._at["trail"])}
+
+    def begin_epoch(self) -> None:
+        self._in_epoch = True
+
+    def end_epoch(self) -> None:
+        self._in_epoch = self.resuming = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self.resuming:
+            self._at["epoch"] = epoch
+        elif epoch != self.epoch:
+            raise RuntimeError(f"This transformers resumed in epoch {epoch} instead of {self.epoch}. Please report it.")
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(epoch)
+
+    def count_trained(self) -> None:
+        self._at["trained"] += 1
+
+    def continue_with(self, random_state: randomness.RandomState) -> None:
+        self._random_state = random_state
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._in_epoch:
+            # transformers 4.38 opens the loader once per past epoch, which our replay does properly.
+            return iter(()) if self.resuming and self._random_state else iter(self.loader)
+        if self.nothing_left:
+            return iter(())
+        if self.resuming:
+            return self._resumed()
+        start = {"epoch": self.epoch, "random": randomness.capture(), "sampler": _sampler_state(self.loader)}
+        earlier = self._at["starts"] if self._replays_past_epochs() else []
+        earlier = [*earlier[:-1], {**earlier[-1], "fetched": self._at["fetched"]}] if earlier else []
+        self._at = {**position_at(self.epoch, 0), "starts": [*earlier, start]}
+        return self._tracked(iter(self.loader))
+
+    def _tracked(self, batches: Iterator[Any], limit: int | None = None) -> Iterator[Any]:
+        at, remembered = self._at, self._context.trainer.args.gradient_accumulation_steps + 2
+        while limit is None or at["fetched"] < limit:
+            at["trail"][at["fetched"]] = randomness.capture()
+            at["trail"].pop(at["fetched"] - remembered, None)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            at["fetched"] += 1
+            yield batch
+
+    def fetch_window(self, get_batch_samples: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._at["window"] = self._at["fetched"]
+        batches, count = get_batch_samples(*args, **kwargs)
+        if self._already_trained and self._random_state:
+            batches, self._already_trained = batches[self._already_trained :], 0
+            randomness.restore(self._random_state)
+        return batches, count
+
+    def _resumed(self) -> Iterator[Any]:
+        at, random_state = self._at, self._random_state or randomness.capture()
+        inside_window = loop.resumes_inside_windows() and at["fetched"] > at["trained"]
+        first = at["window"] if inside_window else at["trained"]
+        batches = self._replay(first)
+        randomness.restore(at["trail"][first] if inside_window else random_state)
+        at["fetched"], self._already_trained = first, at["trained"] - first
+        return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._context.trainer, self.loader))
+
+    def _replay(self, count: int) -> Iterator[Any]:
+        """An iterator of this epoch that has already given ``count`` batches."""
+        at, loader = self._at, self.loader
+        if not at["starts"]:
+            at["starts"] = [{"epoch": self.epoch, "random": randomness.capture(), "sampler": {"epoch": self.epoch}}]
+        *earlier, current = at["starts"]
+        skipped = 0 if self._may_hold_state() else max(count - 2, 0)
+        if (total := count - skipped + sum(start["fetched"] for start in earlier)) >= _ANNOUNCE_REPLAY_FROM:
+            self._context.events.report(
+                "replay",
+                f"Reading {total:,} batches again without training, because the dataset or collator may hold state. "
+                "If neither does, disabled_guards=['replay'] skips that.",
+                logging.INFO,
+            )
+        for start in earlier:
+            self._rewind(start)
+            for _ in itertools.islice(loader, start["fetched"]):
+                self._context.tick()
+        self._rewind(current)
+        if skipped:
+            loader = skip_first_batches(loader, skipped)
+            loader.iteration = self.epoch  # Old accelerate forgets it, and would shuffle as for epoch 0.
+        batches = iter(loader)
+        for index in range(skipped, count):
+            if index > skipped and index in at["trail"]:
+                randomness.restore(at["trail"][index])
+            next(batches, None)
+            self._context.tick()
+        return batches
+
+    def _rewind(self, start: dict[str, Any]) -> None:
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(start["epoch"])
+        _restore_sampler(self.loader, start["sampler"])
+        randomness.restore(start["random"])
+
+    def _may_hold_state(self) -> bool:
+        """Unless they are known to be pure, the dataset and the collator must see every batch again."""
+        trainer = self._context.trainer
+        dataset, collator = trainer.train_dataset, trainer.data_collator
+        if not isinstance(self.loader, torch.utils.data.DataLoader) or getattr(self.loader, "persistent_workers", 0):
+            return True
+        if not self._context.options.enabled("replay"):
+            return False
+        kind = collator if hasattr(collator, "__name__") else type(collator)
+        is_stock = kind.__module__.partition(".")[0] in ("transformers", "trl", "robust_trainer")
+        pure_collator = is_stock and kind.__name__ in _STATELESS_COLLATORS and not getattr(collator, "mlm", False)
+        return not (pure_collator and type(dataset) is datasets.Dataset and dataset.format["type"] != "custom")
+
+    def _replays_past_epochs(self) -> bool:
+        """Workers that end with their epoch take all state with them."""
+        forgets = getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "persistent_workers", False)
+        return self._may_hold_state() and not forgets
+
+
+def _sampler(loader: Any) -> Any:
+    found = loader
+    while (inner := getattr(found, "batch_sampler", None)) is not None or (
+        inner := getattr(found, "sampler", None)
+    ) is not None:
+        found = inner
+    return None if found is loader else found
+
+
+def _sampler_state(loader: Any) -> dict[str, Any]:
+    sampler = _sampler(loader)
+    state = {name: value for name in ("epoch", "initial_seed") if type(value := getattr(sampler, name, None)) is int}
+    generator = getattr(sampler, "generator", None)
+    return state | ({"generator": generator.get_state()} if isinstance(generator, torch.Generator) else {})
+
+
+def _restore_sampler(loader: Any, state: dict[str, Any]) -> None:
+    sampler = _sampler(loader)
+    for name, value in state.items():
+        held = getattr(sampler, name, None)
+        if isinstance(held, torch.Generator):
+            held.set_state(value)
+        elif type(held) is int:
+            setattr(sampler, name, value)

@@ -1,0 +1,76 @@
+"""One live job per ``output_dir``."""
+
+import contextlib
+import errno
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import RobustTrainerError
+from ..record.files import OWN_FOLDER
+from ..record.status import HEARTBEAT_SECONDS, read_status
+
+_SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
+_held_here: set[Path] = set()  # A POSIX lock doesn't stop its own process.
+
+
+def _try_lock(descriptor: int) -> bool | None:
+    """None where there are no locks. A POSIX lock, because forked loader workers would keep an flock alive."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    return True
+
+
+def _running(run_dir: Path) -> dict[str, Any]:
+    with contextlib.suppress(RobustTrainerError):
+        status = read_status(run_dir)
+        if status and status["state"] == "running":
+            return status
+    return {}
+
+
+def _heart_beats(run_dir: Path, last: float) -> bool:
+    """Watch for the next beat: a job that was killed a moment ago must not block its own restart."""
+    deadline = time.time() + min(_SILENT_SECONDS, last + _SILENT_SECONDS - time.time())
+    while time.time() < deadline:
+        time.sleep(0.2)
+        if (beat := _running(run_dir).get("heartbeat")) != last:
+            return beat is not None
+    return False
+
+
+@contextlib.contextmanager
+def exclusive(run_dir: Path) -> Iterator[str | None]:
+    """Yields None once the folder is ours, or else why it isn't."""
+    path = (run_dir / OWN_FOLDER / "lock").resolve()
+    refusal = (
+        f"Another live job is training in {run_dir}{{}}. Stop it, or choose another output_dir. "
+        "If the nodes of one job share this folder, turn save_on_each_node off."
+    )
+    if path in _held_here:
+        yield refusal.replace("{}", " (in this process)")
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    _held_here.add(path)
+    try:
+        locked, other = _try_lock(descriptor), _running(run_dir)
+        # Some cluster filesystems grant locks that other hosts never see.
+        unproven = other and (locked is None or other.get("host") != socket.gethostname())
+        if locked is False or (unproven and _heart_beats(run_dir, other["heartbeat"])):
+            yield refusal.replace("{}", f" (process {other['pid']} on {other.get('host')})" if other else "")
+        else:
+            yield None
+    finally:
+        _held_here.discard(path)
+        os.close(descriptor)

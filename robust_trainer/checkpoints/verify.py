@@ -1,0 +1,138 @@
+"""Whether a checkpoint can be trusted: by its manifest, or as far as stock's own files allow. Imports no torch."""
+
+import json
+import math
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import manifest
+from .folder import RunFolder, step_of
+from .manifest import Damaged, Manifest
+
+STATE_FILE = "trainer_state.json"
+WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors", "adapter_model.bin", "pytorch_model*.bin")
+_ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
+_MAX_HEADER_BYTES = 100_000_000
+
+
+@dataclass
+class Verdict:
+    verdict: str  # verified, plausible (no manifest, so only the structure is checked), damaged or unfinished
+    problems: list[str] = field(default_factory=list)
+    manifest: Manifest | None = None
+
+
+def has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def has_optimizer(folder: Path) -> bool:
+    return has_any(folder, _OPTIMIZER_FILES)
+
+
+def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[], object] = int) -> Verdict:
+    """``share`` is (i, n): read only the i-th of n parts of the bytes, as the other ranks read the rest."""
+    if not folder.is_dir():
+        return Verdict("damaged", ["the folder is missing"])
+    try:
+        content = manifest.read(folder)
+    except Damaged as damage:
+        return Verdict("damaged", [str(damage)])
+    if content is None:
+        if RunFolder(folder.parent).is_pending(folder.name):
+            return Verdict("unfinished", ["its save was cut off"])
+        if has_any(folder, ("robust_resume_*.pt",)):
+            return Verdict("damaged", [f"{manifest.MANIFEST_FILE} is missing"])
+        return _examine_stock(folder, share)
+    files = content["files"]
+    mine = set(manifest.share_out({name: entry["size"] for name, entry in files.items()}, share[1])[share[0]])
+    found = (_difference(folder / name, entry, name in mine, progress) for name, entry in files.items())
+    problems = [f"{name} {problem}" for name, problem in zip(files, found, strict=True) if problem]
+    return Verdict("damaged" if problems else "verified", problems, content)
+
+
+def _difference(path: Path, entry: dict[str, Any], read_it: bool, progress: Callable[[], object]) -> str | None:
+    try:
+        if not path.is_file():
+            return "is missing"
+        if path.stat().st_size != entry["size"]:
+            return f"has {path.stat().st_size} bytes instead of {entry['size']}"
+        if read_it and manifest.checksum(path, progress) != entry["xxh3_128"]:
+            return "doesn't match its checksum"
+    except OSError as error:
+        return f"can't be read ({error})"
+    return None
+
+
+def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
+    if not (folder / STATE_FILE).is_file():  # Stock writes it last.
+        return Verdict("unfinished", [f"{STATE_FILE} is missing"])
+    problems = []
+    if not has_any(folder, (*WEIGHT_FILES, *_ENGINE_FILES, "*/adapter_model.*")):
+        problems.append("the weights are missing")
+    present = {"optimizer.pt": has_optimizer(folder), "rng_state.pth": has_any(folder, ("rng_state*.pth",))}
+    if not has_any(folder, ("global_step*",)):  # DeepSpeed may keep the scheduler itself.
+        present["scheduler.pt"] = (folder / "scheduler.pt").is_file()
+    if any(present.values()):  # With none of them, it was saved with save_only_model.
+        problems += [f"{name} is missing" for name, there in present.items() if not there]
+    ranks = len(list(folder.glob("rng_state_*.pth")))
+    expected = (f"rng_state_{rank}.pth" for rank in range(max(ranks, 2) if (folder / "rng_state_0.pth").exists() else 0))
+    problems += [f"{name} is missing" for name in expected if not (folder / name).is_file()]
+    for name in manifest.share_out(manifest.sizes(folder), share[1])[share[0]]:
+        try:
+            _check_structure(folder / name)
+        except Exception as error:  # Each format's parser has errors of its own.
+            problems.append(f"{name} is cut short or corrupt ({error})")
+    return Verdict("damaged" if problems else "plausible", problems)
+
+
+def _check_structure(path: Path) -> None:
+    if path.suffix == ".safetensors":
+        tensor_sizes(path)
+    elif path.name == STATE_FILE:
+        int(json.loads(path.read_bytes())["global_step"])
+    elif path.name.endswith(".index.json"):
+        for shard in set(json.loads(path.read_bytes())["weight_map"].values()):
+            if not (path.parent / shard).is_file():
+                raise ValueError(f"{shard} is missing")
+    elif path.suffix in (".pt", ".pth", ".bin"):
+        with zipfile.ZipFile(path) as archive:
+            if broken := archive.testzip():
+                raise ValueError(f"{broken} fails its CRC")
+
+
+def tensor_sizes(path: Path) -> dict[str, int]:
+    """The element count of each tensor in a safetensors file, from its header, which must account for every byte."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER_BYTES:
+            raise ValueError("no header")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    if path.stat().st_size != 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0):
+        raise ValueError("its size differs from its header's")
+    return {name: math.prod(entry["shape"]) for name, entry in header.items()}
+
+
+def survey(folder: Path) -> list[dict[str, Any]]:
+    """A verdict on every checkpoint in a run's folder, or on the one checkpoint that ``folder`` is."""
+    is_one = step_of(folder.name) is not None or (folder / manifest.MANIFEST_FILE).exists()
+    rows = []
+    for path in [folder] if is_one else RunFolder(folder).checkpoints():
+        found = examine(path)
+        content = found.manifest or {}
+        rows.append(
+            {
+                "name": path.name,
+                "step": content.get("step", step_of(path.name)),
+                "verdict": found.verdict,
+                "problems": found.problems,
+                "bytes": sum(manifest.sizes(path).values()),
+                "weights_finite": content.get("weights_finite") if found.verdict == "verified" else None,
+            }
+        )
+    return rows

@@ -1,0 +1,146 @@
+"""Checks that the trainable weights are finite, that a folder holds all of them, and that a load restored them."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from .. import randomness
+from ..compat.engines import full_size, local
+from .verify import WEIGHT_FILES, tensor_sizes
+
+EXTRA_WEIGHTS_FILE = "robust_extra_weights.safetensors"
+_PROBED_VALUES = 8
+
+
+def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def first_non_finite(tensors: dict[str, torch.Tensor]) -> str | None:
+    """A sum is the cheapest full pass. It can overflow, so a suspect is then read value by value."""
+    by_device = defaultdict(dict)  # type: ignore[var-annotated]
+    for name, tensor in tensors.items():
+        values = local(tensor).detach()
+        if values.is_floating_point() and not values.is_meta and values.element_size() > 1:
+            by_device[values.device][name] = values
+    for group in by_device.values():
+        sums = torch.stack([values.sum().float() for values in group.values()]).tolist()
+        for (name, values), total in zip(group.items(), sums, strict=True):
+            if not math.isfinite(total) and not values.isfinite().all():
+                return name
+    return None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    found = [path for pattern in (*WEIGHT_FILES, "*/adapter_model.*") for path in folder.glob(pattern)]
+    return sorted(path for path in found if "fsdp" not in path.name)
+
+
+def first_non_finite_in(folder: Path) -> str | None:
+    """Stock saves NaN weights without a word, so its checkpoints are read before they are trusted."""
+    for path in _weight_files(folder):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                bad = next((name for name in names if first_non_finite({name: file.get_tensor(name)})), None)
+        else:
+            bad = first_non_finite(torch.load(path, "cpu", weights_only=True, mmap=True))
+        if bad:
+            return f"{path.name} holds non-finite values in {bad}"
+    return None
+
+
+def _saved_sizes(folder: Path) -> dict[str, int] | None:
+    sizes: dict[str, int] = {}
+    paths = _weight_files(folder)
+    for path in paths:
+        if path.suffix == ".safetensors":
+            found = tensor_sizes(path)
+        else:
+            found = {name: one.numel() for name, one in torch.load(path, "cpu", weights_only=True, mmap=True).items()}
+        sizes |= {(name if path.parent == folder else f"{path.parent.name}/{name}"): n for name, n in found.items()}
+    return sizes if paths else None
+
+
+class Inventory:
+    """The model's weights by name and size, taken before an engine shards or renames them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._is_adapter = isinstance(model, PeftModel)
+        self._adapters = set(model.peft_config) if isinstance(model, PeftModel) else set()
+        names = defaultdict(list)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names[parameter].append(name)
+        self._known = {self._as_saved(name) for name in model.state_dict()}
+        learning = {parameter: aliases for parameter, aliases in names.items() if parameter.requires_grad}
+        # peft saves only its adapters, and of a prompt encoder only the output.
+        self.beyond_adapter = [aliases[0] for aliases in learning.values() if self._is_left_out(aliases[0])]
+        self._expected = [
+            ([self._as_saved(name) for name in aliases], full_size(parameter))
+            for parameter, aliases in learning.items()
+            if aliases[0] not in self.beyond_adapter
+        ]
+        self.trainable_count = sum(map(full_size, learning))
+        saved = learning if self._is_adapter else names
+        self.saved_bytes = sum(full_size(parameter) * parameter.element_size() for parameter in saved)
+
+    def _is_left_out(self, name: str) -> bool:
+        return self._is_adapter and (name.startswith("prompt_encoder.") or not self._adapters & set(name.split(".")))
+
+    def _as_saved(self, name: str) -> str:
+        return ".".join(part for part in name.split(".") if part not in {*self._adapters, "modules_to_save"})
+
+    def _absent(self, saved: dict[str, int]) -> dict[str, int]:
+        return {aliases[0]: size for aliases, size in self._expected if not any(name in saved for name in aliases)}
+
+    def missing_from(self, folder: Path) -> str | None:
+        """Some models are saved under other names, or fused, so names that we can't place count by their size."""
+        saved = _saved_sizes(folder)
+        absent = self._absent(saved) if saved is not None else {}
+        if saved is None or sum(absent.values()) <= sum(n for name, n in saved.items() if name not in self._known):
+            return None
+        return f"{len(absent)} trainable tensors are not in the saved weights, among them {next(iter(absent))}"
+
+    def unsaved_by_peft(self, folder: Path) -> list[str]:
+        saved = _saved_sizes(folder) or {}
+        return [name for name in self.beyond_adapter if name not in saved and not name.startswith("prompt_encoder.")]
+
+    def save_extras(self, model: torch.nn.Module, folder: Path) -> None:
+        if self.beyond_adapter:
+            held = dict(model.named_parameters())
+            save_file({name: held[name].detach().contiguous() for name in self.beyond_adapter}, folder / EXTRA_WEIGHTS_FILE)
+
+    def complete_load(self, model: Any, folder: Path) -> bool:
+        """Load what upstream's loader passes over. Returns whether the folder had the weights under other names."""
+        if (folder / EXTRA_WEIGHTS_FILE).is_file():
+            model.load_state_dict(load_file(folder / EXTRA_WEIGHTS_FILE), strict=False)
+        saved = _saved_sizes(folder)
+        if self._is_adapter or saved is None or not self._absent(saved) or not hasattr(model, "from_pretrained"):
+            return False
+        with randomness.preserved():  # Only from_pretrained knows how to convert the names back.
+            converted = type(model).from_pretrained(folder, config=model.config, torch_dtype=model.dtype)
+        model.load_state_dict(converted.state_dict())
+        return True
+
+
+def probe(model: torch.nn.Module) -> dict[str, list[float]]:
+    """A few values of each trainable tensor: enough to show later that it was loaded."""
+    samples = {}
+    for name, parameter in trainable(model).items():
+        flat = parameter.detach().reshape(-1)
+        samples[name] = flat[:: max(len(flat) // _PROBED_VALUES, 1) | 1][:_PROBED_VALUES].tolist()
+    return samples
+
+
+def first_unloaded(model: torch.nn.Module, saved: dict[str, list[float]]) -> str | None:
+    dtypes = {name: parameter.dtype for name, parameter in trainable(model).items()}
+    for name, values in probe(model).items():
+        if name in saved and values != torch.tensor(saved[name], dtype=torch.float64).to(dtypes[name]).tolist():
+            return name
+    return None

@@ -1,0 +1,37 @@
+"""The ``robust-trainer`` command."""
+
+import difflib
+import signal
+import sys
+from importlib import import_module
+
+from ..errors import ConfigError, DataError, PreflightError, RobustTrainerError
+
+# Each command's module is imported when it is needed, so that reading a folder doesn't wait for torch.
+_COMMANDS = {
+    "sft": ("sft", "train", "Fine-tune a model, resuming if there is a checkpoint."),
+    "check": ("sft", "check", "Run the preflight of an sft command, and train nothing."),
+    "status": ("folders", "status", "Say where the run in a folder stands."),
+    "verify": ("folders", "verify", "Check a run's checkpoints against their manifests."),
+    "report": ("folders", "report", "Write one HTML page about a run."),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Exits with 0 when finished, 1 when failed, 2 on bad input, and 128 plus the signal when interrupted."""
+    words = sys.argv[1:] if argv is None else argv
+    if not words or words[0] in ("-h", "--help"):
+        listing = "".join(f"\n  {name:8}{text}" for name, (*_, text) in _COMMANDS.items())
+        print(f"usage: robust-trainer COMMAND [--help]\n{listing}", file=sys.stdout if words else sys.stderr)
+        return 0 if words else 2
+    try:
+        if words[0] not in _COMMANDS:
+            nearest = difflib.get_close_matches(words[0], _COMMANDS, n=1, cutoff=0)[0]
+            raise ConfigError(f"{words[0]!r} is not a command. Did you mean {nearest}?")
+        module, function, _ = _COMMANDS[words[0]]
+        return int(getattr(import_module(f".{module}", __name__), function)(words[1:]))
+    except RobustTrainerError as error:
+        print(f"robust-trainer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | DataError | PreflightError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

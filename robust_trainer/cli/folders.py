@@ -1,0 +1,83 @@
+"""``status``, ``verify`` and ``report``: the commands that read a run's folder. None imports torch."""
+
+import argparse
+import difflib
+import shlex
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NoReturn
+
+from ..checkpoints.verify import survey
+from ..errors import ConfigError, RobustTrainerError
+from ..record.events import INTERVENTIONS, count_events
+from ..record.files import strict_json
+from ..record.status import read_status
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, folder: str = "the run's output_dir") -> None:
+        super().__init__(f"robust-trainer {command}", description=description, allow_abbrev=False)
+        self.add_argument("folder", metavar="DIR", type=Path, help=folder)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See {self.prog} --help.")
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        given, unknown = self.parse_known_args(argv)
+        if unknown:
+            nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1, cutoff=0)[0]
+            raise ConfigError(f"{unknown[0]} is not an option of {self.prog}. Did you mean {nearest}?")
+        if not given.folder.is_dir():
+            raise ConfigError(f"{given.folder} is not a folder. Give the run's output_dir.")
+        return given
+
+
+def status(argv: list[str]) -> int:
+    parser = _Parser("status", "Say where a run stands. Exits with 1 if it failed or was killed.")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    given = parser.read(argv)
+    found = read_status(given.folder)
+    if found is None:
+        raise ConfigError(f"{given.folder} has no status: robust_trainer never ran there. verify and report may work.")
+    counts: Counter[str] = count_events(given.folder)
+    found["interventions"] = {kind: counts[kind] for kind in INTERVENTIONS if counts[kind]}
+    error, can_resume = found.get("error"), found["state"] not in ("running", "finished")
+    lines = {
+        "state": found["state"] + (f" by {found['signal']}" if found.get("signal") else ""),
+        "step": f"{found['step']} of {found.get('max_steps') or '?'}" + " (stopped early)" * bool(found.get("stopped_early")),
+        "heartbeat": f"{time.ctime(found['heartbeat'])}, attempt {found['attempt']}",
+        "last checkpoint": found.get("last_checkpoint") or "none",
+        "best checkpoint": found.get("best_checkpoint"),
+        "interventions": ", ".join(f"{INTERVENTIONS[kind]} x{count}" for kind, count in found["interventions"].items()),
+        "error": error and f"{error['type']} on rank {error['rank']}: {error['message']}",
+        "launched as": can_resume and shlex.join(found.get("command", ())),
+    }
+    print(strict_json(found) if given.json else "\n".join(f"{name:17}{text}" for name, text in lines.items() if text))
+    return int(found["state"] in ("failed", "killed"))
+
+
+def verify(argv: list[str]) -> int:
+    about = "Check checkpoints against their manifests, changing nothing. Exits with 1 if one is damaged."
+    parser = _Parser("verify", about, "the run's output_dir, or one checkpoint")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    given = parser.read(argv)
+    rows = survey(given.folder)
+    if given.json:
+        print(strict_json({"checkpoints": rows}))
+    for row in [] if given.json else rows:
+        note = "no manifest, so only its structure was checked" if row["verdict"] == "plausible" else ""
+        print(f"{row['name']:20}{row['verdict']:12}{'; '.join(row['problems']) or note}".rstrip())
+    if all(row["verdict"] == "unfinished" for row in rows):
+        raise RobustTrainerError(f"{given.folder} holds no committed checkpoint.")
+    return int(any(row["verdict"] == "damaged" for row in rows))
+
+
+def report(argv: list[str]) -> int:
+    from ..record.report import write_report
+
+    parser = _Parser("report", "Write one self-contained HTML page about a run.")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write it (default: DIR/report.html)")
+    given = parser.read(argv)
+    print(write_report(given.folder, survey(given.folder), given.output))
+    return 0

@@ -1,0 +1,176 @@
+"""What DDP, FSDP and DeepSpeed each need from the guards."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from . import seams, versions
+
+
+def engine_name(trainer: Any) -> str:
+    """``plain`` is one process or DDP, whose checkpoints are interchangeable."""
+    if trainer.is_deepspeed_enabled:
+        return f"zero{trainer.accelerator.state.deepspeed_plugin.zero_stage}"
+    if trainer.is_fsdp_enabled:
+        sharded = "SHARDED" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+        return "fsdp-sharded" if sharded else "fsdp"
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    split = getattr(parallelism, "non_data_parallel_size", 1) > 1
+    return "tensor-parallel" if split or getattr(trainer, "is_distributed_loading_by_transformers", False) else "plain"
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The dense values that this rank holds."""
+    if type(tensor) is not torch.Tensor:
+        tensor = getattr(tensor, "ds_tensor", tensor).detach()
+        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def full_size(parameter: torch.Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def is_flattened(model: torch.nn.Module) -> bool:
+    """FSDP1 hides the names and sizes of the parameters that it has wrapped."""
+    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+
+
+def innermost(optimizer: Any) -> Any:
+    while getattr(optimizer, "optimizer", None) is not None:
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def steps_synchronised(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Keep ``no_sync`` off any micro-batch that ends in an optimizer step."""
+    accelerator = trainer.accelerator
+
+    def no_sync(call: Callable[..., Any], model: Any) -> Any:
+        return contextlib.nullcontext() if accelerator.sync_gradients else call(model)
+
+    return seams.around(accelerator, "no_sync", no_sync) if versions.UNSYNCHRONISED_STEP else contextlib.nullcontext()
+
+
+def every_node_writes(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """transformers 5 writes weights on global rank 0 alone, whatever ``save_on_each_node`` says."""
+    if not trainer.args.save_on_each_node:
+        return contextlib.nullcontext()
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    return seams.around(model, "should_save_on_this_rank", lambda _, is_main_process: is_main_process)
+
+
+# DeepSpeed
+
+
+def zero_gradients(zero: Any) -> list[torch.Tensor]:
+    """This rank's share of the reduced gradient, which ZeRO keeps apart from the parameters."""
+    held = [part for parts in getattr(zero, "averaged_gradients", {}).values() for part in parts or ()]
+    held = held or list(getattr(zero, "fp32_groups_gradients_flat", ()))
+    for name in ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat"):  # With CPU offload.
+        held = held or [part.grad for part in getattr(zero, name, ()) if part is not None]
+    return [part for part in held if part is not None]
+
+
+@contextlib.contextmanager
+def deepspeed_writes_caught(trainer: Any, failed: Callable[[BaseException], None]) -> Iterator[None]:
+    """DeepSpeed's save has barriers between its writes, so a rank that fails has to go on to meet them."""
+
+    def write(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        try:
+            call(*args, **kwargs)
+        except Exception as error:
+            failed(error)
+
+    engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+    with (
+        seams.around(getattr(engine, "checkpoint_engine", None), "save", write),
+        seams.around(engine, "_copy_recovery_script", write),
+    ):
+        yield
+
+
+# FSDP
+
+
+def rejoin_fsdp_save(trainer: Any, error: BaseException, folder: Path) -> None:
+    """After a failed write of the weights, the other ranks still expect this one to help gather the optimizer."""
+    if any(frame.name == "save_fsdp_model" for frame in traceback.extract_tb(error.__traceback__)):
+        from accelerate.utils import save_fsdp_optimizer
+
+        accelerator = trainer.accelerator
+        save_fsdp_optimizer(accelerator.state.fsdp_plugin, accelerator, trainer.optimizer, trainer.model, str(folder))
+
+
+def create_optimizer_state(optimizer: Any) -> None:
+    """A sharded load fills only the state that exists, and a fresh optimizer has none. Steps at rate 0 to make it."""
+    inner = innermost(optimizer)
+    if inner.state:
+        return
+    rates = [group["lr"] for group in inner.param_groups]
+    for group in inner.param_groups:
+        group["lr"] = group["lr"] * 0
+        for parameter in group["params"]:
+            if parameter.requires_grad and parameter.numel():
+                parameter.grad = torch.zeros_like(parameter)
+    type(inner).step(inner)
+    inner.zero_grad(set_to_none=True)
+    for group, rate in zip(inner.param_groups, rates, strict=True):
+        group["lr"] = rate
+
+
+# DDP
+
+
+def as_ddp(model: Any) -> DistributedDataParallel | None:
+    model = getattr(model, "_orig_mod", model)
+    return model if isinstance(model, DistributedDataParallel) else None
+
+
+class Reduction:
+    """Watches one backward pass under DDP, so that a rank that fails in it can still send what the others await."""
+
+    def __init__(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
+        self._graph = loss.grad_fn if ddp.find_unused_parameters else None
+        trainable = [one for one in ddp.parameters() if one.requires_grad]
+        self._before = [(one, one.grad, getattr(one.grad, "_version", 0)) for one in trainable]
+
+    def finish(self) -> None:
+        """Feed zeros to every parameter whose gradient never arrived. The sum is wrong, and must be thrown away."""
+        waiting = [
+            one for one, grad, version in self._before if one.grad is grad and getattr(grad, "_version", 0) == version
+        ]
+        if self._graph is not None:  # DDP has already excused the parameters outside the graph.
+            used = _leaves(self._graph)
+            waiting, self._graph = [one for one in waiting if id(one) in used], None
+        if waiting:
+            torch.stack([one.sum().float() for one in waiting]).sum().mul(0).backward()
+
+
+def _leaves(root: Any) -> set[int]:
+    seen, unvisited = {root}, [root]
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                unvisited.append(node)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+@contextlib.contextmanager
+def loadable_device(args: Any) -> Iterator[None]:
+    """CPU ranks get the device ``cpu:0``, to which ``torch.load`` can't map an optimizer."""
+    if args.device.type != "cpu" or args.device.index is None:
+        yield
+        return
+    for name in ("__cached__setup_devices", "_setup_devices"):  # Where each stack caches args.device.
+        if name in vars(args):
+            with seams.assigned(args, name, torch.device("cpu")):
+                yield
+            return
+    yield

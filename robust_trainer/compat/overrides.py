@@ -1,0 +1,173 @@
+"""Lets overrides written for any stack run on the installed one, by matching parameters by name."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import TrainerCallback
+from trl import SFTTrainer
+
+from . import seams
+
+# The union of upstream's signatures, in positional order.
+PARAMETERS = {
+    "compute_loss": ("model", "inputs", "return_outputs", "num_items_in_batch"),
+    "training_step": ("model", "inputs", "num_items_in_batch"),
+    "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
+    "create_optimizer": ("model",),
+    "log": ("logs", "start_time"),
+    "_save_checkpoint": ("model", "trial", "metrics"),
+    "_maybe_log_save_evaluate": (
+        "tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval", "start_time", "learning_rate",
+    ),
+}  # fmt: skip
+
+# Methods that some supported stack calls and another doesn't.
+_COME_AND_GO = (
+    "get_batch_samples", "prediction_loop", "set_initial_training_values", "_activate_neftune", "_deactivate_neftune",
+    "_create_model_from_path", "_determine_best_metric", "_evaluate", "_get_dataloader", "_get_num_items_in_batch",
+    "_nested_gather", "_prepare_non_packed_dataloader", "_prepare_packed_dataloader", "_prepare_peft_model",
+    "_rotate_checkpoints", "_run_epoch", "_sorted_checkpoints", "_clip_grad_norm",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call to an overridable method, readable by parameter name however it was spelled."""
+
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return dict(zip(PARAMETERS[self.method], self.args, strict=False)) | self.kwargs
+
+    def changed(self, name: str, value: Any) -> "Call":
+        index = PARAMETERS[self.method].index(name)
+        if index < len(self.args):
+            return replace(self, args=(*self.args[:index], value, *self.args[index + 1 :]))
+        return replace(self, kwargs={**self.kwargs, name: value})
+
+    def to(self, function: Callable[..., Any]) -> Any:
+        return function(*self.args, **self.kwargs)
+
+
+def is_overridden(trainer: Any, method: str) -> bool:
+    """Whether a class of the user's defines ``method``, before or after ours in the resolution order."""
+    return any(
+        method in vars(cls) and cls.__module__.partition(".")[0] not in ("robust_trainer", "trl", "transformers")
+        for cls in type(trainer).__mro__
+    )
+
+
+def handles(callback: Any, event: str) -> bool:
+    method = getattr(callback, event, None)
+    return getattr(method, "__func__", method) is not getattr(TrainerCallback, event, None)
+
+
+def never_called(trainer: Any) -> list[str]:
+    return [name for name in _COME_AND_GO if is_overridden(trainer, name) and not hasattr(SFTTrainer, name)]
+
+
+@functools.cache
+def _parameters_of(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(function).parameters.values())
+
+
+def parameters(method: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+    if inspect.ismethod(method):
+        return _parameters_of(method.__func__)[1:]
+    return tuple(inspect.signature(method).parameters.values())
+
+
+@functools.cache
+def installed_parameters(method: str) -> tuple[str, ...]:
+    """What upstream takes, seen through the classes that only forward ``*args, **kwargs``."""
+    for cls in SFTTrainer.__mro__:
+        found = _parameters_of(vars(cls)[method])[1:] if method in vars(cls) else None
+        if found is not None and all(one.kind is not one.VAR_POSITIONAL for one in found):
+            return tuple(one.name for one in found)
+    return ()
+
+
+def installed_call(method: str, values: dict[str, Any]) -> Call:
+    """The call that upstream would make with these values."""
+    names = [name for name in installed_parameters(method) if name in values]
+    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
+    positional = tuple(values[name] for name in names if name not in by_keyword)
+    return Call(method, positional, {name: values[name] for name in names if name in by_keyword})
+
+
+class Overrides:
+    """Fits upstream's calls to a subclass's signatures, and hands back to ``super()`` what those had no room for."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._in_progress: dict[str, dict[str, Any]] = {}
+        # What this stack doesn't pass, for overrides written for one that does.
+        self.stand_ins: dict[str, Any] = {"start_time": time.time()}
+        self._overridden = {method for method in PARAMETERS if is_overridden(trainer, method)}
+        for method in self._overridden:
+            seams.wrap(trainer, method, functools.partial(self._enter, method))
+
+    def _enter(self, method: str, override: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(method, args, kwargs)
+        outer = self._in_progress.get(method, {})
+        self._in_progress[method] = call.values
+        try:
+            return self._fitted(call, parameters(override)).to(override)
+        finally:
+            self._in_progress[method] = outer
+
+    def _fitted(self, call: Call, takes: tuple[inspect.Parameter, ...]) -> Call:
+        union, left = PARAMETERS[call.method], call.values
+        if len(call.args) > len(union):
+            return call  # The user's own call, to parameters of their own.
+        names = {one.name for one in takes}
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for index, one in enumerate(takes):
+            if one.kind is one.VAR_POSITIONAL:
+                args += [left.pop(name) for name in union[: len(call.args)] if name in left and name not in names]
+            elif one.kind is one.VAR_KEYWORD:
+                kwargs.update(left)
+            else:
+                renamed = one.kind is not one.KEYWORD_ONLY and index < len(call.args) and union[index] not in names
+                source = union[index] if renamed and one.name not in union else one.name
+                if source in left:
+                    value = left.pop(source)
+                elif one.name in union:
+                    value = self._stand_in(call.method, one)
+                elif one.default is not one.empty:
+                    value = one.default
+                else:
+                    return call  # Python's own TypeError says it best.
+                if one.kind is one.KEYWORD_ONLY:
+                    kwargs[one.name] = value
+                else:
+                    args.append(value)
+        return Call(call.method, tuple(args), kwargs | {name: left[name] for name in left if name not in union})
+
+    def _stand_in(self, method: str, wanted: inspect.Parameter) -> Any:
+        if wanted.name == "device":
+            return self._trainer.args.device
+        if wanted.name in self.stand_ins and method != "log":
+            return self.stand_ins[wanted.name]
+        return None if wanted.default is wanted.empty else wanted.default
+
+    def given(self, method: str, name: str, value: Any) -> Any:
+        """``value``, or if an override passed none, the one that it was called with."""
+        return self._in_progress.get(method, {}).get(name) if value is None else value
+
+    def upstream(self, method: str, function: Callable[..., Any], **values: Any) -> Any:
+        """Call ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""
+        if method != "compute_loss":  # Whether a loss gets the token count back is for loss_scaling to decide.
+            values = {name: self.given(method, name, value) for name, value in values.items()}
+        call = installed_call(method, values)
+        if method in self._overridden:
+            call = self._fitted(call, parameters(function))  # A mixin may stand between us and upstream.
+        return call.to(function)

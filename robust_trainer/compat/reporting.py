@@ -1,0 +1,60 @@
+"""Which callbacks are trackers, and how to tell each one what upstream doesn't."""
+
+import functools
+from typing import Any
+
+from ..record.files import strict_json
+
+_HOMES = ("transformers.integrations.", "aim.")
+
+
+@functools.cache
+def _integrations(cls: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith(_HOMES))
+
+
+def is_tracker(cls: type) -> bool:
+    return bool(_integrations(cls))
+
+
+def leaves_checkpoints_alone(callback: Any) -> bool:
+    """Whether this is a tracker whose ``on_save`` is switched off."""
+    if not callback.on_save.__module__.startswith(_HOMES):
+        return False
+    if "MLflowCallback" in _integrations(type(callback)):
+        return not callback._log_artifacts
+    return "WandbCallback" in _integrations(type(callback)) and callback._log_model != "checkpoint"
+
+
+def send_metadata(tracker: Any, metadata: dict[str, Any]) -> None:
+    """Trackers not named here record the config, which holds ``run_metadata``."""
+    kinds = _integrations(type(tracker))
+    as_text = {name: value if isinstance(value, str) else strict_json(value) for name, value in metadata.items()}
+    if "TensorBoardCallback" in kinds and tracker.tb_writer is not None:
+        tracker.tb_writer.add_text("run_metadata", strict_json(metadata))
+    elif "MLflowCallback" in kinds:
+        tracker._ml_flow.set_tags(as_text)
+    elif "AimCallback" in kinds:
+        tracker.experiment.set("run_metadata", metadata, strict=False)
+
+
+def close(tracker: Any, trainer: Any, interrupted: bool) -> None:
+    kinds, outcome = _integrations(type(tracker)), "interrupted" if interrupted else "failed"
+    if "MLflowCallback" in kinds:
+        if tracker._auto_end_run and tracker._ml_flow.active_run():  # A run that the user started is theirs to end.
+            tracker._ml_flow.end_run("KILLED" if interrupted else "FAILED")
+    elif "WandbCallback" in kinds:
+        if tracker._wandb.run is not None:
+            tracker._wandb.finish(exit_code=1)
+            tracker._initialized = False
+    elif "ClearMLCallback" in kinds:
+        if getattr(tracker, "_clearml_task", None) is not None:
+            tracker._clearml_task.mark_failed(status_reason=outcome)
+    elif kinds & {"TensorBoardCallback", "AimCallback"}:
+        if getattr(tracker, "tb_writer", None) is not None:
+            tracker.tb_writer.add_text("status", outcome, trainer.state.global_step)
+        elif getattr(tracker, "_run", None) is not None:
+            tracker._run["status"] = outcome
+            tracker._run.add_tag(outcome)
+        tracker.on_train_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
+    # The others may publish the model in on_train_end, so they are left to notice that the process is gone.

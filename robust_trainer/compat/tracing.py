@@ -1,0 +1,67 @@
+"""Finds out whether a loss was divided by ``num_items_in_batch``, by following that tensor through the arithmetic.
+
+A signature can't tell: an override may accept the count and ignore it. The values are untouched.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_DIVIDES_OR_ESCAPES = {
+    "div", "div_", "divide", "true_divide", "truediv", "itruediv", "rtruediv", "rdiv", "idiv", "reciprocal", "pow",
+    "item", "tolist", "numpy", "array", "int", "float", "index",
+}  # fmt: skip
+_ADDS = {"add", "add_", "iadd", "radd", "sub", "sub_", "isub", "rsub"}
+
+
+@dataclass
+class Usage:
+    used: bool = False  # Something was divided by the count, or the count left as a Python number.
+    mixed: bool = False  # A term that the count never touched was added to one that it did.
+
+
+class _Traced(torch.Tensor):
+    """The count and what derives from it. With a gradient, it is a loss that the count has scaled."""
+
+    usage = Usage()
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            given = [*args, *(kwargs or {}).values()]
+            flat = [item for one in given for item in (one if isinstance(one, list | tuple) else [one])]
+            tensors = [one for one in flat if isinstance(one, torch.Tensor)]
+            traced = [one for one in tensors if isinstance(one, _Traced)]
+            if not traced:
+                return result
+            usage, from_count = traced[0].usage, any(not one.requires_grad for one in traced)
+            name = getattr(func, "__name__", "")
+            operation = name.strip("_") if name.startswith("__") else name
+            is_cast = name in ("float", "int")
+            usage.used |= from_count and operation in _DIVIDES_OR_ESCAPES and not is_cast
+            usage.mixed |= operation in _ADDS and any(one.requires_grad and not is_traced(one) for one in tensors)
+            if type(result) is torch.Tensor and (result.requires_grad or from_count):
+                return trace(result, usage)
+            return result
+
+
+def trace(value: Any, usage: Usage) -> Any:
+    if value is None:
+        return None
+    traced = torch.as_tensor(plain(value)).as_subclass(_Traced)
+    traced.usage = usage
+    return traced
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, _Traced)
+
+
+def plain(value: Any) -> Any:
+    if not is_traced(value):
+        return value
+    with torch._C.DisableTorchFunctionSubclass():
+        return value.as_subclass(torch.Tensor)

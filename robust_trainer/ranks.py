@@ -1,0 +1,124 @@
+"""How ranks agree. Every collective of ours is here, and each is trivial in one process."""
+
+import contextlib
+import json
+import uuid
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_Error = TypeVar("_Error", bound=BaseException)
+
+
+def agreed(error: _Error) -> _Error:
+    """Mark an error that every rank raises at the same point, so that they can still save together."""
+    vars(error)["_agreed"] = True
+    return error
+
+
+def is_agreed(error: BaseException) -> bool:
+    return "_agreed" in vars(error)
+
+
+class Board:
+    """Notes between ranks, in the rendezvous store. Unlike a collective, it serves threads and ranks out of step.
+
+    The store dies with its host, which is just when the board is most used, so a lost store reads as empty.
+    """
+
+    def __init__(self, store: Any = None) -> None:
+        self._store = store
+        self._local: dict[str, Any] = {}
+
+    def post(self, key: str, value: Any) -> None:
+        self._local[key] = value
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(key, json.dumps(value))
+
+    def read(self, key: str) -> Any:
+        if key not in self._local and self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                if self._store.check([key]):
+                    self._local[key] = json.loads(self._store.get(key))
+        return self._local.get(key)
+
+    def claim(self, key: str, value: Any) -> Any:
+        """Post unless another rank already has, and return what stands."""
+        if key not in self._local and self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                self._local[key] = json.loads(self._store.compare_set(key, "", json.dumps(value)))
+        return self._local.setdefault(key, value)
+
+    def add(self, key: str, amount: int) -> int:
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                self._local[key] = self._store.add(key, amount) - amount
+        self._local[key] = self._local.get(key, 0) + amount
+        return int(self._local[key])
+
+    def erase(self, prefix: str, own_keys: list[str]) -> None:
+        self._local = {key: value for key, value in list(self._local.items()) if not key.startswith(prefix)}
+        for key in own_keys if self._store is not None else ():
+            with contextlib.suppress(RuntimeError):
+                self._store.delete_key(key)
+
+
+class Ranks:
+    """One ``train()`` call's view of the job. Building it is a collective."""
+
+    def __init__(self, args: Any) -> None:
+        together = dist.is_available() and dist.is_initialized() and args.world_size > 1
+        self.rank: int = args.process_index if together else 0
+        self.size: int = args.world_size if together else 1
+        self._device = args.device
+        # The owner is the one rank that commits, rotates and keeps the records in this rank's output_dir.
+        owner = self.rank - args.local_process_index if together and args.save_on_each_node else 0
+        owners, tokens = zip(*self.gather((owner, uuid.uuid4().hex)), strict=True)
+        self.owner: int = owner
+        self.owners: list[int] = sorted(set(owners))
+        self.mates: list[int] = [rank for rank, its_owner in enumerate(owners) if its_owner == owner]
+        self.token: str = tokens[0]
+        # torchrun's store outlives a restart, so each attempt gets keys of its own.
+        store = dist.PrefixStore(self.token, dist.distributed_c10d._get_default_store()) if together else None
+        self.board = Board(store)
+
+    @property
+    def is_owner(self) -> bool:
+        return self.rank == self.owner
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order. For saves and faults, never for a healthy step."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def first(self, value: Any) -> Any:
+        """The lowest rank's value that isn't empty."""
+        return next(filter(None, self.gather(value)), None)
+
+    def total(self, values: dict[str, Any]) -> dict[str, float]:
+        """Sum numbers and scalar tensors over the ranks, in one small collective and one device synchronisation.
+
+        A name must be a tensor on every rank or on none.
+        """
+        tensors = {name: value for name, value in values.items() if torch.is_tensor(value)}
+        numbers = {name: float(value) for name, value in values.items() if name not in tensors}
+        parts = [value.to(self._device, torch.float32).reshape(1) for value in tensors.values()]
+        if self.size == 1:
+            return numbers | dict(zip(tensors, torch.cat(parts).tolist() if parts else (), strict=True))
+        on_host = torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu")
+        packed = torch.cat([*parts, on_host.to(self._device, non_blocking=True)])
+        dist.all_reduce(packed)
+        return dict(zip([*tensors, *numbers], packed.tolist(), strict=True))
+
+    def collectives_started(self) -> int:
+        """In a hang, the rank with the fewest is the one that the others wait for."""
+        count = 0
+        for group in list(dist.distributed_c10d._world.pg_map) if self.size > 1 else ():
+            with contextlib.suppress(RuntimeError, AttributeError):
+                count += group._get_sequence_number_for_group()
+        return count

@@ -1,0 +1,93 @@
+"""Every intervention, said once on the logger and kept in ``_robust/events.jsonl``."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from .files import EVENTS_FILE, FORMAT_VERSION, append_row, read_rows
+from .messages import logger
+
+# The kinds that count as interventions, and what the summary calls them.
+INTERVENTIONS = {
+    "step_skipped": "skipped step",
+    "spike": "spike",
+    "rollback": "rollback",
+    "out_of_memory": "out-of-memory recovery",
+    "save_failed": "failed save",
+    "quarantined": "quarantined checkpoint",
+    "resumed": "resume",
+    "tracker_error": "tracker error",
+    "stall": "stall",
+    "state_repaired": "optimizer state repair",
+    "value_replaced": "replaced log value",
+    "non_finite_evaluation": "non-finite evaluation",
+}
+_ROUTINE = ("started", "saved", "finished")
+
+
+def count_events(run_dir: Path) -> Counter[str]:
+    """By kind, over every attempt of the folder's latest run."""
+    counts: Counter[str] = Counter()
+    for row in read_rows(run_dir / EVENTS_FILE):
+        if row.get("kind") == "started" and row.get("fresh"):
+            counts.clear()
+        counts[str(row.get("kind"))] += 1
+    return counts
+
+
+class Events:
+    """Outside a run, events only reach the logger, and wait for the next run's file."""
+
+    def __init__(self) -> None:
+        self.speaks = True
+        self.step = 0
+        self.counts: Counter[str] = Counter()
+        self._path: Path | None = None
+        self._attempt = 0
+        self._waiting: list[dict[str, Any]] = []
+        self._said: set[tuple[str, str]] = set()
+
+    def open(self, run_dir: Path, attempt: int, fresh: bool, **details: Any) -> None:
+        self._path, self._attempt = run_dir / EVENTS_FILE, attempt
+        self.counts = Counter() if fresh else count_events(run_dir)
+        self.report("started", f"Attempt {attempt} started.", logging.INFO, fresh=fresh, **details)
+        waiting, self._waiting = self._waiting, []
+        for row in waiting:
+            self._keep(row)
+
+    def close(self) -> None:
+        self._path = None
+
+    def report(
+        self, kind: str, message: str, level: int = logging.WARNING, *, this_rank: bool = False, **details: Any
+    ) -> None:
+        """One rank per folder speaks for all, unless only ``this_rank`` knows of the event."""
+        if not (self.speaks or this_rank):
+            return
+        logger.log(logging.DEBUG if kind in _ROUTINE else level, message)
+        head = {"time": time.time(), "step": self.step, "kind": kind, "level": logging.getLevelName(level).lower()}
+        self._keep({**head, "message": message, **details})
+
+    def once(self, kind: str, message: str, level: int = logging.WARNING, *, key: str = "", **details: Any) -> None:
+        if (kind, key or message) not in self._said:
+            self._said.add((kind, key or message))
+            self.report(kind, message, level, **details)
+
+    def _keep(self, row: dict[str, Any]) -> None:
+        if self._path is None:
+            self._waiting.append(row)
+            return
+        self.counts[row["kind"]] += 1
+        with contextlib.suppress(OSError):  # The logger has it, and a full disk is reported where it matters.
+            append_row(self._path, {"format_version": FORMAT_VERSION, "attempt": self._attempt, **row})
+
+    def interventions(self) -> dict[str, int]:
+        return {kind: self.counts[kind] for kind in INTERVENTIONS if self.counts[kind]}
+
+    def summarise(self) -> None:
+        parts = [f"{INTERVENTIONS[kind]} x{count}" for kind, count in self.interventions().items()]
+        if parts and self.speaks:
+            logger.warning(f"Interventions in this run: {', '.join(parts)}. Details are in {self._path}.")

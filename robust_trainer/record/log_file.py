@@ -1,0 +1,108 @@
+"""``trainer_log.jsonl``, in LLaMA-Factory's row format."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from .events import Events
+from .files import LOG_FILE, OWN_FOLDER, append_row
+
+_TAIL_BYTES = 256
+
+
+def _clock(seconds: float) -> str:
+    minutes, second = divmod(int(max(seconds, 0)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+class LogFile:
+    def __init__(self, run_dir: Path, events: Events, writes: bool) -> None:
+        self.run_dir = run_dir
+        self._events = events
+        self._writes = writes
+        self._started = time.monotonic()
+        self._size = 0
+        # Rows from an evaluate() before the first train(), which belong to the run that follows.
+        self._early: list[dict[str, Any]] | None = []
+
+    @property
+    def _path(self) -> Path:
+        return self.run_dir / LOG_FILE
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def write(self, step: int, total: int, logs: Mapping[str, Any]) -> None:
+        elapsed = self.elapsed
+        row = {
+            **logs,
+            "current_steps": step,
+            "total_steps": total,
+            "percentage": round(100 * step / total, 2) if total else 0.0,
+            "elapsed_time": _clock(elapsed),
+            "remaining_time": _clock(elapsed / step * (total - step) if step else 0),
+        }
+        if self._early is not None:
+            self._early.append(row)
+        self._append([row])
+
+    def _append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        try:
+            for row in rows if self._writes else ():
+                append_row(self._path, row)
+                self._size = self._path.stat().st_size
+        except OSError as error:
+            message = f"{self._path} can't be written ({error}). Training goes on without some rows; free disk space."
+            self._events.once("log_file", message, key="write")
+
+    def place(self) -> dict[str, Any]:
+        return {"size": self._size, "elapsed": self.elapsed}
+
+    def signed(self, place: Mapping[str, Any]) -> dict[str, Any]:
+        """The place with a digest of what precedes it, to recognise the file by."""
+        return {**place, "tail": self._tail(place["size"])}
+
+    def _tail(self, size: int) -> str | None:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(max(size - _TAIL_BYTES, 0))
+                return xxhash.xxh3_64_hexdigest(file.read(min(size, _TAIL_BYTES)))
+        except OSError:
+            return None
+
+    def start_afresh(self) -> None:
+        early, self._early = self._early or [], None
+        self._started = time.monotonic()
+        self._cut(0, f"earlier/{LOG_FILE}", keep_unless_rows=len(early))
+        self._append(early)
+
+    def go_back(self, place: Mapping[str, Any] | None, history: list[dict[str, Any]], total: int) -> None:
+        """Continue from a checkpoint. Where this isn't the file that it knew, its history fills a new one."""
+        self._early = None
+        self._started = time.monotonic() - (place["elapsed"] if place else 0)
+        if place and place["tail"] and self._tail(place["size"]) == place["tail"]:
+            self._cut(place["size"], "abandoned_log.jsonl")
+            return
+        self._cut(0, "abandoned_log.jsonl")
+        for entry in history:
+            self.write(entry.get("step", 0), total, {name: value for name, value in entry.items() if name != "step"})
+
+    def _cut(self, size: int, keep_in: str, keep_unless_rows: int = 0) -> None:
+        self._size = size
+        if not self._writes or not self._path.is_file() or self._path.stat().st_size <= size:
+            return
+        kept = self.run_dir / OWN_FOLDER / keep_in
+        with self._path.open("rb") as source:
+            if not keep_unless_rows or sum(1 for _ in source) > keep_unless_rows:
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                source.seek(size)
+                with kept.open("ab") as target:
+                    target.write(b"\n" if target.tell() else b"")
+                    shutil.copyfileobj(source, target)
+        os.truncate(self._path, size)
