@@ -8,12 +8,13 @@ import copy
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedModel
 
+from .fields import STOCK_FIELDS
 from .versions import (
     CHAT_TOKENIZED_AS_TEXT,
     CUTS_WHILE_TOKENIZING,
@@ -28,19 +29,21 @@ Row = dict[str, Any]
 class Preparation:
     """The settings that a constructed trainer prepared its data with."""
 
-    def __init__(self, trainer: Any, given: Mapping[str, Any]) -> None:
+    def __init__(self, trainer: Any, settings: Any) -> None:
         def setting(name: str, default: Any = None) -> Any:
-            return given.get(name) or getattr(trainer.args, name, None) or default
+            return getattr(settings or trainer.args, name, None) or default
 
         self.processor: Any = getattr(trainer, "processing_class", None) or getattr(trainer, "tokenizer", None)
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
         self.template = getattr(trainer, "chat_template", None)
         self.text_field = setting("dataset_text_field", "text")
-        self.limit = setting("max_length") or setting("max_seq_length")
-        self.keeps_end = setting("truncation_mode") == "keep_end"
+        self.limit = setting("max_length" if "max_length" in STOCK_FIELDS else "max_seq_length")
+        self.keeps_end = "truncation_mode" in STOCK_FIELDS and setting("truncation_mode") == "keep_end"
         # The oldest trl keeps no record of packing but this mark on the dataset.
         self.packs = bool(setting("packing")) or hasattr(trainer.train_dataset, "infinite")
-        self.cuts = not self.packs or setting("packing_strategy") in ("bfd", "ffd")
+        self.cuts = not self.packs or (
+            "packing_strategy" in STOCK_FIELDS and setting("packing_strategy") in ("bfd", "ffd")
+        )
         self.in_collator = bool(getattr(trainer, "_is_vision_dataset", False))
         self.skipped = bool(setting("dataset_kwargs", {}).get("skip_prepare_dataset"))
         self.special_tokens = setting("dataset_kwargs", {}).get("add_special_tokens", True)
@@ -150,7 +153,7 @@ def masks_by_position(model: Any) -> bool:
 
 def padding_free_is_exact(trainer: Any, model: Any) -> bool:
     """Whether ``padding_free=True`` would be accepted, and give the update that padded batches give."""
-    if not hasattr(trainer.args, "padding_free") or not hasattr(trainer.data_collator, "padding_free"):
+    if "padding_free" not in STOCK_FIELDS or not hasattr(trainer.data_collator, "padding_free"):
         return False
     if not type(trainer.data_collator).__module__.startswith("trl.") or PADDING_FREE_RESCALES:
         return False
@@ -164,7 +167,7 @@ def groups_by_length(args: Any) -> bool:
 
 def consults_best_metric(trainer: Any) -> bool:
     args = trainer.args
-    evaluates = (getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", "no")) != "no"
+    evaluates = (args.eval_strategy if "eval_strategy" in STOCK_FIELDS else args.evaluation_strategy) != "no"
     return evaluates and (args.save_strategy != "no" or hasattr(trainer, "_determine_best_metric"))
 
 

@@ -1,7 +1,7 @@
 """What preflight is given, and what it hands back."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,11 @@ FIGURES = ("rows_read", "rows_dropped", "rows_truncated", "rows_sampled", "train
 
 @dataclass
 class Source:
-    """What ``SFTTrainer``'s constructor was given. Older ones take ``settings`` that no config keeps."""
+    """What ``SFTTrainer``'s constructor was given. ``settings`` stands in for a config that lacks trl's fields."""
 
     dataset: Any = None
     formatting_func: Callable | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Any = None
 
 
 @dataclass(frozen=True)
