@@ -1,6 +1,7 @@
-"""The process's global random generators, captured as data that restricted unpickling accepts."""
+"""The random generators of a run, captured as data that restricted unpickling accepts."""
 
 import contextlib
+import json
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -23,15 +24,51 @@ def _accelerators() -> dict[str, Any]:
     return found
 
 
-def capture() -> RandomState:
-    """Takes microseconds, and synchronises with no device."""
+def _generators(holder: Any, depth: int = 2) -> Iterator[Any]:
+    """Those that an object keeps in its attributes, or a function in its closure."""
+    held = list(getattr(holder, "__dict__", {}).values())
+    with contextlib.suppress(ValueError):  # An empty cell.
+        held += [cell.cell_contents for cell in getattr(holder, "__closure__", None) or ()]
+    for value in held:
+        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
+            if not isinstance(value, random.SystemRandom):
+                yield value
+        elif depth > 1 and callable(value) and not isinstance(value, type) and not hasattr(type(value), "decode"):
+            yield from _generators(value, depth - 1)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator | np.random.RandomState):
+        state = generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False)
+        return json.dumps(state, default=np.ndarray.tolist)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(json.loads(state) if isinstance(state, str) else state)
+
+
+def capture(collator: Any = None) -> RandomState:
+    """Takes microseconds, and synchronises with no device.
+
+    A collator's own generators are included because evaluation advances them too, which no replay would repeat.
+    """
     legacy: Any = np.random.get_state()
     kind, keys, *rest = legacy
     state = {"python": random.getstate(), "numpy": (kind, keys.tobytes().hex(), *rest), "cpu": torch.get_rng_state()}
+    state["collator"] = [(type(one).__name__, _state_of(one)) for one in _generators(collator)]
     return state | {name: module.get_rng_state() for name, module in _accelerators().items()}
 
 
-def restore(state: RandomState) -> None:
+def restore(state: RandomState, collator: Any = None) -> None:
+    for generator, (kind, saved) in zip(_generators(collator), state["collator"], strict=False):
+        if type(generator).__name__ == kind:
+            _set_state(generator, saved)
     random.setstate(state["python"])
     kind, keys, *rest = state["numpy"]
     np.random.set_state((kind, np.frombuffer(bytes.fromhex(keys), dtype=np.uint32), *rest))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import uuid
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -30,38 +31,50 @@ class Board:
     def __init__(self, store: Any = None) -> None:
         self._store = store
         self._local: dict[str, Any] = {}
+        self.is_lost = False
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._store is not None and not self.is_lost
+
+    @contextlib.contextmanager
+    def _may_be_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            self.is_lost = True
 
     def post(self, key: str, value: Any) -> None:
         self._local[key] = value
-        if self._store is not None:
-            with contextlib.suppress(RuntimeError):
+        if self._is_shared:
+            with self._may_be_lost():
                 self._store.set(key, json.dumps(value))
 
     def read(self, key: str) -> Any:
-        if key not in self._local and self._store is not None:
-            with contextlib.suppress(RuntimeError):
+        if key not in self._local and self._is_shared:
+            with self._may_be_lost():
                 if self._store.check([key]):
                     self._local[key] = json.loads(self._store.get(key))
         return self._local.get(key)
 
     def claim(self, key: str, value: Any) -> Any:
         """Post unless another rank already has, and return what stands."""
-        if key not in self._local and self._store is not None:
-            with contextlib.suppress(RuntimeError):
+        if key not in self._local and self._is_shared:
+            with self._may_be_lost():
                 self._local[key] = json.loads(self._store.compare_set(key, "", json.dumps(value)))
         return self._local.setdefault(key, value)
 
     def add(self, key: str, amount: int) -> int:
-        if self._store is not None:
-            with contextlib.suppress(RuntimeError):
+        if self._is_shared:
+            with self._may_be_lost():
                 self._local[key] = self._store.add(key, amount) - amount
         self._local[key] = self._local.get(key, 0) + amount
         return int(self._local[key])
 
     def erase(self, prefix: str, own_keys: list[str]) -> None:
         self._local = {key: value for key, value in list(self._local.items()) if not key.startswith(prefix)}
-        for key in own_keys if self._store is not None else ():
-            with contextlib.suppress(RuntimeError):
+        for key in own_keys if self._is_shared else ():
+            with self._may_be_lost():
                 self._store.delete_key(key)
 
 

@@ -52,14 +52,14 @@ class RobustSFTTrainer(SFTTrainer):
         self._values = Values(self, self._events) if options.enabled("values") else None
         self._overrides = overrides.Overrides(self)
         self._scaling = LossScaling(self, self._events, options.enabled("loss_scaling"))
-        self._source = preflight.Source(call.kwargs.get("train_dataset"), call.kwargs.get("formatting_func"), call.kwargs)
+        self._source = preflight.Source(*call.source, call.settings)
         self._inventory: Inventory | None = None
         Evaluation(self, options, self._events)
         with contextlib.ExitStack() as stack:
             stack.enter_context(constructor.adapted(self, call))
             if options.enabled("signals") and getattr(call.config, "enable_jit_checkpoint", False):
                 stack.enter_context(seams.assigned(call.config, "enable_jit_checkpoint", False))  # We take over.
-            super().__init__(*call.args, **call.kwargs)
+            super().__init__(**call.kwargs)
         if newer := versions.newer_than_tested():
             message = f"{', '.join(newer)} is newer than this release was tested with. Report anything amiss."
             self._events.once("untested_stack", message)

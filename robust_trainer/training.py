@@ -137,10 +137,12 @@ class Training:
         trainer._overrides.stand_ins.pop("metrics", None)
         try:
             with seams.assigned(self, "_in_boundary", True):
-                result = call.to(log_save_evaluate)
-                trainer._overrides.stand_ins.pop("metrics", None)
-                if logs:
-                    self.losses.logged()
+                try:
+                    result = call.to(log_save_evaluate)
+                finally:
+                    trainer._overrides.stand_ins.pop("metrics", None)
+                    if logs:
+                        self.losses.logged(call.values["tr_loss"])
                 is_busy |= self._handle_divergence()
                 if timeline and self._wants_own_save(timeline, measure):
                     timeline.saver.save_now(self._trial)

@@ -9,9 +9,19 @@ os.environ.update(
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     GLOO_SOCKET_IFNAME="lo",
+    DS_ACCELERATOR="cpu",
 )
 
 import pytest  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """transformers 4 passes the precision to accelerate in the environment, where it would outlive the test."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
 
 
 def pytest_runtest_setup(item):

@@ -10,8 +10,8 @@ import sys
 import time
 import traceback
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     ["tests.conftest", "robust_trainer.trainer", "robust_trainer.config", "tests.tiny", "tests.faults", "peft.tuners"]
     + ["transformers.models.llama.modeling_llama", "torch._dynamo", "torch.distributed.fsdp"]
     + (["deepspeed"] if importlib.util.find_spec("deepspeed") else [])
@@ -39,12 +39,12 @@ def _main(function, args, kwargs, environment):
 
 
 def start(function, *args, environment=(), **kwargs):
-    process = _CONTEXT.Process(target=_main, args=(function, args, kwargs, dict(environment)), daemon=True)
+    process = CONTEXT.Process(target=_main, args=(function, args, kwargs, dict(environment)), daemon=True)
     process.start()
     return process
 
 
-def finish(*processes, timeout=180):
+def finish(*processes, timeout=90):
     """Their exit codes. One that is still running at the deadline is killed, and fails the test."""
     deadline = time.monotonic() + timeout
     for process in processes:

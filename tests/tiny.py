@@ -37,6 +37,7 @@ def model(seed=0, **options):
     shape = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     tokens = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    shape["max_position_embeddings"] = 128  # transformers 4.38 copies a mask of that size squared in every pass.
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**shape, **heads, **tokens, **options}))
 
 

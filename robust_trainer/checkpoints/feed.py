@@ -39,6 +39,7 @@ class Feed:
     def __init__(self, loader: Any, context: Context, resume_at: Position | None) -> None:
         self.loader = loader
         self._context = context
+        self._collator = context.trainer.data_collator
         self._at = position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
         self._in_epoch = False
         self._already_trained = 0
@@ -73,6 +74,13 @@ class Feed:
     def position(self) -> Position:
         return {**self._at, "trail": dict(self._at["trail"])}
 
+    def close(self) -> None:
+        """End persistent workers now. Left to the cycle collector, each would hold it up for five seconds."""
+        loader = getattr(self.loader, "base_dataloader", self.loader)
+        if getattr(loader, "_iterator", None) is not None:
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
+
     def begin_epoch(self) -> None:
         self._in_epoch = True
 
@@ -101,7 +109,7 @@ class Feed:
             return iter(())
         if self.resuming:
             return self._resumed()
-        start = {"epoch": self.epoch, "random": randomness.capture(), "sampler": _sampler_state(self.loader)}
+        start = {"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": _sampler_state(self.loader)}
         earlier = self._at["starts"] if self._replays_past_epochs() else []
         earlier = [*earlier[:-1], {**earlier[-1], "fetched": self._at["fetched"]}] if earlier else []
         self._at = {**position_at(self.epoch, 0), "starts": [*earlier, start]}
@@ -110,7 +118,7 @@ class Feed:
     def _tracked(self, batches: Iterator[Any], limit: int | None = None) -> Iterator[Any]:
         at, remembered = self._at, self._context.trainer.args.gradient_accumulation_steps + 2
         while limit is None or at["fetched"] < limit:
-            at["trail"][at["fetched"]] = randomness.capture()
+            at["trail"][at["fetched"]] = randomness.capture(self._collator)
             at["trail"].pop(at["fetched"] - remembered, None)
             try:
                 batch = next(batches)
@@ -124,15 +132,15 @@ class Feed:
         batches, count = get_batch_samples(*args, **kwargs)
         if self._already_trained and self._random_state:
             batches, self._already_trained = batches[self._already_trained :], 0
-            randomness.restore(self._random_state)
+            randomness.restore(self._random_state, self._collator)
         return batches, count
 
     def _resumed(self) -> Iterator[Any]:
-        at, random_state = self._at, self._random_state or randomness.capture()
+        at, random_state = self._at, self._random_state or randomness.capture(self._collator)
         inside_window = loop.resumes_inside_windows() and at["fetched"] > at["trained"]
         first = at["window"] if inside_window else at["trained"]
         batches = self._replay(first)
-        randomness.restore(at["trail"][first] if inside_window else random_state)
+        randomness.restore(at["trail"][first] if inside_window else random_state, self._collator)
         at["fetched"], self._already_trained = first, at["trained"] - first
         return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._context.trainer, self.loader))
 
@@ -140,7 +148,7 @@ class Feed:
         """An iterator of this epoch that has already given ``count`` batches."""
         at, loader = self._at, self.loader
         if not at["starts"]:
-            at["starts"] = [{"epoch": self.epoch, "random": randomness.capture(), "sampler": {"epoch": self.epoch}}]
+            at["starts"] = [{"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": {"epoch": self.epoch}}]
         *earlier, current = at["starts"]
         skipped = 0 if self._may_hold_state() else max(count - 2, 0)
         if (total := count - skipped + sum(start["fetched"] for start in earlier)) >= _ANNOUNCE_REPLAY_FROM:
@@ -161,7 +169,7 @@ class Feed:
         batches = iter(loader)
         for index in range(skipped, count):
             if index > skipped and index in at["trail"]:
-                randomness.restore(at["trail"][index])
+                randomness.restore(at["trail"][index], self._collator)
             next(batches, None)
             self._context.tick()
         return batches
@@ -170,7 +178,7 @@ class Feed:
         if hasattr(self.loader, "set_epoch"):
             self.loader.set_epoch(start["epoch"])
         _restore_sampler(self.loader, start["sampler"])
-        randomness.restore(start["random"])
+        randomness.restore(start["random"], self._collator)
 
     def _may_hold_state(self) -> bool:
         """Unless they are known to be pure, the dataset and the collator must see every batch again."""

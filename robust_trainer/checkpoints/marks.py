@@ -30,7 +30,7 @@ class Marks:
         trainer, state = self._trainer, self._trainer.state
         return {
             "step": state.global_step,
-            "random": randomness.capture(),
+            "random": randomness.capture(trainer.data_collator),
             "history": len(state.log_history),
             "log": trainer._log_file.place(),
             "state": {name: getattr(state, name) for name in _STATE_COUNTERS if hasattr(state, name)},

@@ -108,7 +108,7 @@ class Resume:
         stack.enter_context(seams.around(self._trainer, "_load_optimizer_and_scheduler", self._load_optimizer))
         stack.enter_context(seams.around(self._trainer, "_load_rng_state", self._load_random_state))
 
-    def check_weights(self) -> None:
+    def _check_weights(self) -> None:
         model = self._trainer.model
         complete_load(self._context, self.path)
         if self.mark and (name := weights.first_unloaded(model, self.mark["weights"])):
@@ -117,7 +117,8 @@ class Resume:
 
     def _load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
         trainer = self._trainer
-        if checkpoint is None or not verify.has_optimizer(self.path):
+        self._check_weights()  # Every engine has loaded them by now.
+        if not verify.has_optimizer(self.path):
             return load(checkpoint)
         had_state = self.mark is None or any(self._context.ranks.gather(self.mark["optimizer_states"]))
         if had_state and self._now["engine"] == "fsdp-sharded":

@@ -320,7 +320,8 @@ class Saver:
         self._seal = None
         if seal.error is not None and not isinstance(seal.error, WRITE_ERRORS):
             raise seal.error
-        if seal.failure is None:
+        # This also keeps the store's host from leaving while another rank's thread still reads the outcome.
+        if (failure := self._ranks.first(seal.failure)) is None:
             self._failures, self._committed_step = 0, self.last_step
             if seal.error is not None:
                 self._events.once("rotation", f"Old checkpoints can't be removed ({seal.error}). Remove them by hand.")
@@ -329,7 +330,7 @@ class Saver:
         if state.best_model_checkpoint == str(seal.path) and self.last_step != state.global_step:
             kept = self._ranks.first(self._context.status.fields["best_checkpoint"])
             state.best_model_checkpoint = kept and str(self._folder.path / kept)
-        self._fail(seal.path.name, seal.failure, 0.0)
+        self._fail(seal.path.name, failure, 0.0)
 
     def abandon(self, seconds: float | None) -> None:
         """Give a seal that long, and leave it: the ranks that it waits for may be gone."""

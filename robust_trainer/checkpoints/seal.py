@@ -17,7 +17,7 @@ class _Cancelled(Exception):
 class Seal(threading.Thread):
     """Runs on every rank, and talks over the board, because collectives belong to the training thread.
 
-    ``prepare`` and ``conclude`` run on owners only. Afterwards ``failure`` is the same on every rank.
+    ``prepare`` and ``conclude`` run on owners only.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Seal(threading.Thread):
             if ranks.is_owner:
                 self._conclude(self.failure is None)
         except _Cancelled:
-            self.failure = "the job ended first"
+            self.failure = "the other ranks could no longer be reached"
         except Exception as error:
             self.error = error
 
@@ -74,7 +74,7 @@ class Seal(threading.Thread):
     def _await(self, stage: str, rank: int) -> dict[str, Any]:
         pause = 0.002
         while (note := self._ranks.board.read(f"seal/{self._number}/{stage}/{rank}")) is None:
-            if self.cancelled.wait(pause := min(pause * 1.5, 0.25)):
+            if self.cancelled.wait(pause := min(pause * 1.5, 0.25)) or self._ranks.board.is_lost:
                 raise _Cancelled
         return note
 

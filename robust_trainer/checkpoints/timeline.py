@@ -38,7 +38,7 @@ class Timeline:
         self._loop_values = loop_values
         self._begun = self._nothing_left = False
         self._batches_at_resume: int | None = None
-        self._first_epoch = contextlib.ExitStack()
+        self._first_epoch, self._feeds = contextlib.ExitStack(), contextlib.ExitStack()
         now = settings.describe(context.trainer)
         self.lineage = choice.lineage
         self.resume = Resume(context, choice, now) if choice.path else None
@@ -53,6 +53,7 @@ class Timeline:
         trainer = self._trainer
         self.saver.attach(stack)
         stack.enter_context(self._first_epoch)
+        stack.enter_context(self._feeds)
         stack.enter_context(seams.around(trainer, "get_train_dataloader", self._loader))
         stack.enter_context(seams.around(trainer, "get_batch_samples", lambda *a, **k: self.feed.fetch_window(*a, **k)))
         stack.enter_context(seams.around(trainer, "_load_best_model", lambda load: load_best(self._context, load)))
@@ -72,6 +73,7 @@ class Timeline:
         if self.resume and self.resume.keeps_place:
             position = self.resume.position(Feed(loader, self._context, None).batches)
         self.feed = Feed(loader, self._context, position)
+        self._feeds.callback(self.feed.close)
         return self.feed
 
     def _place_state(self, _: Any, state: Any) -> None:
@@ -100,10 +102,9 @@ class Timeline:
         state.global_step = int(state.global_step)
         if hasattr(trainer, "_initial_global_step"):
             trainer._initial_global_step = state.global_step
-        resume.check_weights()
         latest = self._restore_counters(resume)
         resume.repair_state(state)
-        trainer._log_file.go_back(latest and latest["log"], state.log_history, state.max_steps)
+        reached = trainer._log_file.go_back(latest and latest["log"], state.log_history, state.max_steps)
         stoppers = early_stoppers(trainer)
         patience = [one.early_stopping_patience for one in stoppers]
         if latest:
@@ -117,7 +118,7 @@ class Timeline:
             if self.feed.batches and not loop.step_boundaries_survive_resume(trainer, self.feed.batches):
                 message = "An epoch is shorter than a step, so on this transformers the resume isn't exact. Upgrade it."
                 self._context.events.report("inexact_resume", message)
-        self._report_resume(resume)
+        self._report_resume(resume, reached)
 
     def _restore_counters(self, resume: Resume) -> Mark | None:
         if resume.mark is not None:
@@ -136,7 +137,7 @@ class Timeline:
                 stopper.early_stopping_patience_counter = entry["attributes"]["early_stopping_patience_counter"]
         return None
 
-    def _report_resume(self, resume: Resume) -> None:
+    def _report_resume(self, resume: Resume, reached: int) -> None:
         context, state = self._context, self._trainer.state
         best = state.best_model_checkpoint and Path(state.best_model_checkpoint).name
         context.status.write(last_checkpoint=resume.path.name if self.saver.last_step else None, best_checkpoint=best)
@@ -144,7 +145,8 @@ class Timeline:
             limit = "the patience or max_steps" if self.stopped_early else "max_steps or num_train_epochs"
             message = f"The run in {resume.path} has already ended, so nothing is trained. To go on, raise {limit}."
             return context.events.report("already_finished", message, logging.INFO)
-        lost = max(context.status.previous.get("step", 0) - resume.step, 0)
+        # After a kill both the heartbeat and the log lag behind, so the later of the two is taken.
+        lost = max(context.status.previous.get("step", 0), reached, resume.step) - resume.step
         context.events.report(
             "resumed",
             f"Resuming from {resume.path}, at step {resume.step} of {state.max_steps}.",
@@ -163,7 +165,7 @@ class Timeline:
         self._batches_at_resume = self.batches_trained
         self._first_epoch.enter_context(loop.empty_epoch_expected())
         if mark and mark["due"]:
-            randomness.restore(mark["random"])
+            randomness.restore(mark["random"], trainer.data_collator)
             for flag in _FLAGS:
                 setattr(trainer.control, flag, mark["due"][flag])
             values = {"grad_norm": None, **mark["due"], **self._loop_values, "start_time": time.time()}
@@ -171,7 +173,7 @@ class Timeline:
             installed_call("_maybe_log_save_evaluate", {**values, "epoch": self.feed.epoch}).to(
                 trainer._maybe_log_save_evaluate
             )
-            self.feed.continue_with(randomness.capture())
+            self.feed.continue_with(randomness.capture(trainer.data_collator))
             self._nothing_left = self.feed.nothing_left = self._nothing_left or trainer.control.should_training_stop
 
     def count_trained(self) -> None:
@@ -197,7 +199,7 @@ class Timeline:
                 return True
         elif mark["closed"] and (self._nothing_left or mark["closed"]["trained"] == trained):
             self._marks.restore(mark["closed"])
-            randomness.restore(mark["closed"]["random"])
+            randomness.restore(mark["closed"]["random"], trainer.data_collator)
         else:
             return True
         for flag in _FLAGS:

@@ -32,13 +32,13 @@ _KNOWN = {*TAKES, *_SETTINGS, *_ONLY_ON, "infinite", "processing_class", "quanti
 
 @dataclass
 class Call:
-    """``args`` and ``kwargs`` are for the installed ``SFTTrainer.__init__``, and ``config`` is the config in them."""
+    """``kwargs`` are for the installed ``SFTTrainer.__init__``, and ``config`` is the config in them."""
 
     kwargs: dict[str, Any]
     config: Any
     # The config, or on trl 0.7 a copy of it, with the constructor's arguments applied: read max_seq_length here.
     settings: Any
-    args: tuple[Any, ...] = ()
+    source: tuple[Any, Any] = (None, None)  # The train dataset as it was given, and the function that formats it.
     is_prepared: Callable[[Any], bool] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -57,7 +57,9 @@ def translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     _load_options(call)
     _missing_arguments(call)
     data = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
+    raw = given.get("train_dataset")
     data.adapt()
+    call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else data.function)
     call.is_prepared = data.is_prepared
     call.attributes.update(data.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all

@@ -15,6 +15,7 @@ from .. import randomness
 from ..errors import ConfigError
 from ..record.messages import logger
 from .fields import FOREIGN, STOCK_FIELDS, read
+from .versions import TOOLS_COLUMN_IGNORED
 
 # Up to 0.12 trl tokenises batches of text and appends no EOS. In 0.7 it has no config either.
 BATCHED_TRL = "max_length" in FOREIGN
@@ -59,6 +60,12 @@ class Formatter:
             self.is_prepared = (lambda data: True) if OLDEST_TRL and skip else None
         elif BATCHED_TRL:
             self._for_batched_trl()
+        elif TOOLS_COLUMN_IGNORED and self.function is None and _stored_as_json(self.data):
+            logger.info("This trl would drop tools and alter tool calls, so the chat template is applied for it.")
+            render = partial(_on_each_row, partial(_chat_text, self._tokenizer()))
+            self._map(partial(_as_column, render, self.text_field), writes=self.text_field)
+            if "prompt" in _columns(self.data):
+                self._warn_of_prompts()
         elif "input_ids" not in _columns(self.data):
             self._for_current_trl()
         if OLDEST_TRL and ("dataset_text_field" in self.overrides or self.given.get("formatting_func") is None):
@@ -188,6 +195,11 @@ def _columns(data: Any) -> list[str]:
 
 def _is_tokenized(data: Any) -> bool:
     return "input_ids" in (getattr(data, "column_names", None) or ())
+
+
+def _stored_as_json(data: Any) -> bool:
+    """Whether ``load_sft_dataset`` made this of conversations with more than roles and contents."""
+    return "ExactJson" in repr(data.features)
 
 
 def _calling_styles(function: Callable[[Row], Any], data: Any) -> tuple[bool, bool]:

@@ -11,7 +11,7 @@ _ABSENT = object()
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on ``owner.name(...)`` calls ``wrapper(original, ...)``, outside every subclass's override."""
     original = getattr(owner, name)
-    vars(owner)[name] = functools.update_wrapper(functools.partial(wrapper, original), original, updated=())
+    vars(owner)[name] = functools.update_wrapper(functools.partial(wrapper, original), original)
 
 
 @contextlib.contextmanager

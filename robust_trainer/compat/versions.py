@@ -15,6 +15,7 @@ def installed(package: str) -> Version:
     return Version(Version(metadata.version(package)).base_version)
 
 
+@cache
 def stack_versions() -> dict[str, str]:
     packages = ("robust_trainer", "torch", "transformers", "trl", "accelerate", "peft", "datasets", "deepspeed")
     found = {}

@@ -46,7 +46,9 @@ class Losses:
         if self._window_differs:
             tr_loss.fill_(_mean(self._window) * steps)
 
-    def logged(self) -> None:
+    def logged(self, tr_loss: torch.Tensor) -> None:
+        if self._window_differs:
+            tr_loss.zero_()  # Upstream clears it by subtraction, which a NaN survives.
         self._window, self.skipped, self._window_differs = [0.0, 0], 0, False
 
     def mean(self, upstream: float) -> float:

@@ -31,6 +31,7 @@ class Watchdog:
         self._status = status
         self._ticks = 0
         self._done = threading.Event()
+        self._timer_lock = threading.Lock()
         self._timeout: float | None = None
         self._armed = False
         self._stacks: TextIO | None = None
@@ -43,9 +44,11 @@ class Watchdog:
     def arm(self, hang_timeout: float | None) -> None:
         self._timeout, self._armed = hang_timeout, True
         self.tick()
+        self._reset_last_resort()
 
     def disarm(self) -> None:
-        self._armed = False
+        with self._timer_lock:
+            self._armed = False
         if self._timeout:
             faulthandler.cancel_dump_traceback_later()
 
@@ -95,8 +98,10 @@ class Watchdog:
 
     def _reset_last_resort(self) -> None:
         """A hang that holds the GIL stops this thread too. faulthandler's timer needs no GIL."""
-        if self._armed and self._timeout and not self._done.is_set():
-            faulthandler.dump_traceback_later(self._timeout + _LAST_RESORT_SECONDS, exit=True, file=self._stacks_file())
+        with self._timer_lock:
+            if self._armed and self._timeout:
+                seconds = self._timeout + _LAST_RESORT_SECONDS
+                faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks_file())
 
     def _report(self, seconds: float, stall: int) -> None:
         ranks, step = self._ranks, self._events.step

@@ -57,13 +57,13 @@ class Steps:
 
     def _fault(self, measure: Measure, gate: Gate, step: int) -> tuple[str | None, str]:
         if not measure.labels and not measure.norm > 0:  # A custom loss may well learn without labels.
-            return "no_labels", f"its rows have no label to learn from ({self._opening(gate)})"
+            return "no_labels", f"its rows have no label to learn from (the batch begins {self._opening(gate)!r})"
         if math.isfinite(measure.loss) and math.isfinite(measure.norm):
             return None, ""
         finding = f"the loss is {measure.loss:.4g} and the gradient norm is {measure.norm:.4g}"
         if not math.isfinite(measure.norm) and not measure.origin_is_lost and (names := gate.bad_parameters()):
             finding += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
-        return "non_finite", f"{finding} ({self._opening(gate)})"
+        return "non_finite", f"{finding} (the batch begins {self._opening(gate)!r})"
 
     def _spike(self, measure: Measure, gate: Gate, step: int) -> tuple[str | None, str]:
         if not self._options.enabled("spikes") or not math.isfinite(measure.loss + measure.norm):
@@ -74,7 +74,7 @@ class Steps:
             outcome = "" if skip else " The update is applied; skip_spikes=True would skip it."
             self._context.events.report(
                 "spike",
-                f"Step {step} is a spike: {finding} ({opening}).{outcome}",
+                f"Step {step} is a spike: {finding} (the batch begins {opening!r}).{outcome}",
                 logging.INFO if skip else logging.WARNING,
                 loss=measure.loss,
                 grad_norm=norm,
@@ -90,7 +90,7 @@ class Steps:
 
     def _opening(self, gate: Gate) -> str:
         ids = gate.first_inputs.get("input_ids") if hasattr(gate.first_inputs, "keys") else None
-        return "the batch has no input_ids" if ids is None else f"the batch begins {self._context.opening_words(ids)!r}"
+        return "" if ids is None else self._context.opening_words(ids)
 
     def divergence(self) -> str | None:
         if self.streak < self._options.max_bad_steps:

@@ -21,16 +21,16 @@ class _Unconvertible(Exception):
     pass
 
 
-def plain_json(value: Any, replaced: Callable[[str], None], depth: int = 0) -> Any:
+def plain_json(value: Any, replaced: Callable[[str], None], within: tuple[int, ...] = ()) -> Any:
     """``replaced`` is told of each part that had to become a description of itself."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     try:
-        if depth >= MAX_DEPTH:
-            raise _Unconvertible(f"nested over {MAX_DEPTH} deep")
+        if len(within) >= MAX_DEPTH or id(value) in within:
+            raise _Unconvertible(f"nested in itself or over {MAX_DEPTH} deep")
         if isinstance(value, Mapping | list | tuple | set | frozenset):
-            return _container(value, replaced, depth)
-        return plain_json(_simpler(value), replaced, depth + 1)
+            return _container(value, replaced, (*within, id(value)))
+        return plain_json(_simpler(value), replaced, (*within, id(value)))
     except Exception as error:  # Anything can be logged, and so can fail in any way.
         why = f", {error}" if isinstance(error, _Unconvertible) and str(error) else ""
         description = f"<{type(value).__name__}{why}>"
@@ -38,12 +38,12 @@ def plain_json(value: Any, replaced: Callable[[str], None], depth: int = 0) -> A
         return description
 
 
-def _container(value: Any, replaced: Callable[[str], None], depth: int) -> Any:
+def _container(value: Any, replaced: Callable[[str], None], within: tuple[int, ...]) -> Any:
     if len(value) > MAX_ELEMENTS:
         raise _Unconvertible(f"over {MAX_ELEMENTS:,} elements")
 
     def convert(item: Any) -> Any:
-        return plain_json(item, replaced, MAX_DEPTH if item is value else depth + 1)
+        return plain_json(item, replaced, within)
 
     if isinstance(value, Mapping):
         return {str(convert(key)): convert(item) for key, item in value.items()}

@@ -50,11 +50,12 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
         file.write(line)
 
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+def read_rows(path: Path, offset: int = 0) -> Iterator[dict[str, Any]]:
     """The objects of a JSON Lines file, without its torn lines. A missing file has none."""
     if not path.is_file():
         return
     with path.open(encoding="utf-8-sig", errors="replace") as file:
+        file.seek(offset)
         for line in file:
             try:
                 row = json.loads(line)

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from .events import Events
-from .files import LOG_FILE, OWN_FOLDER, append_row
+from .files import LOG_FILE, OWN_FOLDER, append_row, read_rows
 
 _TAIL_BYTES = 256
 
@@ -82,16 +82,21 @@ class LogFile:
         self._cut(0, f"earlier/{LOG_FILE}", keep_unless_rows=len(early))
         self._append(early)
 
-    def go_back(self, place: Mapping[str, Any] | None, history: list[dict[str, Any]], total: int) -> None:
-        """Continue from a checkpoint. Where this isn't the file that it knew, its history fills a new one."""
+    def go_back(self, place: Mapping[str, Any] | None, history: list[dict[str, Any]], total: int) -> int:
+        """Continue from a checkpoint. Where this isn't the file that it knew, its history fills a new one.
+
+        Returns the last step that the abandoned rows had reached.
+        """
         self._early = None
         self._started = time.monotonic() - (place["elapsed"] if place else 0)
         if place and place["tail"] and self._tail(place["size"]) == place["tail"]:
+            reached = max((row.get("current_steps", 0) for row in read_rows(self._path, place["size"])), default=0)
             self._cut(place["size"], "abandoned_log.jsonl")
-            return
+            return int(reached)
         self._cut(0, "abandoned_log.jsonl")
         for entry in history:
             self.write(entry.get("step", 0), total, {name: value for name, value in entry.items() if name != "step"})
+        return 0
 
     def _cut(self, size: int, keep_in: str, keep_unless_rows: int = 0) -> None:
         self._size = size

@@ -1,0 +1,86 @@
+"""``background_save`` keeps every promise of a foreground save."""
+
+import threading
+
+import psutil
+import pytest
+import torch
+
+from robust_trainer import CheckpointError, RobustSFTTrainer
+from tests import faults, tiny
+from tests.checkpoints.test_save import by_metric, manifest, verdicts
+
+MODELS = {
+    "full": dict,
+    "tied": lambda: {"model": tiny.model(tie_word_embeddings=True)},
+    "lora": lambda: {"peft_config": tiny.lora(modules_to_save=["norm"])},
+}
+
+
+def hold_writes(trainer, action):
+    """Calls ``action`` in whichever thread is about to write the weights."""
+    save = trainer.model.save_pretrained
+    trainer.model.save_pretrained = lambda *args, **kwargs: (action(str(args[0])), save(*args, **kwargs))
+    return trainer
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_same_bytes_though_training_has_moved_on(tmp_path, model):
+    moved_on = threading.Event()
+    tiny.ours(tmp_path / "fore", save_steps=3, **MODELS[model]()).train()
+    callbacks = [faults.At("on_step_end", 5, lambda **_: moved_on.set())]
+    trainer = tiny.ours(tmp_path / "back", save_steps=3, background_save=True, callbacks=callbacks, **MODELS[model]())
+    hold_writes(trainer, lambda _: moved_on.wait(60) or pytest.fail("training waited for the write")).train()
+    for step in (3, 6):
+        fore, back = (manifest(tmp_path / name, step)["files"] for name in ("fore", "back"))
+        assert set(fore) == set(back)
+        for name in {"model.safetensors", "adapter_model.safetensors", "optimizer.pt", "scheduler.pt"} & set(fore):
+            assert fore[name] == back[name], name
+    assert not faults.events(tmp_path / "back", "background_save")
+
+
+def test_the_best_model_is_loaded(tmp_path):
+    stock = tiny.trained(tiny.stock(tmp_path / "stock", **by_metric(1, 2, 3, 4, 9, 1)))
+    trainer = tiny.ours(tmp_path / "ours", background_save=True, save_total_limit=1, **by_metric(1, 2, 3, 4, 9, 1))
+    assert tiny.same_weights(tiny.trained(trainer), stock)
+    assert verdicts(tmp_path / "ours") == {5: "verified", 6: "verified"}
+
+
+def failing(name, error):
+    def action(folder):
+        if folder.endswith(name):
+            raise error
+
+    return action
+
+
+def test_a_failed_write_is_a_failed_save(tmp_path):
+    hold_writes(tiny.ours(tmp_path, save_steps=2, background_save=True), failing("-4", OSError("full"))).train()
+    assert verdicts(tmp_path) == {2: "verified", 6: "verified"}
+    assert len(faults.events(tmp_path, "save_failed")) == 1
+    with pytest.raises(CheckpointError, match="last save"):
+        hold_writes(tiny.ours(tmp_path / "b", save_steps=2, background_save=True), failing("-6", OSError("full"))).train()
+
+
+def test_a_writers_own_error_surfaces_on_the_training_thread(tmp_path):
+    with pytest.raises(faults.Boom):
+        hold_writes(tiny.ours(tmp_path, save_steps=2, background_save=True), failing("-2", faults.Boom())).train()
+    assert 2 not in faults.checkpoints(tmp_path)
+
+
+class ReadsItsSave(RobustSFTTrainer):
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        assert torch.load(f"{self.args.output_dir}/checkpoint-{self.state.global_step}/optimizer.pt")["state"]
+
+
+@pytest.mark.parametrize("reason", ["_save_checkpoint", "on_save", "host memory"])
+def test_it_falls_back_and_says_so_once(tmp_path, monkeypatch, reason):
+    kind = ReadsItsSave if reason == "_save_checkpoint" else RobustSFTTrainer
+    callbacks = [faults.At("on_save", 2, lambda **_: (tmp_path / "checkpoint-2/optimizer.pt").stat())]
+    if reason == "host memory":
+        monkeypatch.setattr(psutil, "virtual_memory", lambda memory=psutil.virtual_memory(): memory._replace(available=9))
+    tiny.build(kind, tmp_path, save_steps=2, background_save=True, callbacks=callbacks * (reason == "on_save")).train()
+    (notice,) = faults.events(tmp_path, "background_save")
+    assert reason in notice["message"]
+    assert set(verdicts(tmp_path).values()) == {"verified"}

@@ -1,0 +1,220 @@
+"""Several ranks: separate disks, another world size, memory and trimming under DDP, and the count of collectives."""
+
+import json
+import math
+import os
+from collections import Counter
+
+import pytest
+import torch
+
+from robust_trainer.checkpoints import manifest
+from tests import faults, processes, tiny
+from tests.checkpoints.test_exact_resume import NoisyCollator
+from tests.checkpoints.test_resume import rows_seen
+from tests.compat.test_loss_scaling import OldMean
+from tests.engines.engine import ENGINES, build, forget, keep, kept, needs, rank, same
+from tests.test_batches import ragged
+
+pytestmark = pytest.mark.engines
+
+
+def train(kind, engine, folder, name, resume=None, **options):
+    output_dir = folder / (f"node{rank()}" if options.get("save_on_each_node") else kind.__name__)
+    trainer = build(kind, engine, output_dir, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    keep(trainer, folder, name)
+
+    return trainer
+
+
+def ran(*args, ranks=2, **options):
+    return processes.run_ranks(train, *args, ranks=ranks, **options) == [0] * ranks
+
+
+@pytest.mark.parametrize("engine", [name for name in ENGINES if name == "fsdp1-sharded"])
+def test_stock_loses_adams_state_in_a_sharded_resume(tmp_path, engine):
+    assert ran(tiny.stock, engine, tmp_path, "whole", save_steps=4)
+    assert ran(tiny.stock, engine, tmp_path, "stock", str(tmp_path / "stock/checkpoint-4"))
+    assert not same(kept(tmp_path, "stock"), kept(tmp_path, "whole"))
+    assert ran(tiny.ours, engine, tmp_path, "ours", str(tmp_path / "stock/checkpoint-4"))
+    assert same(kept(tmp_path, "ours"), kept(tmp_path, "whole"))
+
+
+@needs("ddp")
+def test_nodes_with_their_own_disks_agree_on_the_checkpoint(tmp_path):
+    options = {"save_on_each_node": True, "save_steps": 2, "nodes": 2}
+    assert ran(tiny.ours, "ddp", tmp_path, "whole", **options)
+    assert (tmp_path / "node1/checkpoint-6/model.safetensors").is_file()
+    forget(tmp_path / "node1", 6, 4)
+    assert ran(tiny.ours, "ddp", tmp_path, "resumed", True, **options)
+    assert same(kept(tmp_path, "resumed"), kept(tmp_path, "whole"))
+    assert [faults.events(tmp_path / node, "resumed")[0]["checkpoint"] for node in ("node0", "node1")] == ["checkpoint-2"] * 2
+    assert len(faults.events(tmp_path / "node0", "quarantined")) == 2
+
+
+@needs("ddp", (5, 27))
+def test_stock_writes_no_weights_on_the_second_node(tmp_path):
+    assert ran(tiny.stock, "ddp", tmp_path, "stock", save_on_each_node=True, save_steps=6, nodes=2)
+    assert not (tmp_path / "node1/checkpoint-6/model.safetensors").exists()
+
+
+def train_noisily(kind, folder, name, resume):
+    options = {"data_collator": NoisyCollator(), "train_dataset": tiny.rows(16), "max_steps": 7}
+    train(kind, "ddp", folder, name, resume, **options, **({"save_steps": 5, "background_save": True} if resume else {}))
+
+
+@needs("ddp")
+def test_a_later_epoch_with_a_random_collator_and_background_saves(tmp_path):
+    assert processes.run_ranks(train_noisily, tiny.stock, tmp_path, "stock", False) == [0, 0]
+    assert processes.run_ranks(train_noisily, tiny.ours, tmp_path, "whole", True) == [0, 0]
+    forget(tmp_path / "ours", 7)
+    assert processes.run_ranks(train_noisily, tiny.ours, tmp_path, "resumed", True) == [0, 0]
+    assert same(kept(tmp_path, "resumed"), kept(tmp_path, "stock"))
+
+
+def note_rows(kind, engine, folder, name, stop, resume):
+    seen, world = [], int(os.environ["WORLD_SIZE"])
+    options = {"per_device_train_batch_size": 4 // world, "save_steps": 1, "train_dataset": tiny.rows(24)}
+    trainer = build(kind, engine, folder / kind.__name__, callbacks=[faults.At("on_step_end", stop, faults.pause)], **options)
+    rows_seen(trainer, seen).train(resume_from_checkpoint=resume)
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} <= {trainer.state.global_step}
+    (folder / f"{name}-{rank()}.json").write_text(json.dumps(seen))
+
+
+@pytest.mark.parametrize("engine", [name for name in ENGINES if name in ("ddp", "fsdp2", "fsdp2-sharded")])
+def test_from_two_ranks_to_four_at_the_right_row(tmp_path, engine):
+    assert processes.run_ranks(note_rows, tiny.ours, engine, tmp_path, "first", 4, None) == [0, 0]
+    assert processes.run_ranks(note_rows, tiny.ours, engine, tmp_path, "second", 6, True, ranks=4) == [0] * 4
+    seen = Counter(row for path in tmp_path.glob("*.json") for row in json.loads(path.read_text()))
+    assert sorted(seen.values()) == [2] * 24
+
+
+@needs("zero2")
+def test_zero_refuses_another_world_size(tmp_path):
+    assert processes.run_ranks(note_rows, tiny.ours, "zero2", tmp_path, "first", 2, None) == [0, 0]
+    assert processes.run_ranks(note_rows, tiny.ours, "zero2", tmp_path, "second", 6, True, ranks=4) == [1] * 4
+    assert "can't reshard from 2 ranks to 4" in faults.status(tmp_path / "ours")["error"]["message"]
+
+
+def count_collectives(folder):
+    counts, hashed, checksum = [], [], manifest.checksum
+    manifest.checksum = lambda path, progress: (hashed.append(path.name), checksum(path, progress))[1]
+    for kind in (tiny.stock, tiny.ours):
+        marks = []
+
+        def note(marks=marks, **_):
+            marks.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
+
+        build(kind, "ddp", folder, callbacks=[faults.At("on_step_end", [2, 5], note)], max_steps=5, save_steps=5).train()
+        counts.append(marks[1] - marks[0])
+    assert counts[1] - counts[0] == 3, "one collective in each of three steps"
+    (folder / f"hashed-{rank()}.json").write_text(json.dumps(hashed))
+
+
+@needs("ddp")
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_one_collective_a_step_and_shared_hashing(tmp_path, ranks):
+    assert processes.run_ranks(count_collectives, tmp_path, ranks=ranks) == [0] * ranks
+    shares = [json.loads(path.read_text()) for path in tmp_path.glob("hashed-*")]
+    assert all(shares)
+    assert sorted(name for share in shares for name in share) == sorted(manifest.read(tmp_path / "checkpoint-5")["files"])
+
+
+def uneven(kind, folder, engine="ddp", **options):
+    sizes = {"per_device_train_batch_size": 4, "max_steps": 3, "optim": "sgd", "learning_rate": 0.5}
+    return build(kind, engine, folder, model=tiny.model(), train_dataset=ragged(), **{**sizes, **options})
+
+
+def short_of_memory(folder, unused):
+    """Tiny buckets, so that some are already sent when the backward pass fails."""
+    options = {"ddp_find_unused_parameters": unused, "ddp_bucket_cap_mb": 0.001, "eval_dataset": ragged()}
+    options |= {"eval_strategy": "steps", "eval_steps": 3}
+    reference = tiny.trained(uneven(tiny.stock, folder / "stock", **options))
+    cases = [("trim", None, None)] + [(where, step, sync) for where in ("forward", "backward") for step, sync in ((0, True), (1, False), (2, True))]
+    for where, step, sync in cases:
+        trainer = uneven(tiny.ours, folder / f"{where}{step}", trim_padding=where == "trim", **options)
+
+        def is_due(trainer=trainer, step=step, sync=sync):
+            evaluates = not trainer.model.training
+            return rank() == 1 and (evaluates or (trainer.state.global_step, trainer.accelerator.sync_gradients) == (step, sync))
+
+        faults.limit_memory(trainer, math.inf if where == "trim" else 61, where, is_due)
+        before = tiny.weights(trainer)
+        trainer.train()
+        assert (tiny.weights(trainer) - tiny.weights(reference)).norm() < 1e-5 * (tiny.weights(reference) - before).norm()
+        for entry, expected in zip(trainer.state.log_history, reference.state.log_history, strict=True):
+            for name in {"loss", "num_tokens", "entropy", "mean_token_accuracy", "eval_loss"} & set(expected):
+                assert entry[name] == pytest.approx(expected[name], rel=1e-4), (where, step, name)
+        keep(trainer, folder, f"{where}{step}")
+
+
+@needs("ddp")
+@pytest.mark.parametrize("unused", [False, True])
+def test_one_ranks_shortage_and_trimming_give_stocks_update(tmp_path, unused):
+    assert processes.run_ranks(short_of_memory, tmp_path, unused) == [0, 0]
+    for case in [path for path in tmp_path.iterdir() if path.is_dir() and path.name != "stock"]:
+        assert torch.equal(*kept(tmp_path, case.name))
+        assert bool(faults.events(case, "out_of_memory")) != case.name.startswith("trim"), case.name
+
+
+def ours_with_own_loss(folder, **options):
+    return tiny.build(OldMean, folder, **options)
+
+
+def hopeless(kind, engine, folder):
+    trainer = uneven(kind, folder, engine)
+    faults.limit_memory(trainer, 3, only_if=lambda: rank() == 1 and trainer.state.global_step == 1)
+    trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "reason", "saved"),
+    [
+        pytest.param(tiny.ours, "ddp", "A single row", [1], marks=needs("ddp")),
+        pytest.param(ours_with_own_loss, "ddp", "loss is custom", [], marks=needs("ddp", (5, 27))),
+        pytest.param(tiny.ours, "fsdp2", "this engine", [], marks=needs("fsdp2")),
+        pytest.param(tiny.ours, "zero2", "engine", [], marks=needs("zero2")),
+    ],
+)
+def test_a_shortage_that_cannot_be_retried_stops_every_rank(tmp_path, kind, engine, reason, saved):
+    assert processes.run_ranks(hopeless, kind, engine, tmp_path) == [1, 1]
+    assert reason in faults.status(tmp_path)["error"]["message"]
+    assert faults.checkpoints(tmp_path) == saved
+
+
+def fail_everywhere(folder):
+    build(tiny.ours, "ddp", folder / "ours", callbacks=[faults.At("on_substep_end", 3, faults.boom)]).train()
+
+
+@needs("ddp")
+def test_an_exception_on_every_rank_saves_the_last_step(tmp_path):
+    assert processes.run_ranks(fail_everywhere, tmp_path) == [1, 1]
+    assert faults.checkpoints(tmp_path / "ours") == [3]
+    assert ran(tiny.ours, "ddp", tmp_path, "resumed", True) and ran(tiny.stock, "ddp", tmp_path, "stock")
+    assert same(kept(tmp_path, "resumed"), kept(tmp_path, "stock"))
+
+
+def roll_back(folder):
+    from tests.guards.test_steps import ROLLBACK, blow_up
+
+    train(tiny.stock, "ddp", folder, "stock", max_steps=14, callbacks=[faults.skipping(range(5, 10))], model=tiny.model())
+    train(tiny.ours, "ddp", folder, "ours", callbacks=[blow_up(6)], model=tiny.model(), **ROLLBACK)
+
+
+@needs("ddp")
+def test_a_rollback_under_ddp(tmp_path):
+    assert processes.run_ranks(roll_back, tmp_path) == [0, 0]
+    assert same(kept(tmp_path, "ours"), kept(tmp_path, "stock"))
+
+
+def refused_on_one_rank(folder):
+    trainer = build(tiny.ours, "ddp", folder)
+    trainer.model.requires_grad_(rank() == 0)
+    trainer.train()
+
+
+@needs("ddp")
+def test_all_ranks_get_preflights_verdict(tmp_path):
+    assert processes.run_ranks(refused_on_one_rank, tmp_path) == [1, 1]
+    assert faults.status(tmp_path)["error"]["type"] == "PreflightError"

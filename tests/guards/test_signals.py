@@ -1,0 +1,98 @@
+"""Real signals, sent to real processes."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+from tests import faults, processes, tiny
+
+
+def build(kind, folder, **options):
+    evaluation = {"eval_dataset": tiny.rows(6), "eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2}
+    return kind(folder, model=tiny.model(attention_dropout=0.2), gradient_accumulation_steps=2, **evaluation, **options)
+
+
+def script(kind, folder, event, step, numbers, group=False, **options):
+    def send(**_):
+        while numbers:
+            (os.killpg if group else os.kill)(os.getpid(), numbers.pop())
+            time.sleep(0.2 * group)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.setpgid(0, 0)
+    trainer = build(kind, folder, callbacks=[faults.At(event, step, send)], **options)
+    trainer.train()
+    trainer.save_model()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return tiny.trained(build(tiny.stock, tmp_path_factory.mktemp("stock")))
+
+
+@pytest.mark.parametrize(
+    ("number", "event", "step", "saved", "options"),
+    [
+        (signal.SIGTERM, "on_substep_end", 2, 3, {}),
+        (signal.SIGUSR1, "on_step_begin", 3, 4, {}),
+        (signal.SIGINT, "on_substep_end", 0, 1, {}),
+        (signal.SIGTERM, "on_prediction_step", 4, 4, {}),
+        (signal.SIGTERM, "on_substep_end", 2, 3, {"background_save": True}),
+        (signal.SIGTERM, "on_substep_end", 2, 3, {"enable_jit_checkpoint": True}),
+    ],
+)
+def test_the_step_is_saved_and_nothing_is_published(tmp_path, unbroken, number, event, step, saved, options):
+    assert processes.run(script, tiny.ours, tmp_path, event, step, [number], **options) == 128 + number
+    status = faults.status(tmp_path)
+    assert (status["state"], status["signal"], status["step"]) == ("interrupted", number.name, saved)
+    assert faults.checkpoints(tmp_path) == [saved]
+    assert not (tmp_path / "model.safetensors").exists()
+    resumed = tiny.trained(build(tiny.ours, tmp_path), resume_from_checkpoint=True)
+    assert tiny.same_weights(resumed, unbroken)
+    assert [row["current_steps"] for row in faults.log_rows(tmp_path)] == [
+        entry["step"] for entry in unbroken.state.log_history
+    ]
+
+
+def test_stock_saves_nothing(tmp_path):
+    assert processes.run(script, tiny.stock, tmp_path, "on_substep_end", 2, [signal.SIGTERM]) == -signal.SIGTERM
+    assert not faults.checkpoints(tmp_path)
+
+
+def test_a_signal_that_also_kills_the_loaders_workers(tmp_path, unbroken):
+    options = {"group": True, "dataloader_num_workers": 1}
+    assert processes.run(script, tiny.ours, tmp_path, "on_substep_end", 2, [signal.SIGTERM], **options) == 143
+    assert faults.checkpoints(tmp_path) in ([2], [3])
+    assert tiny.same_weights(tiny.trained(build(tiny.ours, tmp_path), resume_from_checkpoint=True), unbroken)
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    assert processes.run(script, tiny.ours, tmp_path, "on_substep_end", 2, [signal.SIGINT] * 2) == 130
+    assert (faults.status(tmp_path)["state"], faults.checkpoints(tmp_path)) == ("interrupted", [])
+
+
+def test_an_earlier_handler_is_called_after_the_save_and_restored(tmp_path):
+    seen = []
+
+    def handler(number, _):
+        seen.append((number, faults.checkpoints(tmp_path)))
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(SystemExit):
+            build(tiny.ours, tmp_path, callbacks=[faults.At("on_step_begin", 0, faults.send(signal.SIGUSR1))]).train()
+        assert signal.getsignal(signal.SIGUSR1) is handler
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == [(signal.SIGUSR1, [1])]
+
+
+def test_training_in_a_thread(tmp_path, unbroken):
+    trainer = build(tiny.ours, tmp_path, save_steps=2)
+    thread = threading.Thread(target=trainer.train)
+    thread.start()
+    thread.join()
+    assert tiny.same_weights(trainer, unbroken)
