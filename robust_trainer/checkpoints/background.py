@@ -13,7 +13,7 @@ from peft import PeftModel
 from ..compat import engines, reporting, seams
 from ..compat.overrides import handles, is_overridden
 
-_SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
+SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
 _HEADROOM = 1.25
 
 
@@ -33,7 +33,7 @@ class Snapshot:
             return "a quantized model is saved from its live weights"
         if trainer.args.push_to_hub:
             return "push_to_hub needs the files at once"
-        for method in _SAVE_METHODS:
+        for method in SAVE_METHODS:
             if is_overridden(trainer, method):
                 return f"{type(trainer).__name__}.{method} may need the files at once"
         for callback in trainer.callback_handler.callbacks:
@@ -52,9 +52,10 @@ class Snapshot:
         frozen = [one for one in model.parameters() if not one.requires_grad] if isinstance(model, PeftModel) else []
         self._frozen = {one.data_ptr() for one in frozen}
 
-        def save_pretrained(call: Callable[..., Any], *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+        def save_pretrained(call: Callable[..., Any], _path: Any, state_dict: Any = None, **kwargs: Any) -> None:
             copy = self._copy(model.state_dict() if state_dict is None else state_dict)
-            jobs.append(functools.partial(call, *args, state_dict=copy, **kwargs))
+            # Not to the path given, which transformers 4.38 will have renamed by then.
+            jobs.append(functools.partial(call, str(folder), state_dict=copy, **kwargs))
 
         def optimizer_state(call: Callable[[], Any]) -> dict[str, Any]:
             jobs.append(functools.partial(torch.save, self._copy(call()), str(folder / "optimizer.pt")))

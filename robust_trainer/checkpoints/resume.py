@@ -1,6 +1,7 @@
 """Loads a chosen checkpoint through upstream's own code, and proves that everything arrived."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import math
@@ -52,6 +53,11 @@ class Resume:
         self.path = choice.path
         self.saved_state = json.loads((self.path / verify.STATE_FILE).read_bytes())
         self.step: int = self.saved_state["global_step"]
+        if unknown := set(self.saved_state) - {one.name for one in dataclasses.fields(self._trainer.state)}:
+            raise CheckpointError(
+                f"{self.path} comes from a newer transformers: this one doesn't know {min(unknown)} in its "
+                f"{verify.STATE_FILE}. Resume it on the version that wrote it, or a later one."
+            )
         self.keeps_place = not self._trainer.args.ignore_data_skip
         self.mark: Mark | None = None
         if self._was:

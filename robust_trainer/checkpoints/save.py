@@ -17,13 +17,13 @@ from safetensors import SafetensorError
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ..compat import engines, seams
-from ..compat.overrides import Call, installed_call
+from ..compat.overrides import Call, installed_call, is_overridden
 from ..context import Context
 from ..errors import CheckpointError
 from ..ranks import agreed
 from ..record.files import FORMAT_VERSION
-from . import manifest, weights
-from .background import Snapshot
+from . import manifest, verify, weights
+from .background import SAVE_METHODS, Snapshot
 from .folder import Lineage, RunFolder
 from .seal import Seal
 
@@ -182,6 +182,9 @@ class Saver:
         inventory = self._trainer._inventory
         if problem := inventory.missing_from(folder):
             raise RuntimeError(problem)
+        is_stocks = not any(is_overridden(self._trainer, method) for method in SAVE_METHODS)
+        if is_stocks and not verify.has_weights(folder):  # An override may have a format of its own.
+            raise RuntimeError("no weights were written")
         if left_out := inventory.beyond_adapter and inventory.unsaved_by_peft(folder):
             self._events.once(
                 "unsaved_weights",

@@ -13,7 +13,7 @@ from .folder import RunFolder, step_of
 from .manifest import Damaged, Manifest
 
 STATE_FILE = "trainer_state.json"
-WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors", "adapter_model.bin", "pytorch_model*.bin")
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*/adapter_model.*")
 _ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
 _MAX_HEADER_BYTES = 100_000_000
@@ -28,6 +28,10 @@ class Verdict:
 
 def has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def has_weights(folder: Path) -> bool:
+    return has_any(folder, WEIGHT_FILES + _ENGINE_FILES)
 
 
 def has_optimizer(folder: Path) -> bool:
@@ -72,7 +76,7 @@ def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
     if not (folder / STATE_FILE).is_file():  # Stock writes it last.
         return Verdict("unfinished", [f"{STATE_FILE} is missing"])
     problems = []
-    if not has_any(folder, (*WEIGHT_FILES, *_ENGINE_FILES, "*/adapter_model.*")):
+    if not has_weights(folder):
         problems.append("the weights are missing")
     present = {"optimizer.pt": has_optimizer(folder), "rng_state.pth": has_any(folder, ("rng_state*.pth",))}
     if not has_any(folder, ("global_step*",)):  # DeepSpeed may keep the scheduler itself.

@@ -38,7 +38,7 @@ def first_non_finite(tensors: dict[str, torch.Tensor]) -> str | None:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    found = [path for pattern in (*WEIGHT_FILES, "*/adapter_model.*") for path in folder.glob(pattern)]
+    found = [path for pattern in WEIGHT_FILES for path in folder.glob(pattern)]
     return sorted(path for path in found if "fsdp" not in path.name)
 
 

@@ -1,0 +1,52 @@
+"""What the guards add to a healthy step, counted rather than timed."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from robust_trainer import RobustSFTTrainer
+from tests import faults, tiny
+from tests.compat.test_loss_scaling import DividesByTheCount
+
+READS = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"}
+
+
+class HostReads(TorchFunctionMode):
+    """Counts the calls that make the host wait for a device."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += getattr(func, "__name__", "") in READS
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 3}, {"max_grad_norm": 0.0}], ids=str)
+def test_one_device_synchronisation_a_step(tmp_path, options):
+    def in_three_steps(kind):
+        marks = []
+        with HostReads() as reads:
+            note = faults.At("on_step_begin", [2, 5], lambda **_: marks.append(reads.count))
+            kind(tmp_path, callbacks=[note], logging_steps=2, train_dataset=tiny.rows(40), **options).train()
+        return marks[1] - marks[0]
+
+    assert 0 < in_three_steps(tiny.ours) - in_three_steps(tiny.stock) <= 3
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="older stacks' models don't compile cleanly on this torch")
+@pytest.mark.parametrize("kind", [RobustSFTTrainer, DividesByTheCount])
+def test_torch_compile_sees_the_same_graphs(tmp_path, kind):
+    from torch._dynamo.utils import counters
+
+    def compiled(trainer_class):
+        torch._dynamo.reset()
+        counters.clear()
+        options = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 3, "save_steps": 2}
+        trainer = tiny.build(trainer_class, tmp_path, model=tiny.model(num_hidden_layers=1), **options)
+        return tiny.trained(trainer), (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
+
+    own = {} if kind is RobustSFTTrainer else {"compute_loss": kind.compute_loss}
+    (stock, stock_counts), (ours, counts) = compiled(type("Stock", (tiny.trl.SFTTrainer,), own)), compiled(kind)
+    assert counts == stock_counts
+    assert counts[0] > 0
+    assert tiny.same_weights(ours, stock)

@@ -1,0 +1,161 @@
+"""What a release promises: its names keep working, its files keep opening, and its layers stay apart."""
+
+import ast
+import dataclasses
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import robust_trainer
+from robust_trainer import CheckpointError, RobustSFTConfig, RobustSFTTrainer
+from robust_trainer.cli import main
+from robust_trainer.options import GUARDS
+from tests import faults, tiny
+
+FIXTURE = Path(__file__).parent / "fixtures/format1"
+PACKAGE = Path(robust_trainer.__file__).parent
+ERRORS = ["CheckpointError", "ConfigError", "DataError", "DivergedError", "MemoryExhaustedError", "PreflightError"]
+
+
+def spelled(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))
+
+
+def test_exported_names():
+    tools = ["DataCollatorForCompletionOnlyLM", "RobustSFTConfig", "RobustSFTTrainer", "load_sft_dataset"]
+    assert sorted(robust_trainer.__all__) == sorted([*tools, *ERRORS, "RobustTrainerError"])
+    assert all(issubclass(getattr(robust_trainer, name), robust_trainer.RobustTrainerError) for name in ERRORS)
+
+
+def test_signatures():
+    assert spelled(robust_trainer.load_sft_dataset) == "(path, *, output_dir=None, encoding=None)"
+    assert spelled(robust_trainer.DataCollatorForCompletionOnlyLM) == (
+        "(response_template, instruction_template=None, *args, mlm=False, ignore_index=-100, padding_free=False, **kwargs)"
+    )
+    methods = {
+        "train": "resume_from_checkpoint=None, trial=None, ignore_keys_for_eval=None, **kwargs",
+        "compute_loss": "model, inputs, return_outputs=False, num_items_in_batch=None",
+        "training_step": "model, inputs, num_items_in_batch=None",
+        "get_batch_samples": "epoch_iterator, num_batches, device=None",
+        "create_optimizer": "model=None",
+        "log": "logs, start_time=None",
+        "_save_checkpoint": "model, trial, metrics=None",
+        "_maybe_log_save_evaluate": (
+            "tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time=None, learning_rate=None"
+        ),
+    }
+    assert {name: spelled(getattr(RobustSFTTrainer, name))[7:-1] for name in methods} == methods
+    assert (RobustSFTTrainer.loss_is_scaled_for_ga, RobustSFTTrainer.loss_is_token_mean) == (None, False)
+
+
+def test_config_fields_and_guard_names():
+    defaults = {field.name: field.default for field in dataclasses.fields(RobustSFTConfig)}
+    unset = dict.fromkeys(["run_metadata", "save_every_minutes", "hang_timeout", "disabled_guards"])
+    off = dict.fromkeys(["skip_spikes", "background_save", "trim_padding", "plot_loss"], False)
+    assert {**unset, **off, "max_bad_steps": 10, "max_rollbacks": 0}.items() <= defaults.items()
+    promised = "checkpoints log_file loss_scaling memory optimizer_state preflight replay signals spikes stalls steps"
+    assert {*promised.split(), "trackers", "values"} <= set(GUARDS)
+
+
+TRAINING_FLAGS = """config model_name_or_path model_revision dtype torch_dtype attn_implementation use_peft lora_r
+lora_alpha lora_dropout lora_target_modules lora_target_parameters lora_modules_to_save lora_task_type use_rslora
+use_dora load_in_4bit load_in_8bit bnb_4bit_quant_type use_bnb_nested_quant bnb_4bit_quant_storage dataset_name
+dataset_encoding dataset_config dataset_train_split dataset_test_split dataset_streaming eval_file eval_fraction
+test_split_size resume_from_checkpoint overwrite_output_dir max_length max_seq_length hang_timeout"""
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [("sft", TRAINING_FLAGS), ("check", TRAINING_FLAGS), ("status", "json"), ("verify", "json"), ("report", "output")],
+    ids=["sft", "check", "status", "verify", "report"],
+)
+def test_commands_and_flags(capsys, command, flags):
+    with pytest.raises(SystemExit) as raised:
+        main([command, "--help"])
+    shown = capsys.readouterr().out.replace(",", " ").split()
+    assert not raised.value.code
+    assert not {f"--{flag}" for flag in flags.split()} - set(shown)
+
+
+def fixture_run(folder, **options):
+    """The run that wrote the fixture, on transformers 4.46. It was stopped in step 5, and its step 2 was NaN."""
+    rows = tiny.rows(16).map(lambda row: tiny.tokenizer()(row["text"]), remove_columns=["text"])
+    model = tiny.model(hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    return tiny.ours(folder, model=model, train_dataset=rows, save_steps=100, **options)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "run")
+
+
+def test_a_stored_run_of_format_1_opens(stored, capsys):
+    assert main(["verify", str(stored)]) == main(["report", str(stored)]) == 0
+    assert "is skipped" in (stored / "report.html").read_text()
+    capsys.readouterr()
+    assert main(["status", str(stored), "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert (status["state"], status["step"], status["interventions"]) == ("interrupted", 5, {"step_skipped": 1})
+
+
+@pytest.mark.parametrize("as_stock_wrote_it", [False, True])
+def test_a_checkpoint_from_transformers_4_46_resumes(stored, as_stock_wrote_it):
+    for path in stored.glob("checkpoint-5/robust_*") if as_stock_wrote_it else ():
+        path.unlink()
+    saved = load_file(stored / "checkpoint-5/model.safetensors")["lm_head.weight"]
+    loaded = []
+    note = faults.At("on_step_begin", 5, lambda model, **_: loaded.append(torch.equal(model.lm_head.weight, saved)))
+    trainer = fixture_run(stored, callbacks=[note])
+    if tiny.TRANSFORMERS < (4, 46):
+        with pytest.raises(CheckpointError, match="newer transformers"):
+            trainer.train(resume_from_checkpoint=True)
+        return
+    trainer.train(resume_from_checkpoint=True)
+    assert loaded == [True]
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
+    assert [row["current_steps"] for row in faults.log_rows(stored)] == [1, 2, 3, 4, 5, 6, 6]
+    assert faults.log_rows(stored)[5]["epoch"] == 0.75
+
+
+LAYERS = [
+    {"errors", "randomness"},
+    {"record", "ranks", "options"},
+    {"compat", "context"},
+    {"batches", "collator", "config", "data"},
+    {"checkpoints", "guards", "preflight"},
+    {"training"},
+    {"run"},
+    {"trainer"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+
+
+def imports(path):
+    """The top-level parts of the package that a file imports."""
+    home = path.relative_to(PACKAGE).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            for alias in node.names:
+                yield [*home[: len(home) - node.level + 1], *(node.module or alias.name).split(".")][0]
+
+
+def test_imports_point_one_way_and_only_compat_knows_a_version():
+    level = {name: number for number, names in enumerate(LAYERS) for name in names}
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        assert all(level[other] < level[part] for other in set(imports(path)) - {part}), path
+        assert part == "compat" or not any(word in path.read_text() for word in ("__version__", "Version(")), path
+
+
+def test_every_quirk_names_a_test_that_exists():
+    from robust_trainer.compat import versions
+
+    for quirk in [value for value in vars(versions).values() if isinstance(value, versions.Quirk)]:
+        assert (Path(__file__).parents[1] / quirk.test.partition("::")[0]).is_file(), quirk
