@@ -56,11 +56,19 @@ def cast_a_moment(optimizer, **_):
 
 FAULTS = {
     "One NaN gradient": lambda trainer, _: faults.poison_gradient(trainer, [6]),
-    "An array is logged": lambda trainer, _: at("on_step_begin", 2, lambda **_: trainer.log({"x": np.ones(2)}))(trainer, _),
-    "The tracker goes down": lambda trainer, folder: trainer.add_callback(board(folder, type("Down", (Flaky,), {"down": [10]}))),
+    "An array is logged": lambda trainer, _: at("on_step_begin", 2, lambda **_: trainer.log({"x": np.ones(2)}))(
+        trainer, _
+    ),
+    "The tracker goes down": lambda trainer, folder: trainer.add_callback(
+        board(folder, type("Down", (Flaky,), {"down": [10]}))
+    ),
     "Optimizer state in another dtype": at("on_step_end", 6, cast_a_moment),
-    "Out of memory": lambda trainer, _: faults.limit_memory(trainer, 14, "backward", lambda: trainer.state.global_step == 6),
-    "The disk is full for one save": lambda trainer, _: fail_saves(trainer, [8], OSError(errno.ENOSPC, "No space left")),
+    "Out of memory": lambda trainer, _: faults.limit_memory(
+        trainer, 14, "backward", lambda: trainer.state.global_step == 6
+    ),
+    "The disk is full for one save": lambda trainer, _: fail_saves(
+        trainer, [8], OSError(errno.ENOSPC, "No space left")
+    ),
     "SIGTERM": at("on_step_begin", 6, faults.send(signal.SIGTERM)),
     "An exception in a callback": at("on_step_begin", 7, faults.boom),
     "SIGKILL during a save": kill_in_a_save,
@@ -75,7 +83,9 @@ def _attempt(kind, folder, fault):
     logging.disable(logging.CRITICAL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     options = {"max_steps": 12, "save_steps": 4, "optim": "adamw_torch", "learning_rate": 1e-3}
-    trainer = build(kind, folder, "cpu", **options, **({"hang_timeout": 5} if (kind, fault) == ("ours", "A hang") else {}))
+    trainer = build(
+        kind, folder, "cpu", **options, **({"hang_timeout": 5} if (kind, fault) == ("ours", "A hang") else {})
+    )
     trainer.add_callback(faults.At("on_step_end", range(99), lambda **_: (folder / "steps").open("a").write(".")))
     if fault:
         FAULTS[fault](trainer, folder)
@@ -108,7 +118,9 @@ def outcome(kind, fault, folder, expected):
         return "; ".join([*story, "exit 0 with NaN weights"])
     if kind == "ours" and (skipped := faults.events(folder, "step_skipped")):
         return "; ".join([*story, f"finishes, {len(skipped)} step skipped"])
-    return "; ".join([*story, "right weights" if torch.allclose(weights, expected, 0, 1e-5) else "exit 0 with wrong weights"])
+    return "; ".join(
+        [*story, "right weights" if torch.allclose(weights, expected, 0, 1e-5) else "exit 0 with wrong weights"]
+    )
 
 
 def main():

@@ -17,9 +17,15 @@ STEPS, GARBAGE_AT, NAN_AT = 40, (30, 31, 32, 33), 36
 
 
 def run(kind, device, garbage=False, nan=False, **options):
-    data = {"train_dataset": load_sft_dataset("examples/chat_train.jsonl"), "eval_dataset": load_sft_dataset("examples/chat_eval.jsonl")}
+    data = {
+        "train_dataset": load_sft_dataset("examples/chat_train.jsonl"),
+        "eval_dataset": load_sft_dataset("examples/chat_eval.jsonl"),
+    }
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL).float()
-    tuning = {"peft_config": tiny.lora(r=8, lora_alpha=32), "tokenizer": transformers.AutoTokenizer.from_pretrained(REAL_MODEL)}
+    tuning = {
+        "peft_config": tiny.lora(r=8, lora_alpha=32),
+        "tokenizer": transformers.AutoTokenizer.from_pretrained(REAL_MODEL),
+    }
     options = {"learning_rate": 2e-3, "lr_scheduler_type": "constant", "max_steps": STEPS, **options}
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(kind, folder, device, model=model, **data, **tuning, **options)

@@ -30,9 +30,16 @@ def _attempt(kind, folder, device, steps, options):
     callbacks = [
         faults.At("on_train_begin", range(steps + 1), lambda **_: (folder / "began").write_text(str(time.time()))),
         faults.At("on_step_begin", range(steps + 1), lambda **_: began.__setitem__(0, time.time())),
-        faults.At("on_step_end", range(steps + 1), lambda **_: time.sleep(max(began[0] + STEP_SECONDS - time.time(), 0))),
+        faults.At(
+            "on_step_end", range(steps + 1), lambda **_: time.sleep(max(began[0] + STEP_SECONDS - time.time(), 0))
+        ),
     ]
-    sizes = {"model": llama(256, 2), "per_device_train_batch_size": 1, "train_dataset": tiny.rows(steps), "max_steps": steps}
+    sizes = {
+        "model": llama(256, 2),
+        "per_device_train_batch_size": 1,
+        "train_dataset": tiny.rows(steps),
+        "max_steps": steps,
+    }
     trainer = build(kind, folder, device, callbacks=callbacks, save_total_limit=2, **sizes, **options)
     trainer.train(resume_from_checkpoint=kind == "ours" or bool(faults.checkpoints(folder)))
     if trainer.state.global_step >= steps:
@@ -69,7 +76,13 @@ def measure(device, rounds):
         contenders[f"no notice, ours, saving every {every}"] = ("ours", signal.SIGKILL, options)
     processes.run(int)  # Starts the fork server before the threads need it.
     with ThreadPoolExecutor(len(contenders)) as pool:
-        jobs = {name: pool.submit(_seconds, kind, number, device, 110 * rounds, options) for name, (kind, number, options) in contenders.items()}
+        jobs = {
+            name: pool.submit(_seconds, kind, number, device, 110 * rounds, options)
+            for name, (kind, number, options) in contenders.items()
+        }
     unbroken = jobs.pop("unbroken").result()
     for name, job in jobs.items():
-        print(f"preemption, {name}: " + (f"{unbroken / job.result():.1%} of an unbroken run" if job.result() else "a restart failed"))
+        print(
+            f"preemption, {name}: "
+            + (f"{unbroken / job.result():.1%} of an unbroken run" if job.result() else "a restart failed")
+        )

@@ -18,7 +18,12 @@ SIZES = {"0.6 GB, step 900": (1024, 4, 900), "6 GB, step 9,000": (2048, 10, 9000
 def _build(kind, folder, device, hidden, layers, step):
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 64}
     model = tiny.model(hidden_size=hidden, intermediate_size=hidden * 43 // 16, num_hidden_layers=layers, **heads)
-    sizes = {"train_dataset": tiny.rows(step * 20 // 9), "max_steps": step + 100, "save_steps": step, "logging_steps": 10}
+    sizes = {
+        "train_dataset": tiny.rows(step * 20 // 9),
+        "max_steps": step + 100,
+        "save_steps": step,
+        "logging_steps": 10,
+    }
     trainer = kind(folder, model=model, use_cpu=device == "cpu", optim="adamw_torch_fused", learning_rate=1e-5, **sizes)
     trainer.remove_callback(PrinterCallback)
     return trainer
@@ -52,7 +57,9 @@ def measure(device, rounds):
 
 def _launch(name, folder, device, *size):
     trainer = _build(getattr(tiny, name), folder, device, *map(int, size))
-    trainer.add_callback(faults.At("on_step_end", int(size[-1]) + 1, lambda **_: (print(time.time(), flush=True), os._exit(0))))
+    trainer.add_callback(
+        faults.At("on_step_end", int(size[-1]) + 1, lambda **_: (print(time.time(), flush=True), os._exit(0)))
+    )
     trainer.train(resume_from_checkpoint=True)
 
 

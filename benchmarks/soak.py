@@ -26,9 +26,17 @@ def _attempt(kind, folder, options):
     def note(state, **_):
         os.write(os.open(folder / "steps", os.O_WRONLY | os.O_APPEND | os.O_CREAT), f"{state.global_step}\n".encode())
 
-    sizes = {"max_steps": STEPS, "save_steps": 2, "save_total_limit": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
+    sizes = {
+        "max_steps": STEPS,
+        "save_steps": 2,
+        "save_total_limit": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-3,
+    }
     callbacks = [faults.At("on_step_end", range(STEPS + 9), note)]
-    trainer = build(kind, folder, "cpu", model=tiny.model(attention_dropout=0.1), callbacks=callbacks, **sizes, **options)
+    trainer = build(
+        kind, folder, "cpu", model=tiny.model(attention_dropout=0.1), callbacks=callbacks, **sizes, **options
+    )
     (folder / "ready").touch()
     trainer.train(resume_from_checkpoint=kind == "ours" or bool(faults.checkpoints(folder)))
     torch.save(tiny.weights(trainer), folder / "weights.pt")

@@ -95,7 +95,9 @@ def _padded(device, path, steps, name, folder):
     options = {"model": model, "per_device_train_batch_size": 8, "max_steps": steps + 2, **shared, **options}
     trainer = build("ours" if name == "trim_padding" else "stock", folder, device, **options)
     trainer.extra = []
-    trainer.add_callback(faults.At("on_step_end", range(99), lambda **_: trainer.extra.append(trainer._total_train_tokens)))
+    trainer.add_callback(
+        faults.At("on_step_end", range(99), lambda **_: trainer.extra.append(trainer._total_train_tokens))
+    )
     return trainer
 
 
@@ -103,16 +105,26 @@ def padding(device, rounds):
     from huggingface_hub import snapshot_download
 
     path = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    names = ["stock", "trim_padding", "padding_free"] + ["batch_rebalance"] * ("train_sampling_strategy" in tiny.STOCK_FIELDS)
+    names = ["stock", "trim_padding", "padding_free"] + ["batch_rebalance"] * (
+        "train_sampling_strategy" in tiny.STOCK_FIELDS
+    )
     found = take_turns(functools.partial(_padded, device, path, rounds + 1), names)
     tokens = {name: np.diff(found[name]["extra"])[:-1] for name in names}
     rates = {name: tokens[name].sum() / sum(found[name]["steps"]) for name in names}
     for name in names:
         by_step = tokens[name] / found[name]["steps"] / (tokens["stock"] / found["stock"]["steps"])
-        print(f"padding, {name}: {rates[name]:.0f} tokens/s, {rates[name] / rates['stock']:.2f}x stock; by step {spread(by_step)}")
+        print(
+            f"padding, {name}: {rates[name]:.0f} tokens/s, {rates[name] / rates['stock']:.2f}x stock; by step {spread(by_step)}"
+        )
 
 
-ROWS = {"guards": guards, "saves": saves, "padding": padding, "resume": resume.measure, "preemption": preemption.measure}
+ROWS = {
+    "guards": guards,
+    "saves": saves,
+    "padding": padding,
+    "resume": resume.measure,
+    "preemption": preemption.measure,
+}
 
 
 def main():

@@ -63,12 +63,16 @@ def demo():
 
     model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(OUTPUT), AutoTokenizer.from_pretrained(OUTPUT)
     question = [{"role": "user", "content": "What is the capital of Spain?"}]
-    prompt = tokenizer(tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True), return_tensors="pt")
+    prompt = tokenizer(
+        tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True), return_tensors="pt"
+    )
     answer = model.float().generate(**prompt, max_new_tokens=20, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     base, *_, tuned = held_out_losses()
     say("Done.")
     print(f"Held-out loss: {base:.2f} for the base model, {tuned:.2f} with the adapter")
-    print(f"Loaded with stock peft, and asked for Spain's capital: {tokenizer.decode(answer, skip_special_tokens=True)}")
+    print(
+        f"Loaded with stock peft, and asked for Spain's capital: {tokenizer.decode(answer, skip_special_tokens=True)}"
+    )
     print(f"Adapter: {OUTPUT}\nReport:  {OUTPUT / 'report.html'}")
     sys.exit(0 if tuned < base else "The adapter is no better than the base model.")
 

@@ -80,7 +80,11 @@ class Run:
         state = self._trainer.state
         self._events.report("finished", f"The run finished at step {state.global_step}.", logging.INFO)
         self._status.write(state="finished", stopped_early=state.global_step < state.max_steps)
-        return output._replace(training_loss=self._training.losses.mean(output.training_loss)) if self._training else output
+        return (
+            output._replace(training_loss=self._training.losses.mean(output.training_loss))
+            if self._training
+            else output
+        )
 
     def _prepare(self, guards: contextlib.ExitStack, resume: Any) -> Any:
         """Returns what upstream is to resume from. A refusal leaves the folder to the run that had it."""
@@ -146,7 +150,9 @@ class Run:
             if why := self._why_not_saved(training, together):
                 note = f"This step was not saved, because {why}. "
                 if timeline:
-                    timeline.saver.abandon(0 if self._signals.impatient else _ROLL_CALL_SECONDS if self._ranks.size > 1 else None)
+                    timeline.saver.abandon(
+                        0 if self._signals.impatient else _ROLL_CALL_SECONDS if self._ranks.size > 1 else None
+                    )
             elif timeline:
                 timeline.save_last_step()
             elif self._signals.agreed:
@@ -156,7 +162,9 @@ class Run:
         except Exception as error:  # The error that ended the run is the one to come out.
             note = f"Saving it failed too ({type(error).__name__}: {error}). "
         last = self._status.fields["last_checkpoint"]
-        return note + (f"The last good checkpoint is {last}." if last else "There is no checkpoint." if timeline else "")
+        return note + (
+            f"The last good checkpoint is {last}." if last else "There is no checkpoint." if timeline else ""
+        )
 
     def _why_not_saved(self, training: Training, together: bool) -> str | None:
         why = None

@@ -93,7 +93,9 @@ class RobustSFTTrainer(SFTTrainer):
         upstream = functools.partial(super().train, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
         return Run(self, trial, ignore_keys_for_eval).train(upstream, resume_from_checkpoint)
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None) -> Any:
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         """Stock's loss. Without ``num_items_in_batch`` it has the scale of a mean over this batch."""
         upstream = functools.partial(self._overrides.upstream, "compute_loss", super().compute_loss)
 
@@ -158,7 +160,9 @@ class RobustSFTTrainer(SFTTrainer):
         self._write_checkpoint(model, trial, metrics)
 
     def _write_checkpoint(self, model: Any, trial: Any, metrics: Any) -> None:
-        self._overrides.upstream("_save_checkpoint", super()._save_checkpoint, model=model, trial=trial, metrics=metrics)
+        self._overrides.upstream(
+            "_save_checkpoint", super()._save_checkpoint, model=model, trial=trial, metrics=metrics
+        )
 
     def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
         save = functools.partial(super()._save, state_dict=state_dict)
@@ -196,6 +200,8 @@ class RobustSFTTrainer(SFTTrainer):
         self._log_file.write(state.global_step, state.max_steps, logs)
         return on_log(args, state, control, logs, **kwargs)
 
-    def _on_evaluate(self, call: Callable[..., Any], args: Any, state: Any, control: Any, metrics: Any, **kw: Any) -> Any:
+    def _on_evaluate(
+        self, call: Callable[..., Any], args: Any, state: Any, control: Any, metrics: Any, **kw: Any
+    ) -> Any:
         self._overrides.stand_ins["metrics"] = metrics
         return call(args, state, control, metrics, **kw)

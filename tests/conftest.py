@@ -12,7 +12,7 @@ os.environ.update(
     DS_ACCELERATOR="cpu",
 )
 
-import pytest  # noqa: E402
+import pytest
 
 
 @pytest.fixture(autouse=True)

@@ -40,7 +40,9 @@ def in_steps(trainer, steps):
 
 
 def poison_gradient(trainer, steps, factor=float("nan"), name="layers.1.mlp.up_proj.weight"):
-    parameter = next(one for its_name, one in trainer.model.named_parameters() if name in its_name and one.requires_grad)
+    parameter = next(
+        one for its_name, one in trainer.model.named_parameters() if name in its_name and one.requires_grad
+    )
     parameter.register_hook(lambda grad: grad * factor if in_steps(trainer, steps) else grad)
     return trainer
 

@@ -18,12 +18,16 @@ LENGTHS = [60, 3, 5, 40, 4, 6, 20, 3, 7, 50, 4, 5, 9, 3, 30, 8]
 
 
 def ragged():
-    return Dataset.from_dict({"text": [" ".join((tiny.LETTERS * 4)[i : i + n]) + " <eos>" for i, n in enumerate(LENGTHS)]})
+    return Dataset.from_dict(
+        {"text": [" ".join((tiny.LETTERS * 4)[i : i + n]) + " <eos>" for i, n in enumerate(LENGTHS)]}
+    )
 
 
 def build(kind, folder, **options):
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 3}
-    return tiny.build(kind, folder, **{"train_dataset": ragged(), "optim": "sgd", "learning_rate": 0.5, **sizes, **options})
+    return tiny.build(
+        kind, folder, **{"train_dataset": ragged(), "optim": "sgd", "learning_rate": 0.5, **sizes, **options}
+    )
 
 
 def assert_same_run(trainer, reference):
@@ -105,7 +109,9 @@ def test_an_undeclared_custom_loss_stops_and_says_why(tmp_path):
 
 def test_evaluation_retries_alone_with_the_same_result(tmp_path):
     def evaluate(limit):
-        metrics = {"compute_metrics": lambda found: {"sum": float(found.predictions.sum()), "rows": len(found.label_ids)}}
+        metrics = {
+            "compute_metrics": lambda found: {"sum": float(found.predictions.sum()), "rows": len(found.label_ids)}
+        }
         trainer = build(RobustSFTTrainer, tmp_path, eval_dataset=ragged(), per_device_eval_batch_size=8, **metrics)
         sizes = faults.limit_memory(trainer, limit)
         return trainer.evaluate(), sizes

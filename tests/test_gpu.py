@@ -29,14 +29,20 @@ def build(kind, folder, **options):
     if kind is tiny.stock:
         options.pop("background_save", None)
     model = tiny.model(attention_dropout=0.1, attn_implementation="eager")  # Its backward is deterministic.
-    return kind(folder, **{"model": model, "use_cpu": False, "max_steps": 8, "gradient_accumulation_steps": 2, **options})
+    return kind(
+        folder, **{"model": model, "use_cpu": False, "max_steps": 8, "gradient_accumulation_steps": 2, **options}
+    )
 
 
 def healthy_resumed_and_poisoned(folder, options):
     stock = tiny.trained(build(tiny.stock, folder / "stock", **options))
     assert stock.args.device.type == "cuda"
-    build(tiny.ours, folder / "ours", save_steps=3, callbacks=[faults.At("on_step_end", 3, faults.pause)], **options).train()
-    assert tiny.same_weights(tiny.trained(build(tiny.ours, folder / "ours", **options), resume_from_checkpoint=True), stock)
+    build(
+        tiny.ours, folder / "ours", save_steps=3, callbacks=[faults.At("on_step_end", 3, faults.pause)], **options
+    ).train()
+    assert tiny.same_weights(
+        tiny.trained(build(tiny.ours, folder / "ours", **options), resume_from_checkpoint=True), stock
+    )
     poisoned = tiny.trained(faults.poison_loss(build(tiny.ours, folder / "nan", **options), [5]))
     assert tiny.weights(poisoned).isfinite().all()
     assert [event["step"] for event in faults.events(folder / "nan", "step_skipped")] == [5]
@@ -85,7 +91,9 @@ def fsdp_with_offload(folder):
     fsdp = {"fsdp": "full_shard auto_wrap offload"}
     if tiny.TRANSFORMERS >= (5, 0):
         fsdp = {"fsdp": True, "fsdp_config": {"cpu_offload": True}}
-    trainer = faults.poison_loss(build(tiny.ours, folder, bf16=True, save_steps=4, train_dataset=tiny.rows(20), **fsdp), [2])
+    trainer = faults.poison_loss(
+        build(tiny.ours, folder, bf16=True, save_steps=4, train_dataset=tiny.rows(20), **fsdp), [2]
+    )
     trainer.train()
     assert type(trainer.model_wrapped).__name__.startswith(("FSDP", "FullySharded"))
     assert trainer.args.world_size == int(os.environ["WORLD_SIZE"])

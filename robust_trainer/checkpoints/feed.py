@@ -109,7 +109,11 @@ class Feed:
             return iter(())
         if self.resuming:
             return self._resumed()
-        start = {"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": _sampler_state(self.loader)}
+        start = {
+            "epoch": self.epoch,
+            "random": randomness.capture(self._collator),
+            "sampler": _sampler_state(self.loader),
+        }
         earlier = self._at["starts"] if self._replays_past_epochs() else []
         earlier = [*earlier[:-1], {**earlier[-1], "fetched": self._at["fetched"]}] if earlier else []
         self._at = {**position_at(self.epoch, 0), "starts": [*earlier, start]}
@@ -148,7 +152,9 @@ class Feed:
         """An iterator of this epoch that has already given ``count`` batches."""
         at, loader = self._at, self.loader
         if not at["starts"]:
-            at["starts"] = [{"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": {"epoch": self.epoch}}]
+            at["starts"] = [
+                {"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": {"epoch": self.epoch}}
+            ]
         *earlier, current = at["starts"]
         skipped = 0 if self._may_hold_state() else max(count - 2, 0)
         if (total := count - skipped + sum(start["fetched"] for start in earlier)) >= _ANNOUNCE_REPLAY_FROM:

@@ -36,7 +36,9 @@ def load_best(context: Context, load_best_model: Callable[[], None]) -> None:
     best = Path(context.trainer.state.best_model_checkpoint)
     if problems := examine_together(context, best).problems:
         message = f"The best checkpoint, {best}, can't be loaded: {'; '.join(problems[:3])}."
-        raise agreed(CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights."))
+        raise agreed(
+            CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
+        )
     load_best_model()
     complete_load(context, best)
 
@@ -134,7 +136,9 @@ class Resume:
             load(checkpoint)
         state = engines.innermost(trainer.optimizer).state
         if self.mark and had_state and not any(self._context.ranks.gather(len(state))):
-            raise agreed(CheckpointError(f"The optimizer's state in {self.path} wasn't loaded. Use the same optimizer."))
+            raise agreed(
+                CheckpointError(f"The optimizer's state in {self.path} wasn't loaded. Use the same optimizer.")
+            )
         for parameter, values in state.items() if self._now["engine"] == "plain" else ():
             moment = values.get("exp_avg") if type(engines.innermost(trainer.optimizer)) is torch.optim.AdamW else None
             if moment is not None and moment.shape != parameter.shape:
@@ -161,7 +165,9 @@ class Resume:
             state.best_model_checkpoint = found if all(self._context.ranks.gather(found)) else None
             if state.best_model_checkpoint is None:
                 state.best_metric = None
-                message = f"The best checkpoint so far, {Path(best).name}, is gone. The search for the best starts over."
+                message = (
+                    f"The best checkpoint so far, {Path(best).name}, is gone. The search for the best starts over."
+                )
                 self._context.events.report("best_lost", message)
         if hasattr(state, "stateful_callbacks"):
             for callback in [*self._trainer.callback_handler.callbacks, self._trainer.control]:

@@ -80,7 +80,9 @@ class Rollbacks:
             earlier = type(state).load_from_json(str(kept / verify.STATE_FILE))
             best = earlier.best_model_checkpoint and self._folder.path / Path(earlier.best_model_checkpoint).name
             survives = all(context.ranks.gather(bool(best and best.is_dir())))
-            state.best_model_checkpoint, state.best_metric = (str(best), earlier.best_metric) if survives else (None, None)
+            state.best_model_checkpoint, state.best_metric = (
+                (str(best), earlier.best_metric) if survives else (None, None)
+            )
         context.ranks.gather(None)  # No rank may still be reading.
         for name in names if context.ranks.is_owner else ():
             moved_to = self._folder.set_aside(self._folder.path / name)

@@ -56,7 +56,11 @@ def _describe_data(dataset: Any) -> dict[str, Any]:
     order = np.arange(len(dataset)) if dataset._indices is None else dataset._indices.column(0).to_numpy()
     lengths = pc.list_value_length(column).to_numpy()[order].astype("<i8")
     sample = [column[int(row)].as_py() for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
-    digests = {"lengths": lengths.tobytes(), "sorted_lengths": np.sort(lengths).tobytes(), "sample": str(sample).encode()}
+    digests = {
+        "lengths": lengths.tobytes(),
+        "sorted_lengths": np.sort(lengths).tobytes(),
+        "sample": str(sample).encode(),
+    }
     return found | {name: xxhash.xxh3_64_hexdigest(content) for name, content in digests.items()}
 
 

@@ -84,7 +84,9 @@ class Timeline:
     def _evaluate_in_epochs(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return None if kwargs.get("skip_scheduler") else evaluate(*args, **kwargs)
 
-    def _on_evaluate(self, on_evaluate: Callable[..., Any], args: Any, state: Any, control: Any, *rest: Any, **kw: Any) -> Any:
+    def _on_evaluate(
+        self, on_evaluate: Callable[..., Any], args: Any, state: Any, control: Any, *rest: Any, **kw: Any
+    ) -> Any:
         """A stop that follows from an evaluation is final. Any other, such as a time limit, is a pause."""
         was_stopping = control.should_training_stop
         control = on_evaluate(args, state, control, *rest, **kw)

@@ -84,7 +84,9 @@ def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
     if any(present.values()):  # With none of them, it was saved with save_only_model.
         problems += [f"{name} is missing" for name, there in present.items() if not there]
     ranks = len(list(folder.glob("rng_state_*.pth")))
-    expected = (f"rng_state_{rank}.pth" for rank in range(max(ranks, 2) if (folder / "rng_state_0.pth").exists() else 0))
+    expected = (
+        f"rng_state_{rank}.pth" for rank in range(max(ranks, 2) if (folder / "rng_state_0.pth").exists() else 0)
+    )
     problems += [f"{name} is missing" for name in expected if not (folder / name).is_file()]
     for name in manifest.share_out(manifest.sizes(folder), share[1])[share[0]]:
         try:

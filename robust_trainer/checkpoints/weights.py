@@ -114,7 +114,9 @@ class Inventory:
     def save_extras(self, model: torch.nn.Module, folder: Path) -> None:
         if self.beyond_adapter:
             held = dict(model.named_parameters())
-            save_file({name: held[name].detach().contiguous() for name in self.beyond_adapter}, folder / EXTRA_WEIGHTS_FILE)
+            save_file(
+                {name: held[name].detach().contiguous() for name in self.beyond_adapter}, folder / EXTRA_WEIGHTS_FILE
+            )
 
     def complete_load(self, model: Any, folder: Path) -> bool:
         """Load what upstream's loader passes over. Returns whether the folder had the weights under other names."""

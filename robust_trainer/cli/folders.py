@@ -45,7 +45,8 @@ def status(argv: list[str]) -> int:
     error, can_resume = found.get("error"), found["state"] not in ("running", "finished")
     lines = {
         "state": found["state"] + (f" by {found['signal']}" if found.get("signal") else ""),
-        "step": f"{found['step']} of {found.get('max_steps') or '?'}" + " (stopped early)" * bool(found.get("stopped_early")),
+        "step": f"{found['step']} of {found.get('max_steps') or '?'}"
+        + " (stopped early)" * bool(found.get("stopped_early")),
         "heartbeat": f"{time.ctime(found['heartbeat'])}, attempt {found['attempt']}",
         "last checkpoint": found.get("last_checkpoint") or "none",
         "best checkpoint": found.get("best_checkpoint"),

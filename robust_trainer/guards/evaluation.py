@@ -60,7 +60,9 @@ class Evaluation:
         self._events.report("out_of_memory", message, seconds=time.monotonic() - started)
         return evaluation_loop(*args, **kwargs)
 
-    def _in_pieces(self, prediction_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _in_pieces(
+        self, prediction_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         trainer, gathers = self._trainer, Gathers(self._trainer, "eval")
         shape = getattr(inputs.get("input_ids"), "shape", (0, 0))
         while True:

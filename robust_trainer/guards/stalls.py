@@ -118,7 +118,9 @@ class Watchdog:
             places = [-1 if answer is None else answer for answer in answers]
             behind = [rank for rank, place in enumerate(places) if place == min(places)]
             who = f"Rank {', '.join(map(str, behind))} is behind. " if len(behind) < ranks.size else ""
-            ending = "The job is ended; run it again to resume." if self._timeout else "Set hang_timeout to end such jobs."
+            ending = (
+                "The job is ended; run it again to resume." if self._timeout else "Set hang_timeout to end such jobs."
+            )
             message = f"No progress for {seconds:.0f} s after step {step}. {who}Stacks are in {self._folder}. {ending}"
             level = logging.ERROR if self._timeout else logging.WARNING
             self._events.report("stall", message, level, seconds=seconds, behind=behind)

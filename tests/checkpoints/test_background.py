@@ -59,7 +59,9 @@ def test_a_failed_write_is_a_failed_save(tmp_path):
     assert verdicts(tmp_path) == {2: "verified", 6: "verified"}
     assert len(faults.events(tmp_path, "save_failed")) == 1
     with pytest.raises(CheckpointError, match="last save"):
-        hold_writes(tiny.ours(tmp_path / "b", save_steps=2, background_save=True), failing("-6", OSError("full"))).train()
+        hold_writes(
+            tiny.ours(tmp_path / "b", save_steps=2, background_save=True), failing("-6", OSError("full"))
+        ).train()
 
 
 def test_a_writers_own_error_surfaces_on_the_training_thread(tmp_path):
@@ -79,7 +81,9 @@ def test_it_falls_back_and_says_so_once(tmp_path, monkeypatch, reason):
     kind = ReadsItsSave if reason == "_save_checkpoint" else RobustSFTTrainer
     callbacks = [faults.At("on_save", 2, lambda **_: (tmp_path / "checkpoint-2/optimizer.pt").stat())]
     if reason == "host memory":
-        monkeypatch.setattr(psutil, "virtual_memory", lambda memory=psutil.virtual_memory(): memory._replace(available=9))
+        monkeypatch.setattr(
+            psutil, "virtual_memory", lambda memory=psutil.virtual_memory(): memory._replace(available=9)
+        )
     tiny.build(kind, tmp_path, save_steps=2, background_save=True, callbacks=callbacks * (reason == "on_save")).train()
     (notice,) = faults.events(tmp_path, "background_save")
     assert reason in notice["message"]

@@ -56,7 +56,9 @@ def unbroken(tmp_path_factory):
 )
 def test_a_kill_at_each_point_of_a_save(tmp_path, unbroken, point, background):
     folder = tmp_path / "run"
-    assert processes.run(train_and_die, tiny.ours, folder, *POINTS[point], background_save=background) == -signal.SIGKILL
+    assert (
+        processes.run(train_and_die, tiny.ours, folder, *POINTS[point], background_save=background) == -signal.SIGKILL
+    )
     for path in folder.glob("checkpoint-*"):  # Even to stock's eyes, what is there is whole.
         assert torch.load(path / "optimizer.pt")["state"] and (path / "trainer_state.json").is_file()
     resumed = tiny.trained(build(tiny.ours, folder, background_save=background), resume_from_checkpoint=True)

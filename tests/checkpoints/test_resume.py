@@ -153,7 +153,9 @@ def test_a_raised_limit_trains_on(tmp_path):
 
 def test_patience_and_the_best_model_carry_over_a_moved_folder(tmp_path):
     def run(kind, name, scores, patience=3, extra=()):
-        trainer = build(kind, tmp_path / name, callbacks=[EarlyStoppingCallback(patience), *extra], **by_metric(*scores))
+        trainer = build(
+            kind, tmp_path / name, callbacks=[EarlyStoppingCallback(patience), *extra], **by_metric(*scores)
+        )
         return tiny.trained(trainer, resume_from_checkpoint=kind is tiny.ours)
 
     stock = run(tiny.stock, "stock", [9, 1, 1, 1])
@@ -203,7 +205,12 @@ def test_stock_cannot_read_its_own_rng_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "how"),
-    [("trainer_state.json", "missing"), ("optimizer.pt", "missing"), ("optimizer.pt", "zeroed"), ("model.safetensors", "cut")],
+    [
+        ("trainer_state.json", "missing"),
+        ("optimizer.pt", "missing"),
+        ("optimizer.pt", "zeroed"),
+        ("model.safetensors", "cut"),
+    ],
 )
 def test_stocks_damaged_checkpoint_is_passed_over(tmp_path, unbroken, name, how):
     build(tiny.stock, tmp_path, **paused_at(4)).train()

@@ -145,7 +145,9 @@ def test_a_failed_save_leaves_nothing_and_training_goes_on(tmp_path, error):
         fail_saves(tiny.stock(tmp_path / "stock", save_steps=2), [4], error).train()
 
 
-@pytest.mark.parametrize(("steps", "message", "kept"), [(range(2, 9), "3 saves in a row", [1]), ([6], "last save", [5])])
+@pytest.mark.parametrize(
+    ("steps", "message", "kept"), [(range(2, 9), "3 saves in a row", [1]), ([6], "last save", [5])]
+)
 def test_failed_saves_that_stop_the_run(tmp_path, steps, message, kept):
     with pytest.raises(CheckpointError, match=f"{message}.*No space left.*checkpoint-{kept[0]} is intact"):
         fail_saves(tiny.ours(tmp_path, save_steps=1, save_total_limit=1), steps, DISK_FULL[0]).train()
@@ -236,7 +238,9 @@ def test_a_job_on_another_host_is_known_by_its_heartbeat(tmp_path, monkeypatch, 
     status = {"format_version": 1, "state": "running", "step": 1, "attempt": 1, "pid": 1}
 
     def beat():
-        files.write_json(tmp_path / files.STATUS_FILE, {**status, "host": f"not-{socket.gethostname()}", "heartbeat": time.time()})
+        files.write_json(
+            tmp_path / files.STATUS_FILE, {**status, "host": f"not-{socket.gethostname()}", "heartbeat": time.time()}
+        )
 
     beat()
     if alive:

@@ -17,7 +17,9 @@ from tests import faults, tiny
 def failed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("failed")
     evaluation = {"eval_dataset": tiny.rows(2), "eval_strategy": "steps", "eval_steps": 2}
-    trainer = tiny.ours(folder, save_steps=2, plot_loss=True, callbacks=[faults.At("on_step_begin", 5, faults.boom)], **evaluation)
+    trainer = tiny.ours(
+        folder, save_steps=2, plot_loss=True, callbacks=[faults.At("on_step_begin", 5, faults.boom)], **evaluation
+    )
     with pytest.raises(faults.Boom):
         faults.poison_loss(trainer, [2]).train()
     return folder
@@ -47,13 +49,21 @@ def test_status(failed, capsys):
 
 def test_a_run_that_died_without_a_word_is_killed(failed, tmp_path):
     (tmp_path / "_robust").mkdir()
-    (tmp_path / "_robust/status.json").write_text(json.dumps({**faults.status(failed), "state": "running", "heartbeat": 1}))
+    (tmp_path / "_robust/status.json").write_text(
+        json.dumps({**faults.status(failed), "state": "running", "heartbeat": 1})
+    )
     assert status.read_status(tmp_path)["state"] == "killed"
 
 
 def test_the_status_holds_no_secret(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["sft", "--hub_token", "hf_a", "--hub-token=hf_b", "--eos_token", "<eos>"])
-    assert status.Status(tmp_path, False).fields["command"][1:] == ["--hub_token", "***", "--hub-token=***", "--eos_token", "<eos>"]
+    assert status.Status(tmp_path, False).fields["command"][1:] == [
+        "--hub_token",
+        "***",
+        "--hub-token=***",
+        "--eos_token",
+        "<eos>",
+    ]
 
 
 def test_verify(failed, tmp_path, capsys):
@@ -70,7 +80,12 @@ def test_verify(failed, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("words", "hint"),
-    [(["stats"], "status"), (["status", ".", "--jsno"], "--json"), (["report", "nowhere"], "not a folder"), (["verify"], "DIR")],
+    [
+        (["stats"], "status"),
+        (["status", ".", "--jsno"], "--json"),
+        (["report", "nowhere"], "not a folder"),
+        (["verify"], "DIR"),
+    ],
 )
 def test_bad_input_is_one_line_and_exit_two(capsys, words, hint):
     assert main(words) == 2
@@ -84,5 +99,8 @@ def test_reading_a_folder_imports_no_torch(failed, tmp_path):
         "main(['status', run]); main(['verify', run]); main(['report', run, '--output', page]);"
         "sys.exit('torch' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", program, failed, tmp_path / "page.html"], capture_output=True).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-c", program, failed, tmp_path / "page.html"], capture_output=True).returncode
+        == 0
+    )
     assert (tmp_path / "page.html").is_file()

@@ -49,7 +49,9 @@ class DividesByTheCount(RobustSFTTrainer):
 
 class GivesTheModelTheCount(RobustSFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return model(**inputs, **({} if num_items_in_batch is None else {"num_items_in_batch": num_items_in_batch})).loss
+        return model(
+            **inputs, **({} if num_items_in_batch is None else {"num_items_in_batch": num_items_in_batch})
+        ).loss
 
 
 class SuperPlusAMean(RobustSFTTrainer):

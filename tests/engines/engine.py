@@ -63,7 +63,10 @@ def _fsdp(version, sharded, lora, offload):
         torch.cpu.Stream.synchronize = lambda _: None
     layout = "SHARDED_STATE_DICT" if sharded else "FULL_STATE_DICT"
     if tiny.TRANSFORMERS >= (5, 0):
-        return {"fsdp": True, "fsdp_config": {"version": version, "state_dict_type": layout, "sync_module_states": False}}
+        return {
+            "fsdp": True,
+            "fsdp_config": {"version": version, "state_dict_type": layout, "sync_module_states": False},
+        }
     os.environ.update(FSDP_VERSION=str(version), FSDP_STATE_DICT_TYPE=layout)
     if version == 2:
         os.environ["FSDP_RESHARD_AFTER_FORWARD"] = "true"
@@ -78,8 +81,15 @@ def _zero(stage):
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     elif not hasattr(PartialState, "any_backend"):  # use_cpu turns DeepSpeed off, and without it gloo isn't chosen.
         PartialState.any_backend = PartialState._prepare_backend
-        PartialState._prepare_backend = lambda state, _cpu=False, *rest, **options: state.any_backend(True, *rest, **options)
-    from_trainer = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        PartialState._prepare_backend = lambda state, _cpu=False, *rest, **options: state.any_backend(
+            True, *rest, **options
+        )
+    from_trainer = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
     zero = {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
     zero |= {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
     return {"use_cpu": False, "deepspeed": {**dict.fromkeys(from_trainer, "auto"), "zero_optimization": zero}}

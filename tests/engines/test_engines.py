@@ -70,7 +70,9 @@ def meet_nans(engine, folder):
 
     if rank() == 1:
         faults.poison_loss(trainer, [2], lambda loss: loss + float("nan"))
-        next(one for name, one in trainer.model.named_modules() if name.endswith("0.mlp")).register_forward_hook(spoil_one_value)
+        next(one for name, one in trainer.model.named_modules() if name.endswith("0.mlp")).register_forward_hook(
+            spoil_one_value
+        )
     keep(tiny.trained(trainer), folder, "end")
     assert [torch.equal(after[step], after[step - 1]) for step in range(2, 7)] == [True, False, True, False, False]
 

@@ -65,7 +65,9 @@ def train_padding_free(kind, folder):
     os.environ["ACCELERATE_DEBUG_MODE"] = "1"  # Makes accelerate compare the devices, as NCCL would.
     trainer, tensor = build(kind, "ddp", folder, padding_free=True), torch.tensor
     torch.tensor = lambda data, **options: (
-        tensor(data, **options) if "device" in options or not isinstance(data, int) else tensor(data).as_subclass(Elsewhere)
+        tensor(data, **options)
+        if "device" in options or not isinstance(data, int)
+        else tensor(data).as_subclass(Elsewhere)
     )
     trainer.train()
 

@@ -49,7 +49,9 @@ def test_nodes_with_their_own_disks_agree_on_the_checkpoint(tmp_path):
     forget(tmp_path / "node1", 6, 4)
     assert ran(tiny.ours, "ddp", tmp_path, "resumed", True, **options)
     assert same(kept(tmp_path, "resumed"), kept(tmp_path, "whole"))
-    assert [faults.events(tmp_path / node, "resumed")[0]["checkpoint"] for node in ("node0", "node1")] == ["checkpoint-2"] * 2
+    assert [faults.events(tmp_path / node, "resumed")[0]["checkpoint"] for node in ("node0", "node1")] == [
+        "checkpoint-2"
+    ] * 2
     assert len(faults.events(tmp_path / "node0", "quarantined")) == 2
 
 
@@ -61,7 +63,9 @@ def test_stock_writes_no_weights_on_the_second_node(tmp_path):
 
 def train_noisily(kind, folder, name, resume):
     options = {"data_collator": NoisyCollator(), "train_dataset": tiny.rows(16), "max_steps": 7}
-    train(kind, "ddp", folder, name, resume, **options, **({"save_steps": 5, "background_save": True} if resume else {}))
+    train(
+        kind, "ddp", folder, name, resume, **options, **({"save_steps": 5, "background_save": True} if resume else {})
+    )
 
 
 @needs("ddp")
@@ -76,7 +80,9 @@ def test_a_later_epoch_with_a_random_collator_and_background_saves(tmp_path):
 def note_rows(kind, engine, folder, name, stop, resume):
     seen, world = [], int(os.environ["WORLD_SIZE"])
     options = {"per_device_train_batch_size": 4 // world, "save_steps": 1, "train_dataset": tiny.rows(24)}
-    trainer = build(kind, engine, folder / kind.__name__, callbacks=[faults.At("on_step_end", stop, faults.pause)], **options)
+    trainer = build(
+        kind, engine, folder / kind.__name__, callbacks=[faults.At("on_step_end", stop, faults.pause)], **options
+    )
     rows_seen(trainer, seen).train(resume_from_checkpoint=resume)
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} <= {trainer.state.global_step}
     (folder / f"{name}-{rank()}.json").write_text(json.dumps(seen))
@@ -106,7 +112,9 @@ def count_collectives(folder):
         def note(marks=marks, **_):
             marks.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
 
-        build(kind, "ddp", folder, callbacks=[faults.At("on_step_end", [2, 5], note)], max_steps=5, save_steps=5).train()
+        build(
+            kind, "ddp", folder, callbacks=[faults.At("on_step_end", [2, 5], note)], max_steps=5, save_steps=5
+        ).train()
         counts.append(marks[1] - marks[0])
     assert counts[1] - counts[0] == 3, "one collective in each of three steps"
     (folder / f"hashed-{rank()}.json").write_text(json.dumps(hashed))
@@ -118,7 +126,9 @@ def test_one_collective_a_step_and_shared_hashing(tmp_path, ranks):
     assert processes.run_ranks(count_collectives, tmp_path, ranks=ranks) == [0] * ranks
     shares = [json.loads(path.read_text()) for path in tmp_path.glob("hashed-*")]
     assert all(shares)
-    assert sorted(name for share in shares for name in share) == sorted(manifest.read(tmp_path / "checkpoint-5")["files"])
+    assert sorted(name for share in shares for name in share) == sorted(
+        manifest.read(tmp_path / "checkpoint-5")["files"]
+    )
 
 
 def uneven(kind, folder, engine="ddp", **options):
@@ -131,18 +141,24 @@ def short_of_memory(folder, unused):
     options = {"ddp_find_unused_parameters": unused, "ddp_bucket_cap_mb": 0.001, "eval_dataset": ragged()}
     options |= {"eval_strategy": "steps", "eval_steps": 3}
     reference = tiny.trained(uneven(tiny.stock, folder / "stock", **options))
-    cases = [("trim", None, None)] + [(where, step, sync) for where in ("forward", "backward") for step, sync in ((0, True), (1, False), (2, True))]
+    cases = [("trim", None, None)] + [
+        (where, step, sync) for where in ("forward", "backward") for step, sync in ((0, True), (1, False), (2, True))
+    ]
     for where, step, sync in cases:
         trainer = uneven(tiny.ours, folder / f"{where}{step}", trim_padding=where == "trim", **options)
 
         def is_due(trainer=trainer, step=step, sync=sync):
             evaluates = not trainer.model.training
-            return rank() == 1 and (evaluates or (trainer.state.global_step, trainer.accelerator.sync_gradients) == (step, sync))
+            return rank() == 1 and (
+                evaluates or (trainer.state.global_step, trainer.accelerator.sync_gradients) == (step, sync)
+            )
 
         faults.limit_memory(trainer, math.inf if where == "trim" else 61, where, is_due)
         before = tiny.weights(trainer)
         trainer.train()
-        assert (tiny.weights(trainer) - tiny.weights(reference)).norm() < 1e-5 * (tiny.weights(reference) - before).norm()
+        assert (tiny.weights(trainer) - tiny.weights(reference)).norm() < 1e-5 * (
+            tiny.weights(reference) - before
+        ).norm()
         for entry, expected in zip(trainer.state.log_history, reference.state.log_history, strict=True):
             for name in {"loss", "num_tokens", "entropy", "mean_token_accuracy", "eval_loss"} & set(expected):
                 assert entry[name] == pytest.approx(expected[name], rel=1e-4), (where, step, name)
@@ -198,7 +214,9 @@ def test_an_exception_on_every_rank_saves_the_last_step(tmp_path):
 def roll_back(folder):
     from tests.guards.test_steps import ROLLBACK, blow_up
 
-    train(tiny.stock, "ddp", folder, "stock", max_steps=14, callbacks=[faults.skipping(range(5, 10))], model=tiny.model())
+    train(
+        tiny.stock, "ddp", folder, "stock", max_steps=14, callbacks=[faults.skipping(range(5, 10))], model=tiny.model()
+    )
     train(tiny.ours, "ddp", folder, "ours", callbacks=[blow_up(6)], model=tiny.model(), **ROLLBACK)
 
 

@@ -11,7 +11,12 @@ from tests import faults, processes, tiny
 
 
 def build(kind, folder, **options):
-    evaluation = {"eval_dataset": tiny.rows(6), "eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2}
+    evaluation = {
+        "eval_dataset": tiny.rows(6),
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "per_device_eval_batch_size": 2,
+    }
     return kind(folder, model=tiny.model(attention_dropout=0.2), gradient_accumulation_steps=2, **evaluation, **options)
 
 

@@ -33,12 +33,20 @@ def test_without_a_timeout_a_stall_is_only_reported(tmp_path, monkeypatch):
         processes.wait_for(lambda: [event for event in faults.events(tmp_path, "stall") if event["step"] == 2])
 
     monkeypatch.setattr(stalls, "REPORT_AFTER_SECONDS", 0.5)
-    assert tiny.trained(tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 2, until_reported)])).state.global_step == 6
+    assert (
+        tiny.trained(tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 2, until_reported)])).state.global_step
+        == 6
+    )
 
 
 def train_slowly(folder):
     slow_evaluation = faults.At("on_prediction_step", 2, lambda **_: time.sleep(0.5))
-    options = {"eval_dataset": tiny.rows(10), "per_device_eval_batch_size": 1, "eval_strategy": "steps", "eval_steps": 2}
+    options = {
+        "eval_dataset": tiny.rows(10),
+        "per_device_eval_batch_size": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+    }
     trainer = tiny.ours(folder, hang_timeout=3, max_steps=2, save_steps=2, callbacks=[slow_evaluation], **options)
     save = trainer._save_rng_state
 

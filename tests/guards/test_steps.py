@@ -15,7 +15,9 @@ FAULTS = {
     "nan gradient": lambda trainer, steps: faults.poison_gradient(trainer, steps),
     "inf gradient": lambda trainer, steps: faults.poison_gradient(trainer, steps, math.inf),
     "nan loss": faults.poison_loss,
-    "inf loss, finite gradient": lambda trainer, steps: faults.poison_loss(trainer, steps, lambda loss: loss + math.inf),
+    "inf loss, finite gradient": lambda trainer, steps: faults.poison_loss(
+        trainer, steps, lambda loss: loss + math.inf
+    ),
 }
 
 
@@ -37,7 +39,9 @@ def test_a_bad_step_leaves_no_trace(tmp_path, fault, clipping):
     rows = faults.log_rows(tmp_path)
     assert (rows[2]["loss"], rows[2]["skipped_steps"], rows[-1]["interventions/step_skipped"]) == (None, 1, 1)
     assert output.training_loss == pytest.approx(sum(row.get("loss") or 0 for row in rows) / 5, abs=1e-3)
-    assert [(event["step"], event["reason"]) for event in faults.events(tmp_path, "step_skipped")] == [(3, "non_finite")]
+    assert [(event["step"], event["reason"]) for event in faults.events(tmp_path, "step_skipped")] == [
+        (3, "non_finite")
+    ]
 
 
 def test_stock_finishes_with_nan_weights_and_a_loss_of_zero(tmp_path):
@@ -130,7 +134,11 @@ def unlabelled(rows):
 
 @pytest.mark.parametrize(("accumulation", "skips"), [(1, 1), (2, 0)])
 def test_a_step_without_labels_is_skipped_and_counted(tmp_path, accumulation, skips):
-    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": accumulation, "max_steps": 6 // accumulation}
+    sizes = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": accumulation,
+        "max_steps": 6 // accumulation,
+    }
     trainer = tiny.trained(tiny.ours(tmp_path, train_dataset=tiny.rows(6), data_collator=unlabelled, **sizes))
     assert [event["reason"] for event in faults.events(tmp_path, "step_skipped")] == ["no_labels"] * skips
     assert tiny.weights(trainer).isfinite().all()
@@ -155,7 +163,9 @@ def spiked(kind, folder, **options):
 
 
 def test_a_spike_is_only_reported_by_default(tmp_path):
-    assert tiny.same_weights(tiny.trained(spiked(tiny.ours, tmp_path)), tiny.trained(spiked(tiny.stock, tmp_path / "s")))
+    assert tiny.same_weights(
+        tiny.trained(spiked(tiny.ours, tmp_path)), tiny.trained(spiked(tiny.stock, tmp_path / "s"))
+    )
     (spike,) = faults.events(tmp_path, "spike")
     assert spike["step"] == 14
     assert spike["first_tokens"].split()[0] in tiny.LETTERS
@@ -214,6 +224,8 @@ def test_rollbacks_need_full_checkpoints(tmp_path):
 
 
 def test_rows_of_any_length_raise_no_false_alarm(tmp_path):
-    rows = Dataset.from_dict({"text": [" ".join(tiny.LETTERS[i % 7 : i % 7 + 1 + i % 19]) + " <eos>" for i in range(60)]})
+    rows = Dataset.from_dict(
+        {"text": [" ".join(tiny.LETTERS[i % 7 : i % 7 + 1 + i % 19]) + " <eos>" for i in range(60)]}
+    )
     tiny.ours(tmp_path, train_dataset=rows, per_device_train_batch_size=1, max_steps=60, learning_rate=2e-3).train()
     assert not faults.events(tmp_path, "spike")

@@ -86,8 +86,12 @@ def test_any_other_callbacks_error_propagates_and_trackers_are_closed(tmp_path):
 def aim_run(folder, metadata, fail):
     from aim.hugging_face import AimCallback
 
-    tracker = AimCallback(str(folder), system_tracking_interval=None, log_system_params=False, capture_terminal_logs=False)
-    trainer = tiny.ours(folder, run_metadata=metadata, callbacks=[tracker, *[faults.At("on_step_end", 3, faults.boom)] * fail])
+    tracker = AimCallback(
+        str(folder), system_tracking_interval=None, log_system_params=False, capture_terminal_logs=False
+    )
+    trainer = tiny.ours(
+        folder, run_metadata=metadata, callbacks=[tracker, *[faults.At("on_step_end", 3, faults.boom)] * fail]
+    )
     with contextlib.suppress(faults.Boom):
         trainer.train()
     assert tracker._run is None
