@@ -114,7 +114,8 @@ def padding(device, rounds):
     for name in names:
         by_step = tokens[name] / found[name]["steps"] / (tokens["stock"] / found["stock"]["steps"])
         print(
-            f"padding, {name}: {rates[name]:.0f} tokens/s, {rates[name] / rates['stock']:.2f}x stock; by step {spread(by_step)}"
+            f"padding, {name}: {rates[name]:.0f} tokens/s, {rates[name] / rates['stock']:.2f}x stock; "
+            f"by step {spread(by_step)}"
         )
 
 

@@ -62,7 +62,13 @@ def capture(collator: Any = None) -> RandomState:
     kind, keys, *rest = legacy
     state = {"python": random.getstate(), "numpy": (kind, keys.tobytes().hex(), *rest), "cpu": torch.get_rng_state()}
     state["collator"] = [(type(one).__name__, _state_of(one)) for one in _generators(collator)]
-    return state | {name: module.get_rng_state() for name, module in _accelerators().items()}
+    return state | {name: _device_state(module) for name, module in _accelerators().items()}
+
+
+def _device_state(module: Any) -> Any:
+    """A rank has one device, while a lone process may spread its model over all of them."""
+    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return module.get_rng_state() if is_rank or not hasattr(module, "get_rng_state_all") else module.get_rng_state_all()
 
 
 def restore(state: RandomState, collator: Any = None) -> None:
@@ -71,10 +77,13 @@ def restore(state: RandomState, collator: Any = None) -> None:
             _set_state(generator, saved)
     random.setstate(state["python"])
     kind, keys, *rest = state["numpy"]
-    np.random.set_state((kind, np.frombuffer(bytes.fromhex(keys), dtype=np.uint32), *rest))
+    legacy: Any = (kind, np.frombuffer(bytes.fromhex(keys), dtype=np.uint32), *rest)
+    np.random.set_state(legacy)
     torch.set_rng_state(state["cpu"])
     for name, module in _accelerators().items():
-        if name in state:
+        if isinstance(state.get(name), list):
+            module.set_rng_state_all(state[name][: module.device_count()])
+        elif name in state:
             module.set_rng_state(state[name])
 
 

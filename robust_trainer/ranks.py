@@ -133,5 +133,5 @@ class Ranks:
         count = 0
         for group in list(dist.distributed_c10d._world.pg_map) if self.size > 1 else ():
             with contextlib.suppress(RuntimeError, AttributeError):
-                count += group._get_sequence_number_for_group()
+                count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         return count

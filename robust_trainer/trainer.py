@@ -178,7 +178,7 @@ class RobustSFTTrainer(SFTTrainer):
 
     def _take_inventory(self) -> None:
         if not engines.is_flattened(self.model):
-            self._inventory = Inventory(getattr(self.model, "_orig_mod", self.model))
+            self._inventory = Inventory(engines.uncompiled(self.model))
 
     def _preflight(self, ranks: Ranks | None = None, quiet: bool = False) -> None:
         findings = preflight.examine(self, self._source)

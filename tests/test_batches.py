@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from robust_trainer import MemoryExhaustedError, RobustSFTTrainer, batches
 from tests import faults, processes, tiny
 from tests.compat import test_loss_scaling as losses
+from tests.guards.test_steps import with_scaler
 
 LENGTHS = [60, 3, 5, 40, 4, 6, 20, 3, 7, 50, 4, 5, 9, 3, 30, 8]
 
@@ -201,3 +202,10 @@ def test_pieces_hold_every_label_once(rows, multiple, limit):
 def test_a_costly_pass_means_fewer_pieces():
     rows = measured([(40, True), (20, True), (3, True), (3, True)])
     assert [len(rows.cut(trim=True, cost=cost)) for cost in (1, 30, 300)] == [3, 2, 1]
+
+
+def test_a_shortage_in_the_first_pass_under_the_fp16_scaler(tmp_path):
+    reference, trainer = (with_scaler(build(RobustSFTTrainer, tmp_path / name), 8.0) for name in ("whole", "cut"))
+    faults.limit_memory(trainer, 110)
+    assert torch.allclose(tiny.weights(tiny.trained(trainer)), tiny.weights(tiny.trained(reference)), atol=1e-3)
+    assert faults.events(tmp_path / "cut", "out_of_memory")[0]["step"] == 1

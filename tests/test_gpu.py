@@ -88,6 +88,7 @@ def test_a_real_cuda_shortage(tmp_path):
 
 
 def fsdp_with_offload(folder):
+    os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_OFFLOAD_PARAMS="true")  # As accelerate launch would.
     fsdp = {"fsdp": "full_shard auto_wrap offload"}
     if tiny.TRANSFORMERS >= (5, 0):
         fsdp = {"fsdp": True, "fsdp_config": {"cpu_offload": True}}

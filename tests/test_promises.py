@@ -36,7 +36,8 @@ def test_exported_names():
 def test_signatures():
     assert spelled(robust_trainer.load_sft_dataset) == "(path, *, output_dir=None, encoding=None)"
     assert spelled(robust_trainer.DataCollatorForCompletionOnlyLM) == (
-        "(response_template, instruction_template=None, *args, mlm=False, ignore_index=-100, padding_free=False, **kwargs)"
+        "(response_template, instruction_template=None, *args, mlm=False, ignore_index=-100, "
+        "padding_free=False, **kwargs)"
     )
     methods = {
         "train": "resume_from_checkpoint=None, trial=None, ignore_keys_for_eval=None, **kwargs",

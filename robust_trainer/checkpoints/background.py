@@ -14,7 +14,7 @@ from ..compat import engines, reporting, seams
 from ..compat.overrides import handles, is_overridden
 
 SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
-_HEADROOM = 1.25
+_HEADROOM, _PINNED_HEADROOM = 1.25, 2.0  # torch rounds each pinned allocation up to a power of two.
 
 
 class Snapshot:
@@ -39,7 +39,8 @@ class Snapshot:
         for callback in trainer.callback_handler.callbacks:
             if handles(callback, "on_save") and not reporting.leaves_checkpoints_alone(callback):
                 return f"{type(callback).__name__}.on_save may need the files at once"
-        if not self._buffers and needed_bytes * _HEADROOM > _free_memory():
+        headroom = _PINNED_HEADROOM if trainer.args.device.type == "cuda" else _HEADROOM
+        if not self._buffers and needed_bytes * headroom > _free_memory():
             return f"a snapshot of {needed_bytes / 1e9:.1f} GB doesn't fit in the free host memory"
         return None
 

@@ -33,12 +33,12 @@ def examine_together(context: Context, path: Path) -> Verdict:
     """The ranks on one disk share the reading. A problem on any disk is a problem for all."""
     ranks = context.ranks
     found = verify.examine(path, (ranks.mates.index(ranks.rank), len(ranks.mates)), context.tick)
-    if found.verdict == "plausible" and ranks.is_owner and (problem := weights.first_non_finite_in(path)):
-        found = Verdict("damaged", [problem])
+    if found.verdict == "plausible" and ranks.is_owner:
+        problem = weights.first_non_finite_in(path, context.trainer.model)
+        found = Verdict("damaged", [problem]) if problem else found
     everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
-    for rank, (verdict, problems, _) in enumerate(everyone):
-        if problems:
-            return Verdict(verdict, [f"{problem} (rank {rank})" if rank else problem for problem in problems])
+    if failed := [verdict for verdict, problems, _ in everyone if problems]:
+        return Verdict(failed[0], list(dict.fromkeys(problem for _, problems, _ in everyone for problem in problems)))
     if len({identity for *_, identity in everyone}) > 1:
         return Verdict("damaged", ["the nodes hold different saves under this name"])
     return found

@@ -26,7 +26,10 @@ def export(trainer: Any, save: Callable[[str], None], target: Path, state_dict: 
         with engines.every_node_writes(trainer):
             save(str(draft))
         if state_dict is None or state_dict:  # ZeRO-3 passes an empty one when it isn't asked to gather.
-            bad = weights.first_non_finite(weights.trainable(trainer.model) if state_dict is None else state_dict)
+            learned = weights.trainable(trainer.model)
+            if state_dict is not None and inventory:
+                learned = {name: one for name, one in state_dict.items() if name in inventory.trainable_names}
+            bad = weights.first_non_finite(learned)
             if problem := f"{bad} is not finite" if bad else inventory and inventory.missing_from(draft):
                 raise CheckpointError(
                     f"The model was not saved: {problem}. What {target} held is untouched. "

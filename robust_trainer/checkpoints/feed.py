@@ -16,6 +16,7 @@ from accelerate import skip_first_batches
 
 from .. import randomness
 from ..compat import loop
+from ..compat.overrides import is_overridden
 from ..context import Context
 
 Position = dict[str, Any]
@@ -25,6 +26,7 @@ _STATELESS_COLLATORS = {
     "DataCollatorForSeq2Seq", "DataCollatorWithFlattening", "DataCollatorWithPadding", "DefaultDataCollator",
     "default_data_collator",
 }  # fmt: skip
+_LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
 _ANNOUNCE_REPLAY_FROM = 1000
 
 
@@ -41,17 +43,17 @@ class Feed:
         self._context = context
         self._collator = context.trainer.data_collator
         self._at = position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
-        self._in_epoch = False
+        self._in_epoch = self._entered = False
         self._already_trained = 0
         self._random_state: randomness.RandomState | None = None
         self.resuming = resume_at is not None
-        self.nothing_left = False
+        self.nothing_left = self.epoch_was_stopped = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["loader"], name)
 
     def __len__(self) -> int:
-        if self.resuming and self._in_epoch:
+        if self.resuming and self._entered:
             return loop.length_of_rest(len(self.loader), self._at["trained"])
         return len(self.loader)
 
@@ -88,6 +90,7 @@ class Feed:
         self._in_epoch = self.resuming = False
 
     def set_epoch(self, epoch: int) -> None:
+        self._entered = True
         if not self.resuming:
             self._at["epoch"] = epoch
         elif epoch != self.epoch:
@@ -108,7 +111,8 @@ class Feed:
         if self.nothing_left:
             return iter(())
         if self.resuming:
-            return self._resumed()
+            batches = self._resumed()
+            return iter(()) if self.epoch_was_stopped else batches
         start = {
             "epoch": self.epoch,
             "random": randomness.capture(self._collator),
@@ -190,10 +194,14 @@ class Feed:
         """Unless they are known to be pure, the dataset and the collator must see every batch again."""
         trainer = self._context.trainer
         dataset, collator = trainer.train_dataset, trainer.data_collator
-        if not isinstance(self.loader, torch.utils.data.DataLoader) or getattr(self.loader, "persistent_workers", 0):
+        if not isinstance(self.loader, torch.utils.data.DataLoader) or getattr(
+            self.loader, "persistent_workers", False
+        ):
             return True
         if not self._context.options.enabled("replay"):
             return False
+        if self._is_custom():
+            return True
         kind = collator if hasattr(collator, "__name__") else type(collator)
         is_stock = kind.__module__.partition(".")[0] in ("transformers", "trl", "robust_trainer")
         pure_collator = is_stock and kind.__name__ in _STATELESS_COLLATORS and not getattr(collator, "mlm", False)
@@ -202,7 +210,10 @@ class Feed:
     def _replays_past_epochs(self) -> bool:
         """Workers that end with their epoch take all state with them."""
         forgets = getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "persistent_workers", False)
-        return self._may_hold_state() and not forgets
+        return self._may_hold_state() and (self._is_custom() or not forgets)
+
+    def _is_custom(self) -> bool:
+        return any(is_overridden(self._context.trainer, name) for name in _LOADER_METHODS)
 
 
 def _sampler(loader: Any) -> Any:

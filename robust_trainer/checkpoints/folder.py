@@ -134,12 +134,12 @@ class RunFolder:
         rename(checkpoint, target)
         return target
 
-    def rotate(self, lineage: Lineage, limit: int | None, best: str | None) -> None:
+    def rotate(self, lineage: Lineage, limit: int | None, best: set[str]) -> None:
         """Keep ``limit`` of this run's checkpoints, and in any case its newest and its best."""
         if not limit or limit < 0:
             return
         own = [path for path in self.checkpoints() if lineage.wrote(path)]
-        spare = [path for path in own[:-1] if path.name != best]
+        spare = [path for path in own[:-1] if path.name not in best]
         for path in spare[: max(len(own) - limit, 0)]:
             trash = self._own / "trash" / path.name
             try:  # First out of sight, so that a kill leaves no half-deleted checkpoint.

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -65,9 +64,8 @@ def exclusive(run_dir: Path) -> Iterator[str | None]:
     _held_here.add(path)
     try:
         locked, other = _try_lock(descriptor), _running(run_dir)
-        # Some cluster filesystems grant locks that other hosts never see.
-        unproven = other and (locked is None or other.get("host") != socket.gethostname())
-        if locked is False or (unproven and _heart_beats(run_dir, other["heartbeat"])):
+        # A granted lock proves little: other hosts may not see theirs, and a job that reads this file loses its own.
+        if locked is False or (other and _heart_beats(run_dir, other["heartbeat"])):
             yield refusal.replace("{}", f" (process {other['pid']} on {other.get('host')})" if other else "")
         else:
             yield None

@@ -20,6 +20,8 @@ from .choose import Choice, examine_together
 from .feed import Position, position_at
 from .marks import Mark
 
+_NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state", "robust_resume", "README")
+
 
 def complete_load(context: Context, folder: Path) -> None:
     trainer = context.trainer
@@ -34,12 +36,15 @@ def complete_load(context: Context, folder: Path) -> None:
 
 def load_best(context: Context, load_best_model: Callable[[], None]) -> None:
     best = Path(context.trainer.state.best_model_checkpoint)
-    if problems := examine_together(context, best).problems:
+    found = examine_together(context, best).problems
+    # People delete the optimizer from older checkpoints to save space, and loading the best model doesn't need it.
+    if problems := [problem for problem in found if not problem.startswith(_NOT_THE_MODEL)]:
         message = f"The best checkpoint, {best}, can't be loaded: {'; '.join(problems[:3])}."
         raise agreed(
             CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
         )
-    load_best_model()
+    with engines.adapter_names_restored(context.trainer.model):
+        load_best_model()
     complete_load(context, best)
 
 
@@ -113,13 +118,23 @@ class Resume:
         return {**position_at(epoch, round(trained)), "starts": starts}
 
     def attach(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(seams.around(self._trainer, "_load_from_checkpoint", self._load_weights))
         stack.enter_context(seams.around(self._trainer, "_load_optimizer_and_scheduler", self._load_optimizer))
         stack.enter_context(seams.around(self._trainer, "_load_rng_state", self._load_random_state))
+
+    def _load_weights(self, load: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        with weights.dtypes_kept(self._trainer.model), engines.adapter_names_restored(self._trainer.model):
+            load(*args, **kwargs)
 
     def _check_weights(self) -> None:
         model = self._trainer.model
         complete_load(self._context, self.path)
-        if self.mark and (name := weights.first_unloaded(model, self.mark["weights"])):
+        # A shard's probe says nothing about another split of the weights.
+        comparable = self._was and (
+            self._now["engine"] == "plain" or self._was["world_size"] == self._now["world_size"]
+        )
+        probes = self.mark["weights"] if self.mark and comparable else {}
+        if name := self._context.ranks.first(probes and weights.first_unloaded(model, probes)):
             message = f"After loading {self.path}, {name} differs from what was saved. Build the model as it was built."
             raise agreed(CheckpointError(message))
 
@@ -134,6 +149,8 @@ class Resume:
         # The default device of a CPU rank, cpu:0, is one that torch.load can't map to.
         with engines.loadable_device(trainer.args):
             load(checkpoint)
+        if self.mark and self.mark["scaler"] and trainer.accelerator.scaler is not None:
+            trainer.accelerator.scaler.load_state_dict(self.mark["scaler"])  # Old stacks don't save it.
         state = engines.innermost(trainer.optimizer).state
         if self.mark and had_state and not any(self._context.ranks.gather(len(state))):
             raise agreed(
@@ -157,11 +174,12 @@ class Resume:
                 )
             )
 
-    def repair_state(self, state: Any) -> None:
+    def repair_state(self, state: Any, other_runs: list[str]) -> None:
         """Follow a folder that was moved, and make room for callbacks that the checkpoint didn't have."""
         if best := self.saved_state.get("best_model_checkpoint"):
             beside = self.path.parent / Path(best).name
-            found = next((str(path) for path in (beside, Path(best)) if path.is_dir()), None)
+            is_anothers = beside.name in other_runs and beside.resolve() != Path(best).resolve()
+            found = next((str(path) for path in (beside, Path(best))[is_anothers:] if path.is_dir()), None)
             state.best_model_checkpoint = found if all(self._context.ranks.gather(found)) else None
             if state.best_model_checkpoint is None:
                 state.best_metric = None

@@ -24,12 +24,13 @@ from ..ranks import agreed
 from ..record.files import FORMAT_VERSION
 from . import manifest, verify, weights
 from .background import SAVE_METHODS, Snapshot
-from .folder import Lineage, RunFolder
+from .folder import Lineage, RunFolder, step_of
 from .seal import Seal
 
 MAX_FAILED_SAVES = 3
 # A full disk comes as any of these, depending on the library that met it.
 WRITE_ERRORS = (OSError, RuntimeError, SafetensorError, CheckpointException)
+_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 _WRITERS = ("create_model_card", "save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
@@ -72,6 +73,9 @@ class Saver:
         self._last_attempt = time.monotonic()
         self.unsealed: _Save | None = None
         self.last_step = last_step
+        self.last_scheduled: int | None = None
+        self._committed_best: dict[str, Any] = {}
+        self._sealed_best: dict[str, Any] = {}
         self.non_finite: str | None = None
 
     def attach(self, stack: contextlib.ExitStack) -> None:
@@ -130,7 +134,7 @@ class Saver:
         if (metrics := call.values.get("metrics")) and not _can_be_best(metrics, trainer.args.metric_for_best_model):
             call = call.changed("metrics", None)
         save = self.unsealed or _Save(f"checkpoint-{state.global_step}", state.global_step, self._scheduled)
-        best, self.unsealed = (state.best_metric, state.best_model_checkpoint), None
+        self.unsealed = None
         try:
             with seams.assigned(self, "_writing", save):
                 self._together(lambda: self._begin(save))
@@ -143,10 +147,25 @@ class Saver:
             self._last_attempt = time.monotonic()
             if save.landed:
                 save.seconds, self.unsealed, self.last_step = time.monotonic() - started, save, save.step
+                self.last_scheduled = save.step if save.scheduled else self.last_scheduled
             else:
-                state.best_metric, state.best_model_checkpoint = best
+                self._forget_best(save.step)
                 if self._ranks.is_owner:
                     self._folder.abandon(save.name)
+
+    def _best(self) -> dict[str, Any]:
+        return {name: getattr(self._trainer.state, name) for name in _BEST if hasattr(self._trainer.state, name)}
+
+    def note_best(self) -> None:
+        self._committed_best = self._best()
+
+    def _forget_best(self, unsaved_step: int) -> None:
+        """A best model that wasn't saved must not keep a later, saved one from becoming the best."""
+        best = self._best()
+        named = step_of(Path(best["best_model_checkpoint"] or "").name)
+        if unsaved_step in (named, best.get("best_global_step")) and unsaved_step != self._committed_step:
+            for name in best:
+                setattr(self._trainer.state, name, self._committed_best.get(name))
 
     def _together(self, work: Callable[[], Any]) -> None:
         reason = None
@@ -167,10 +186,15 @@ class Saver:
     def _write(self, save: _Save, save_checkpoint: Callable[[], Any]) -> None:
         trainer = self._trainer
         is_plain = engines.engine_name(trainer) == "plain"
-        states = len(engines.innermost(trainer.optimizer).state)
-        save.proof = {"weights": weights.probe(trainer.model) if is_plain else {}, "optimizer_states": states}
-        with engines.every_node_writes(trainer):
-            save_checkpoint()
+        try:
+            with engines.every_node_writes(trainer):
+                save_checkpoint()
+        finally:  # Afterwards, when FSDP has sharded its parameters again.
+            save.proof = {
+                "weights": {} if trainer.is_deepspeed_enabled else weights.probe(trainer.model),
+                "optimizer_states": len(engines.innermost(trainer.optimizer).state),
+                "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
+            }
         if self._ranks.is_owner and not save.jobs:
             self._check_complete(self._folder.path / save.name)
         if self._ranks.is_owner and is_plain:
@@ -210,7 +234,7 @@ class Saver:
                 write_checkpoint(*args, **kwargs)
 
         self._together(write)
-        self._together(lambda: self._ranks.is_owner and not save.jobs and self._folder.land(save.name))
+        self._together(lambda: self._folder.land(save.name) if self._ranks.is_owner and not save.jobs else None)
         save.landed = True
 
     def _may_defer(self, snapshot: Snapshot) -> bool:
@@ -248,8 +272,10 @@ class Saver:
         before = state.best_model_checkpoint
 
         def correct() -> None:
-            if state.best_model_checkpoint != before:
+            if Path(state.best_model_checkpoint or "").parent == self._folder.staging:
                 state.best_model_checkpoint = str(self._folder.path / save.name) if save.scheduled else before
+            elif save.scheduled and self._newest_is_best():  # It was evaluated after its save.
+                state.best_model_checkpoint = str(self._folder.path / f"checkpoint-{self.last_scheduled}")
 
         def save_to_json(call: Callable[[str], None], path: str) -> None:
             correct()
@@ -259,6 +285,9 @@ class Saver:
             yield
         correct()
 
+    def _newest_is_best(self) -> bool:
+        return self.last_scheduled is not None and self.last_scheduled == self._best().get("best_global_step")
+
     def seal(self, resume_state: dict[str, Any], rotate: bool) -> None:
         """Commit in the background. Called after ``on_save``, so that what callbacks add or draw is included."""
         save, self.unsealed = self.unsealed, None
@@ -266,7 +295,10 @@ class Saver:
             return
         trainer, ranks, started = self._trainer, self._ranks, time.monotonic()
         path, buffer = self._folder.path / save.name, io.BytesIO()
-        torch.save({"format_version": FORMAT_VERSION, **resume_state, **save.proof}, buffer)
+        torch.save(
+            {"format_version": FORMAT_VERSION, **resume_state, **save.proof, "last_scheduled": self.last_scheduled},
+            buffer,
+        )
         notes = ranks.gather((buffer.getvalue(), ranks.is_owner and not save.jobs and not path.is_dir()))
         if any(is_gone for _, is_gone in notes):
             self._events.once("no_checkpoint", "A callback or override took a checkpoint away; it can't be verified.")
@@ -274,6 +306,10 @@ class Saver:
                 self._folder.abandon(save.name)
             return
         best = trainer.state.best_model_checkpoint and Path(trainer.state.best_model_checkpoint).name
+        # Some stacks don't name the best when it is the only thing that they save.
+        is_unnamed_best = trainer.args.save_strategy == "best" or self._newest_is_best()
+        spared = {best, f"checkpoint-{self.last_scheduled}"} if is_unnamed_best else {best}
+        self._sealed_best = self._best()
         limit, seconds = trainer.args.save_total_limit, save.seconds + time.monotonic() - started
 
         def prepare() -> None:
@@ -290,10 +326,10 @@ class Saver:
                 return self._folder.abandon(save.name)
             self._folder.committed(save.name)
             self._context.status.write(last_checkpoint=save.name, best_checkpoint=best)
-            details = {"checkpoint": save.name, "seconds": seconds, "step": save.step}
+            details: dict[str, Any] = {"checkpoint": save.name, "seconds": seconds, "step": save.step}
             self._events.report("saved", f"{save.name} is committed.", logging.INFO, **details)
             if rotate:
-                self._folder.rotate(self._lineage, limit, best)
+                self._folder.rotate(self._lineage, limit, spared)
 
         self._seals += 1
         content = {
@@ -325,14 +361,12 @@ class Saver:
             raise seal.error
         # This also keeps the store's host from leaving while another rank's thread still reads the outcome.
         if (failure := self._ranks.first(seal.failure)) is None:
-            self._failures, self._committed_step = 0, self.last_step
+            self._failures, self._committed_step, self._committed_best = 0, self.last_step, self._sealed_best
             if seal.error is not None:
                 self._events.once("rotation", f"Old checkpoints can't be removed ({seal.error}). Remove them by hand.")
             return
-        self.last_step, state = self._committed_step, self._trainer.state
-        if state.best_model_checkpoint == str(seal.path) and self.last_step != state.global_step:
-            kept = self._ranks.first(self._context.status.fields["best_checkpoint"])
-            state.best_model_checkpoint = kept and str(self._folder.path / kept)
+        self._forget_best(step_of(seal.path.name) or 0)
+        self.last_step, self.last_scheduled = self._committed_step, None
         self._fail(seal.path.name, failure, 0.0)
 
     def abandon(self, seconds: float | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import randomness
-from ..compat import loop, seams
+from ..compat import engines, loop, seams
 from ..compat.overrides import installed_call
 from ..context import Context
 from . import settings
@@ -52,6 +52,7 @@ class Timeline:
     def attach(self, stack: contextlib.ExitStack) -> None:
         trainer = self._trainer
         self.saver.attach(stack)
+        stack.enter_context(engines.deepspeed_state_allowed(trainer))
         stack.enter_context(self._first_epoch)
         stack.enter_context(self._feeds)
         stack.enter_context(seams.around(trainer, "get_train_dataloader", self._loader))
@@ -65,6 +66,8 @@ class Timeline:
             stack.enter_context(seams.around(trainer, "_evaluate", self._evaluate_in_epochs))
 
     def _loader(self, get_train_dataloader: Callable[[], Any]) -> Any:
+        if not self._trainer.args.auto_find_batch_size:  # Old stacks silently take the checkpoint's batch size.
+            self._trainer._train_batch_size = self._trainer.args.train_batch_size
         loader = get_train_dataloader()
         if self._begun and not self._trainer.args.auto_find_batch_size:  # That option restarts the loop.
             return loader  # A callback's own call.
@@ -101,11 +104,12 @@ class Timeline:
         self.saver.warn_if_no_room()
         if resume is None:
             return
-        state.global_step = int(state.global_step)
+        state.global_step, state.train_batch_size = int(state.global_step), trainer._train_batch_size
         if hasattr(trainer, "_initial_global_step"):
             trainer._initial_global_step = state.global_step
         latest = self._restore_counters(resume)
-        resume.repair_state(state)
+        resume.repair_state(state, self.lineage.ignores)
+        self.saver.note_best()
         reached = trainer._log_file.go_back(latest and latest["log"], state.log_history, state.max_steps)
         stoppers = early_stoppers(trainer)
         patience = [one.early_stopping_patience for one in stoppers]
@@ -127,6 +131,8 @@ class Timeline:
             self._marks.restore(latest := resume.mark["closed"] or resume.mark)
             self.mark = {**resume.mark, "position": self.feed.position()}
             self.feed.continue_with(resume.mark["random"])
+            self.feed.epoch_was_stopped = resume.mark["ends_epoch"]
+            self.saver.last_scheduled = resume.mark["last_scheduled"]
             return latest
         history = self._trainer.state.log_history
         self._parts["losses"].recall(history)
@@ -215,7 +221,8 @@ class Timeline:
     def mark_step(self, settled: bool = False) -> None:
         flags = {flag: getattr(self._trainer.control, flag) for flag in _FLAGS}
         due = flags if any(flags.values()) and not settled else None
-        self.mark = self._take(position=self.feed.position(), due=due, closed=None)
+        ends_epoch = self._trainer.control.should_epoch_stop
+        self.mark = self._take(position=self.feed.position(), due=due, closed=None, ends_epoch=ends_epoch)
 
     def mark_epoch_end(self) -> None:
         if self.mark is not None and self.mark["position"]["epoch"] == self.feed.epoch:

@@ -1,7 +1,9 @@
 """Checks that the trainable weights are finite, that a folder holds all of them, and that a load restored them."""
 
+import contextlib
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def first_non_finite(tensors: dict[str, torch.Tensor]) -> str | None:
     """A sum is the cheapest full pass. It can overflow, so a suspect is then read value by value."""
-    by_device = defaultdict(dict)  # type: ignore[var-annotated]
+    by_device: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         values = local(tensor).detach()
         if values.is_floating_point() and not values.is_meta and values.element_size() > 1:
@@ -42,28 +44,42 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in found if "fsdp" not in path.name)
 
 
-def first_non_finite_in(folder: Path) -> str | None:
+def first_non_finite_in(folder: Path, model: torch.nn.Module) -> str | None:
     """Stock saves NaN weights without a word, so its checkpoints are read before they are trusted."""
+    # A mask buffer may be infinite, and a quantized weight any bit pattern.
+    fixed = {name for name, _ in model.named_buffers()} | (dict(model.named_parameters()).keys() - trainable(model))
     for path in _weight_files(folder):
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                bad = next((name for name in names if first_non_finite({name: file.get_tensor(name)})), None)
-        else:
-            bad = first_non_finite(torch.load(path, "cpu", weights_only=True, mmap=True))
-        if bad:
-            return f"{path.name} holds non-finite values in {bad}"
+        for name, tensor in _tensors(path):
+            if name not in fixed and first_non_finite({name: tensor}):
+                return f"{path.name} holds non-finite values in {name}"
     return None
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    if path.suffix != ".safetensors":
+        yield from torch.load(path, "cpu", weights_only=True, mmap=True).items()
+        return
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        yield from ((name, file.get_tensor(name)) for name in names)
+
+
+@contextlib.contextmanager
+def dtypes_kept(model: torch.nn.Module) -> Iterator[None]:
+    """peft turns a half-precision adapter into float32 whenever it loads one."""
+    dtypes = {parameter: parameter.dtype for parameter in trainable(model).values()}
+    yield
+    for parameter, dtype in dtypes.items():
+        if parameter.dtype is not dtype:
+            parameter.data = parameter.data.to(dtype)
 
 
 def _saved_sizes(folder: Path) -> dict[str, int] | None:
     sizes: dict[str, int] = {}
     paths = _weight_files(folder)
     for path in paths:
-        if path.suffix == ".safetensors":
-            found = tensor_sizes(path)
-        else:
-            found = {name: one.numel() for name, one in torch.load(path, "cpu", weights_only=True, mmap=True).items()}
+        has_header = path.suffix == ".safetensors"
+        found = tensor_sizes(path) if has_header else {name: tensor.numel() for name, tensor in _tensors(path)}
         sizes |= {(name if path.parent == folder else f"{path.parent.name}/{name}"): n for name, n in found.items()}
     return sizes if paths else None
 
@@ -86,6 +102,7 @@ class Inventory:
             for parameter, aliases in learning.items()
             if aliases[0] not in self.beyond_adapter
         ]
+        self.trainable_names = {name for aliases in learning.values() for name in aliases}
         self.trainable_count = sum(map(full_size, learning))
         saved = learning if self._is_adapter else names
         self.saved_bytes = sum(full_size(parameter) * parameter.element_size() for parameter in saved)
@@ -132,10 +149,10 @@ class Inventory:
 
 
 def probe(model: torch.nn.Module) -> dict[str, list[float]]:
-    """A few values of each trainable tensor: enough to show later that it was loaded."""
+    """A few values of each trainable tensor, or of this rank's shard: enough to show later that it was loaded."""
     samples = {}
     for name, parameter in trainable(model).items():
-        flat = parameter.detach().reshape(-1)
+        flat = local(parameter).detach().reshape(-1)
         samples[name] = flat[:: max(len(flat) // _PROBED_VALUES, 1) | 1][:_PROBED_VALUES].tolist()
     return samples
 

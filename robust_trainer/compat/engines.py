@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch.nn.parallel import DistributedDataParallel
 
 from . import seams, versions
@@ -41,6 +42,10 @@ def is_flattened(model: torch.nn.Module) -> bool:
     return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
 
 
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
 def innermost(optimizer: Any) -> Any:
     while getattr(optimizer, "optimizer", None) is not None:
         optimizer = optimizer.optimizer
@@ -68,13 +73,37 @@ def every_node_writes(trainer: Any) -> contextlib.AbstractContextManager[None]:
 # DeepSpeed
 
 
-def zero_gradients(zero: Any) -> list[torch.Tensor]:
+def deepspeed_gradients(engine: Any) -> list[torch.Tensor]:
     """This rank's share of the reduced gradient, which ZeRO keeps apart from the parameters."""
+    zero = engine.optimizer
+    if getattr(zero, "cpu_offload", False) or getattr(zero, "offload_optimizer", False):
+        # The values are on their way to the host or the disk, but their norms stay, and add up the same.
+        return [torch.as_tensor(norm).reshape(1).float() for norm in zero.norm_for_param_grads.values()]
     held = [part for parts in getattr(zero, "averaged_gradients", {}).values() for part in parts or ()]
     held = held or list(getattr(zero, "fp32_groups_gradients_flat", ()))
-    for name in ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat"):  # With CPU offload.
-        held = held or [part.grad for part in getattr(zero, name, ()) if part is not None]
-    return [part for part in held if part is not None]
+    return [part for part in held or [one.grad for one in engine.parameters()] if part is not None]
+
+
+def deepspeed_state_allowed(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Let restricted unpickling read the few plain classes that old DeepSpeed keeps in its checkpoints."""
+    if not (trainer.is_deepspeed_enabled and versions.TORCH_RESTRICTS_UNPICKLING):
+        return contextlib.nullcontext()
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    return torch.serialization.safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address])
+
+
+def skip_deepspeed_step(zero: Any, step: Callable[[], Any]) -> None:
+    """Let it clear its buffers and update its loss scale, with the optimizers inside it idle."""
+    if hasattr(zero, "clear_hp_grads"):  # The bf16 optimizer's step asserts that the gradient is sound.
+        zero.clear_hp_grads()
+        zero.clear_lp_grads()
+    elif innermost(zero) is not zero:
+        on_device = getattr(zero, "backup_optimizer", None)  # With partial offload.
+        with seams.around(innermost(zero), "step", seams.ignore), seams.around(on_device, "step", seams.ignore):
+            step()
 
 
 @contextlib.contextmanager
@@ -107,6 +136,19 @@ def rejoin_fsdp_save(trainer: Any, error: BaseException, folder: Path) -> None:
         save_fsdp_optimizer(accelerator.state.fsdp_plugin, accelerator, trainer.optimizer, trainer.model, str(folder))
 
 
+def adapter_names_restored(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Misled by FSDP1's names, recent peft strips the prefix off an adapter's keys, and then loads none of them."""
+    prefix = "base_model.model."
+
+    def load_state_dict(load: Callable[..., Any], saved: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if not any(name.startswith(prefix) for name in saved):
+            saved = {prefix + name: value for name, value in saved.items()}
+        return load(saved, *args, **kwargs)
+
+    is_affected = is_flattened(model) and isinstance(getattr(model, "module", None), PeftModel)
+    return seams.around(model if is_affected else None, "load_state_dict", load_state_dict)
+
+
 def create_optimizer_state(optimizer: Any) -> None:
     """A sharded load fills only the state that exists, and a fresh optimizer has none. Steps at rate 0 to make it."""
     inner = innermost(optimizer)
@@ -128,7 +170,7 @@ def create_optimizer_state(optimizer: Any) -> None:
 
 
 def as_ddp(model: Any) -> DistributedDataParallel | None:
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return model if isinstance(model, DistributedDataParallel) else None
 
 

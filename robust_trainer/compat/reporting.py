@@ -13,22 +13,26 @@ def _integrations(cls: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith(_HOMES))
 
 
-def is_tracker(cls: type) -> bool:
-    return bool(_integrations(cls))
+def _kinds(callback: Any) -> frozenset[str]:
+    return _integrations(callback.__class__)
+
+
+def is_tracker(callback: Any) -> bool:
+    return bool(_kinds(callback))
 
 
 def leaves_checkpoints_alone(callback: Any) -> bool:
     """Whether this is a tracker whose ``on_save`` is switched off."""
     if not callback.on_save.__module__.startswith(_HOMES):
         return False
-    if "MLflowCallback" in _integrations(type(callback)):
+    if "MLflowCallback" in _kinds(callback):
         return not callback._log_artifacts
-    return "WandbCallback" in _integrations(type(callback)) and callback._log_model != "checkpoint"
+    return "WandbCallback" in _kinds(callback) and callback._log_model != "checkpoint"
 
 
 def send_metadata(tracker: Any, metadata: dict[str, Any]) -> None:
     """Trackers not named here record the config, which holds ``run_metadata``."""
-    kinds = _integrations(type(tracker))
+    kinds = _kinds(tracker)
     as_text = {name: value if isinstance(value, str) else strict_json(value) for name, value in metadata.items()}
     if "TensorBoardCallback" in kinds and tracker.tb_writer is not None:
         tracker.tb_writer.add_text("run_metadata", strict_json(metadata))
@@ -39,7 +43,7 @@ def send_metadata(tracker: Any, metadata: dict[str, Any]) -> None:
 
 
 def close(tracker: Any, trainer: Any, interrupted: bool) -> None:
-    kinds, outcome = _integrations(type(tracker)), "interrupted" if interrupted else "failed"
+    kinds, outcome = _kinds(tracker), "interrupted" if interrupted else "failed"
     if "MLflowCallback" in kinds:
         if tracker._auto_end_run and tracker._ml_flow.active_run():  # A run that the user started is theirs to end.
             tracker._ml_flow.end_run("KILLED" if interrupted else "FAILED")

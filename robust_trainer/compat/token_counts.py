@@ -54,7 +54,22 @@ class Gathers:
         self._trainer = trainer
         self._mode = mode
         self._answers: list[Any] = []
+        self._counted: list[Any] = []
+        self._passing = False
         self._totals: dict[int, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def label_count_shared(self, whole: Any, share: float) -> Iterator[None]:
+        """transformers 4.57 counts and gathers an evaluation batch's labels. A piece gets its share of that count."""
+
+        def count(call: Callable[..., Any], _piece: Any, device: Any) -> Any:
+            if not self._counted:
+                with seams.assigned(self, "_passing", True):
+                    self._counted.append(call([whole], device))
+            return self._counted[0] if self._counted[0] is None or share in (0, 1) else self._counted[0] * share
+
+        with seams.around(self._trainer, "_get_num_items_in_batch", count):
+            yield
 
     def restart(self) -> None:
         """Forget the pieces so far. What the other ranks already answered is not asked again."""
@@ -67,6 +82,8 @@ class Gathers:
 
         def gather(call: Callable[[Any], Any], value: Any) -> Any:
             nonlocal position
+            if self._passing:
+                return call(value)
             position += 1
             if position < len(self._answers):
                 return self._answers[position]

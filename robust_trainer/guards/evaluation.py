@@ -69,7 +69,7 @@ class Evaluation:
             started, rows = time.monotonic(), shape[0]
             try:
                 if math.prod(shape) < self._failed_size or self._why_not(inputs):
-                    with gathers.piece(1.0, last=True):
+                    with gathers.piece(1.0, last=True), gathers.label_count_shared(inputs, 1):
                         return prediction_step(model, inputs, *args, **kwargs)
                 rows = max(int(self._failed_size // 2 // shape[1]), 1)
                 return self._joined(lambda part: prediction_step(model, part, *args, **kwargs), inputs, rows, gathers)
@@ -104,7 +104,7 @@ class Evaluation:
             share = sum(measures.labels[start : start + rows]) / (sum(measures.labels) or 1)
             tokens = sum(measures.tokens[start : start + rows]) / (sum(measures.tokens) or 1)
             piece = batches.Piece(list(range(start, min(start + rows, count))), measures.width, share, tokens)
-            with gathers.piece(tokens, last=start + rows >= count):
+            with gathers.piece(tokens, last=start + rows >= count), gathers.label_count_shared(inputs, share):
                 part, *parts = predict(piece.of(inputs))
             if part is not None:
                 loss = (part * share if share else torch.zeros_like(part)) + (0 if loss is None else loss)

@@ -38,7 +38,7 @@ def _norms(gradients: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     groups = defaultdict(list)
     for index, values in enumerate(map(engines.local, gradients)):
         groups[values.device, values.dtype].append((index, values))
-    found = {}
+    found: dict[int, torch.Tensor] = {}
     for (_, dtype), group in groups.items():
         indices, tensors = zip(*group, strict=True)
         if dtype is torch.float16:
@@ -141,9 +141,13 @@ class Gate:
 
     def _vote(self, squares: Callable[[], torch.Tensor]) -> Measure:
         ranks, redone = self._context.ranks, False
+        # Such a callback, on any rank, may change the gradient after it was measured.
+        watched = any(handles(one, "on_pre_optimizer_step") for one in self._trainer.callback_handler.callbacks)
         while True:
             sums = {"loss": torch.stack(self._losses).sum(), "labels": torch.stack(self._labels).sum()}
-            votes = ranks.total({**sums, "squares": squares(), "memory": bool(self._memory.shortage), **self._ballot()})
+            is_short = self._memory.shortage is not None  # Then there may be no gradient to unscale and clip.
+            sums["squares"] = torch.zeros((), device=self._device) if is_short else squares()
+            votes = ranks.total({**sums, "memory": is_short, "watched": watched, **self._ballot()})
             if not votes["memory"]:
                 norm, seconds = math.sqrt(votes["squares"]), time.monotonic() - self._started
                 return Measure(votes["loss"] / ranks.size, norm, votes["labels"], votes, seconds, redone=redone)
@@ -189,13 +193,13 @@ class Gate:
         if not self._losses:
             return step(*args, **kwargs)
         scaler = trainer.accelerator.scaler
-        # A callback may have changed the gradient since it was measured.
-        if measure is None or any(handles(one, "on_pre_optimizer_step") for one in trainer.callback_handler.callbacks):
+        scaler_knows = measure is None or not math.isfinite(measure.norm)  # Clipping has it check, once.
+        if measure is None or measure.votes["watched"]:
             again = self._vote(lambda: self._squares(one.grad for one in self._parameters()))  # type: ignore[misc]
             if measure is None or (math.isfinite(measure.norm) and not math.isfinite(again.norm)):
                 again.norm_is_scaled = measure is None and scaler is not None
                 measure, self._unclipped = again, None
-        if scaler is not None and not math.isfinite(measure.norm) and self.bad_parameters():
+        if scaler is not None and scaler_knows and not math.isfinite(measure.norm) and self.bad_parameters():
             measure.loss_scale = scaler.get_scale()
         allowed = self._allows(measure)
         self.updating = True
@@ -215,9 +219,7 @@ class Gate:
 
     def _deepspeed_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         engine = self._trainer.model_wrapped
-        held = engines.zero_gradients(engine.optimizer) or [one.grad for one in engine.parameters()]
-        measure = self._vote(lambda: self._squares(one for one in held if one is not None))
-        del held
+        measure = self._vote(lambda: self._squares(engines.deepspeed_gradients(engine)))
         if engine.fp16_enabled():
             scale = float(getattr(engine.optimizer, "loss_scale", None) or engine.optimizer.cur_scale)
             measure.norm, measure.loss_scale = measure.norm / scale, None if math.isfinite(measure.norm) else scale
@@ -225,11 +227,8 @@ class Gate:
         self.updating = True
         if allowed:
             return step(*args, **kwargs)
-        inner = engines.innermost(engine.optimizer)
-        if inner is engine.optimizer:
-            return None
-        with seams.around(inner, "step", seams.ignore):  # ZeRO still has to clear its buffers and its loss scale.
-            return step(*args, **kwargs)
+        engines.skip_deepspeed_step(engine.optimizer, lambda: step(*args, **kwargs))
+        return None
 
     def bad_parameters(self) -> list[str]:
         """The names of those with a non-finite gradient on any rank, in backward order. A collective."""

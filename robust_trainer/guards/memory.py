@@ -85,11 +85,11 @@ class Memory:
             return nothing  # The step is going to be redone.
         passes, piece = _Passes(Gathers(self._trainer)), None
         try:
-            if pieces is None and ddp is None:
+            if not pieces and ddp is None:
                 return training_step(model, inputs, count)
             total = nothing
             for piece in pieces or [None]:  # type: ignore[list-item]
-                last = pieces is None or piece is pieces[-1]
+                last = not pieces or piece is pieces[-1]
                 total = total + self._pass(training_step, model, inputs, count, piece, last, passes)
             return total
         except Exception as error:
@@ -141,10 +141,11 @@ class Memory:
                 stack.enter_context(self._trainer._scaling.piece(piece.label_share))
             return training_step(model, inputs if piece is None else piece.of(inputs), count)
 
-    def _plan(self, inputs: Any) -> list[Piece] | None:
+    def _plan(self, inputs: Any) -> list[Piece]:
+        """The pieces, or none if the batch is to go through as it is."""
         trainer, wants_trim = self._trainer, self._context.options.trim_padding
         if not wants_trim and self._failed_size == math.inf:
-            return None
+            return []
         if why := batches.why_not(trainer, inputs):
             return self._untrimmed(why)
         too_big, why = inputs["input_ids"].numel() >= self._failed_size, batches.why_not_trimmed(trainer)
@@ -164,11 +165,12 @@ class Memory:
             limit=self._failed_size // 2 if too_big else math.inf,
             cost=self._pass_cost or 1e9,
         )
-        return None if pieces[0].size == inputs["input_ids"].numel() else pieces
+        return [] if pieces[0].size == inputs["input_ids"].numel() else pieces
 
-    def _untrimmed(self, why: str | None) -> None:
+    def _untrimmed(self, why: str | None) -> list[Piece]:
         if why and self._context.options.trim_padding:
             self._context.events.once("trim_padding", f"trim_padding leaves batches as they are when {why}.")
+        return []
 
     def settle(self, seconds: float) -> None:
         """Every rank calls this when any has run short, before they redo the step."""

@@ -1,6 +1,7 @@
 """Preemption signals set a flag. The run stops at a step that every rank agrees on."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ class Signals:
         self.received: signal.Signals | None = None
         self.agreed: signal.Signals | None = None
         self.impatient = False
+        self._pid = os.getpid()
         self._earlier: dict[int, Any] = {}
 
     @contextlib.contextmanager
@@ -38,6 +40,9 @@ class Signals:
         self._earlier.setdefault(number, signal.signal(number, handler))
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != self._pid and number == signal.SIGTERM:  # A forked child, which its parent is ending.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         if number == signal.SIGINT and self.received is not None:
             self.impatient = True
             raise KeyboardInterrupt

@@ -32,11 +32,11 @@ class Trackers:
 
     def dispatch(self, handler: Any, call_event: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
         """Upstream's own dispatch, over a view of the handler in which each tracker is shielded."""
-        if not any(reporting.is_tracker(type(callback)) for callback in handler.callbacks):
+        if not any(reporting.is_tracker(callback) for callback in handler.callbacks):
             return call_event(event, *args, **kwargs)
         view = copy.copy(handler)
         view.callbacks = [
-            _Shielded(self._deliver, callback) if reporting.is_tracker(type(callback)) else callback
+            _Shielded(self._deliver, callback) if reporting.is_tracker(callback) else callback
             for callback in handler.callbacks
         ]
         return type(handler).call_event(view, event, *args, **kwargs)

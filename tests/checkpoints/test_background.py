@@ -81,9 +81,8 @@ def test_it_falls_back_and_says_so_once(tmp_path, monkeypatch, reason):
     kind = ReadsItsSave if reason == "_save_checkpoint" else RobustSFTTrainer
     callbacks = [faults.At("on_save", 2, lambda **_: (tmp_path / "checkpoint-2/optimizer.pt").stat())]
     if reason == "host memory":
-        monkeypatch.setattr(
-            psutil, "virtual_memory", lambda memory=psutil.virtual_memory(): memory._replace(available=9)
-        )
+        nearly_full = psutil.virtual_memory()._replace(available=9)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: nearly_full)
     tiny.build(kind, tmp_path, save_steps=2, background_save=True, callbacks=callbacks * (reason == "on_save")).train()
     (notice,) = faults.events(tmp_path, "background_save")
     assert reason in notice["message"]

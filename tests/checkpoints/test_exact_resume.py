@@ -1,5 +1,6 @@
 """A resumed run ends with the weights of an unbroken stock run, wherever it was broken off."""
 
+import functools
 import random
 import shutil
 
@@ -7,8 +8,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import trl
 
+from robust_trainer import RobustSFTTrainer
 from tests import faults, tiny
+from tests.guards.test_steps import with_scaler
 from tests.test_trainer import stream
 
 STEPS = 9
@@ -207,3 +211,56 @@ def test_stock_leaves_renamed_weights_unloaded(tmp_path):
     whole = tiny.trained(build(tiny.stock, tmp_path, model=mixture_of_experts(), **options))
     resumed = build(tiny.stock, tmp_path / "again", model=mixture_of_experts(), **options)
     assert not tiny.same_weights(tiny.trained(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
+
+
+class OwnOrder(torch.utils.data.Sampler):
+    def __init__(self, rows):
+        self.rows, self.own = rows, random.Random(1)
+
+    def __len__(self):
+        return self.rows
+
+    def __iter__(self):
+        return iter(self.own.sample(range(self.rows), self.rows))
+
+
+def with_own_sampler(base):
+    return type("OwnSampler", (base,), {"_get_train_sampler": lambda self, *_: OwnOrder(len(self.train_dataset))})
+
+
+def half_precision_adapter():
+    from peft import get_peft_model
+
+    return get_peft_model(tiny.model(), tiny.lora()).to(torch.bfloat16)
+
+
+def scaled(kind):
+    return lambda folder, **options: with_scaler(kind(folder, **options), 2.0**22)
+
+
+def stop_epoch(control, **_):
+    control.should_epoch_stop = True
+
+
+ODD_RUNS = {
+    "own sampler": (
+        lambda cls: functools.partial(tiny.build, with_own_sampler(cls)),
+        lambda: {"train_dataset": tiny.rows(6)},
+    ),
+    "bf16 adapter": (lambda cls: functools.partial(tiny.build, cls), lambda: {"model": half_precision_adapter()}),
+    "fp16 scaler": (lambda cls: scaled(functools.partial(tiny.build, cls)), dict),
+    "epoch cut short": (
+        lambda cls: functools.partial(tiny.build, cls),
+        lambda: {"train_dataset": tiny.rows(8), "callbacks": [faults.At("on_step_end", 7, stop_epoch)]},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ODD_RUNS)
+def test_state_that_stock_does_not_restore(tmp_path, case):
+    kind, setup = ODD_RUNS[case]
+    stock = tiny.trained(build(kind(trl.SFTTrainer), tmp_path / "stock", setup, save_steps=100))
+    build(kind(RobustSFTTrainer), tmp_path / "run", setup, save_steps=7).train()
+    shutil.rmtree(tmp_path / "run/checkpoint-9")
+    resumed = tiny.trained(build(kind(RobustSFTTrainer), tmp_path / "run", setup), resume_from_checkpoint=True)
+    assert tiny.same_weights(resumed, stock)

@@ -61,7 +61,7 @@ def test_files_added_by_callbacks_and_overrides_are_covered(tmp_path):
 
         def save_model(self, output_dir=None, _internal_call=False):
             super().save_model(output_dir, _internal_call)
-            assert Path(output_dir).name == "checkpoint-6"
+            assert Path(output_dir).name.removeprefix("tmp-") == "checkpoint-6"  # The prefix is stock's, on 4.38.
             (Path(output_dir) / "inside.txt").write_text("3")
 
     callback = faults.At("on_save", 6, lambda **_: (tmp_path / "checkpoint-6/callback.txt").write_text("4"))
@@ -181,7 +181,8 @@ def test_incomplete_weights_are_never_committed(tmp_path, adapter):
 
 
 def test_too_little_space_is_announced_before_step_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=shutil.disk_usage(tmp_path): usage._replace(free=1000))
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
     tiny.ours(tmp_path, save_steps=3).train()
     assert [event["step"] for event in faults.events(tmp_path, "disk_space")] == [0]
 
@@ -214,6 +215,7 @@ def test_a_rename_that_is_refused_at_first(tmp_path, monkeypatch):
 
 def train_until_told(folder):
     def wait(**_):
+        (folder / "_robust/lock").read_bytes()  # As a backup would, which drops a POSIX lock.
         (folder / "waiting").touch()
         processes.wait_for((folder / "go").exists)
 
@@ -284,3 +286,42 @@ def test_an_export_is_stocks_and_replaces_stale_weights(tmp_path):
     tiny.ours(tmp_path / "ours").save_model()
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "stock"))
     assert (tmp_path / "ours/model.safetensors").read_bytes() == (tmp_path / "stock/model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 50), reason="this stack has no such strategy")
+def test_saving_only_the_best_keeps_it(tmp_path):
+    options = {**by_metric(1, 9, 2, 3, 4, 5), "save_strategy": "best", "load_best_model_at_end": False}
+    tiny.ours(tmp_path, save_total_limit=1, save_every_minutes=1e-9, **options).train()
+    assert faults.checkpoints(tmp_path) == [2, 6]
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 50), reason="this stack ranks a checkpoint only as it saves it")
+def test_a_best_that_is_evaluated_after_its_save(tmp_path):
+    options = {**by_metric(9, 1, 2), "eval_strategy": "epoch", "save_steps": 2, "load_best_model_at_end": False}
+    trainer = tiny.trained(tiny.ours(tmp_path, train_dataset=tiny.rows(4), save_total_limit=1, **options))
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-2")
+    assert faults.checkpoints(tmp_path) == [2, 6]
+
+
+def test_a_best_that_failed_to_save_makes_way_for_the_next(tmp_path):
+    trainer = tiny.trained(fail_saves(tiny.ours(tmp_path, **by_metric(1, 9, 5, 2, 2, 2)), [2], DISK_FULL[0]))
+    assert (trainer.state.best_metric, trainer.state.best_model_checkpoint) == (5, str(tmp_path / "checkpoint-3"))
+
+
+def test_the_best_loads_without_its_optimizer(tmp_path):
+    prune = faults.At("on_save", 3, lambda **_: (tmp_path / "checkpoint-1/optimizer.pt").unlink())
+    trainer = tiny.trained(tiny.ours(tmp_path, callbacks=[prune], **by_metric(9, 1, 1, 1, 1, 1)))
+    best = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1")
+    assert torch.equal(trainer.model.lm_head.weight, best.lm_head.weight)
+
+
+def test_an_infinite_buffer_is_no_damage(tmp_path):
+    def masked():
+        model = tiny.model()
+        model.register_buffer("limit", torch.tensor(float("inf")))
+        return model
+
+    tiny.stock(tmp_path, model=masked(), save_steps=3).train()
+    trainer = tiny.trained(tiny.ours(tmp_path, model=masked()), resume_from_checkpoint=True)
+    trainer._save(str(tmp_path), trainer.model.state_dict())
+    assert not faults.events(tmp_path, "quarantined")

@@ -73,7 +73,7 @@ def _fsdp(version, sharded, lora, offload):
     return {"fsdp": "full_shard auto_wrap" + " offload" * offload, "fsdp_config": {"sync_module_states": "false"}}
 
 
-def _zero(stage):
+def _zero(stage, offload):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile C++.
@@ -92,7 +92,9 @@ def _zero(stage):
     )
     zero = {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
     zero |= {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
-    return {"use_cpu": False, "deepspeed": {**dict.fromkeys(from_trainer, "auto"), "zero_optimization": zero}}
+    zero |= {"offload_optimizer": {"device": "cpu"}} if offload else {}
+    config = {**dict.fromkeys(from_trainer, "auto"), "zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
+    return {"use_cpu": False, "deepspeed": config}
 
 
 def build(kind, engine, folder, **options):
@@ -102,7 +104,7 @@ def build(kind, engine, folder, **options):
     if name != "ddp":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         traits = [trait in traits for trait in ("sharded", "lora", "offload")]
-        defaults |= _fsdp(int(name[-1]), *traits) if name.startswith("fsdp") else _zero(int(name[-1]))
+        defaults |= _fsdp(int(name[-1]), *traits) if name.startswith("fsdp") else _zero(int(name[-1]), traits[-1])
     if "lora" in engine:
         defaults["peft_config"] = tiny.lora()
     if name.startswith("zero"):  # Or an earlier trainer's config would have the new model built partitioned.

@@ -143,7 +143,12 @@ def fail_two_saves(engine, folder):
     trainer, save, failed = build(tiny.ours, engine, folder, save_steps=1, callbacks=[stop]), torch.save, []
 
     def full_disk(value, target, *args, **kwargs):
-        if trainer.state.global_step == 2 + rank() and not failed and "training_args" not in str(target):
+        if (
+            trainer.state.global_step == 2 + rank()
+            and not failed
+            and "checkpoint-" in str(target)
+            and "training_args" not in str(target)
+        ):
             failed.append(target)
             raise OSError(errno.ENOSPC, "No space left")
         return save(value, target, *args, **kwargs)

@@ -14,6 +14,7 @@ from tests.checkpoints.test_exact_resume import NoisyCollator
 from tests.checkpoints.test_resume import rows_seen
 from tests.compat.test_loss_scaling import OldMean
 from tests.engines.engine import ENGINES, build, forget, keep, kept, needs, rank, same
+from tests.engines.test_engines import meet_nans
 from tests.test_batches import ragged
 
 pytestmark = pytest.mark.engines
@@ -148,12 +149,13 @@ def short_of_memory(folder, unused):
         trainer = uneven(tiny.ours, folder / f"{where}{step}", trim_padding=where == "trim", **options)
 
         def is_due(trainer=trainer, step=step, sync=sync):
-            evaluates = not trainer.model.training
+            evaluates = step and not trainer.model.training
             return rank() == 1 and (
                 evaluates or (trainer.state.global_step, trainer.accelerator.sync_gradients) == (step, sync)
             )
 
-        faults.limit_memory(trainer, math.inf if where == "trim" else 61, where, is_due)
+        # The batch at the end of the first step is short.
+        faults.limit_memory(trainer, math.inf if where == "trim" else 61 if step else 20, where, is_due)
         before = tiny.weights(trainer)
         trainer.train()
         assert (tiny.weights(trainer) - tiny.weights(reference)).norm() < 1e-5 * (
@@ -236,3 +238,27 @@ def refused_on_one_rank(folder):
 def test_all_ranks_get_preflights_verdict(tmp_path):
     assert processes.run_ranks(refused_on_one_rank, tmp_path) == [1, 1]
     assert faults.status(tmp_path)["error"]["type"] == "PreflightError"
+
+
+def watched_on_one_rank(folder):
+    callbacks = [faults.At("on_pre_optimizer_step", range(9), lambda **_: None)] * (rank() == 0)
+    train(tiny.ours, "ddp", folder, "ours", callbacks=callbacks)
+
+
+@needs("ddp")
+def test_a_callback_on_one_rank_only(tmp_path):
+    assert processes.run_ranks(watched_on_one_rank, tmp_path) == [0, 0]
+    assert torch.equal(*kept(tmp_path, "ours"))
+
+
+@pytest.mark.parametrize("engine", [f"{name}-offload" for name in ENGINES if name.startswith("zero")])
+def test_a_nan_under_zero_with_offload(tmp_path, engine):
+    assert processes.run_ranks(meet_nans, engine, tmp_path) == [0, 0]
+    assert [event["step"] for event in faults.events(tmp_path, "step_skipped")] == [2, 4]
+
+
+@needs("fsdp1-lora")
+def test_stock_resumes_fsdp1_with_a_fresh_adapter(tmp_path):
+    assert ran(tiny.stock, "fsdp1-lora", tmp_path, "whole", save_steps=4)
+    assert ran(tiny.stock, "fsdp1-lora", tmp_path, "resumed", str(tmp_path / "stock/checkpoint-4"))
+    assert not same(kept(tmp_path, "resumed"), kept(tmp_path, "whole"))

@@ -1,5 +1,6 @@
 """Real signals, sent to real processes."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -101,3 +102,20 @@ def test_training_in_a_thread(tmp_path, unbroken):
     thread.start()
     thread.join()
     assert tiny.same_weights(trainer, unbroken)
+
+
+def test_a_forked_child_can_still_be_terminated(tmp_path):
+    codes = []
+
+    def time_limited_child(**_):
+        forking = multiprocessing.get_context("fork")
+        ready = forking.Event()
+        child = forking.Process(target=lambda: (ready.set(), time.sleep(20)))
+        child.start()
+        ready.wait()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+
+    tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 1, time_limited_child)]).train()
+    assert codes == [-signal.SIGTERM]

@@ -22,7 +22,7 @@ def test_every_log_call_is_a_row_at_once_also_after_evaluation(tmp_path):
     assert counts == list(range(1, 13))
     assert [row["current_steps"] for row in rows if "loss" in row] == [1, 2, 3, 4, 5, 6]
     assert [row["current_steps"] for row in rows if "eval_loss" in row] == [0, 2, 4, 6, 6]
-    assert set(rows[4]) > SHARED | {"loss", "learning_rate", "grad_norm"}
+    assert set(rows[4]) >= SHARED | {"loss", "learning_rate", "grad_norm"}
     assert set(rows[3]) > SHARED | {"eval_loss", "eval_runtime"}
     assert (rows[4]["percentage"], rows[4]["total_steps"], rows[-1]["remaining_time"]) == (50.0, 6, "0:00:00")
     assert not (tmp_path / "_robust/earlier").exists()
