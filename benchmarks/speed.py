@@ -51,28 +51,33 @@ def _async_save(trainer, folder):
     return faults.At("on_step_end", range(99), save)
 
 
-def _saving(device, saves, name, folder):
+def _saving(device, saves, limit, name, folder):
     options = {"model": llama(1024, 4), "max_steps": saves + 2, "per_device_train_batch_size": 1}
     if name == "async_save":
         trainer = build("stock", folder, device, **options)
         trainer.add_callback(_async_save(trainer, folder))
         return trainer
-    options |= {"save_steps": 1, "save_total_limit": 2, **({"background_save": True} if name == "background" else {})}
+    options |= {
+        "save_steps": 1,
+        "save_total_limit": limit,
+        **({"background_save": True} if name == "background" else {}),
+    }
     return build("stock" if name == "stock" else "ours", folder, device, **options)
 
 
 def _let_the_disk_settle():
-    time.sleep(2.5)
+    time.sleep(1.5)
     os.sync()
 
 
 def saves(device, rounds):
-    names = ["stock", "ours", "background", "async_save"]
-    found = take_turns(functools.partial(_saving, device, rounds + 1), names, rest=_let_the_disk_settle)
-    held = {name: found[name]["after_update"] for name in names}
-    for name in names:
-        ratio = statistics.median(held[name]) / statistics.median(held["stock"])
-        print(f"save of 0.6 GB, {name}: training held up {spread(held[name], ' s')}, {ratio:.2f}x stock")
+    for limit in (None, 1):  # Stock also deletes old checkpoints on the training thread.
+        names = ["stock", "ours", "background"] + ["async_save"] * (limit is None)
+        found = take_turns(functools.partial(_saving, device, rounds + 1, limit), names, rest=_let_the_disk_settle)
+        held = {name: found[name]["after_update"] for name in names}
+        for name in names:
+            ratio = statistics.median(held[name]) / statistics.median(held["stock"])
+            print(f"save of 0.6 GB, limit {limit}, {name}: held up {spread(held[name], ' s')}, {ratio:.2f}x stock")
 
 
 def _padded(device, path, steps, name, folder):

@@ -62,11 +62,17 @@ class Snapshot:
             jobs.append(functools.partial(torch.save, self._copy(call()), str(folder / "optimizer.pt")))
             return {}
 
+        def later(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            jobs.append(functools.partial(call, *args, **kwargs))
+
         # A prompt encoder's output is computed when it is saved, so that can't wait.
         live = isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
         with (
             seams.around(None if live else model, "save_pretrained", save_pretrained),
             seams.around(optimizer, "state_dict", optimizer_state),
+            seams.around(
+                None if is_overridden(self._trainer, "create_model_card") else self._trainer, "create_model_card", later
+            ),
         ):
             yield
         for device in {device for device, _ in self._copied if device.type == "cuda"}:

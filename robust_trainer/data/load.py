@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import xxhash
 from filelock import FileLock
 
+from ..compat.versions import stack_versions
 from ..errors import DataError
 from ..record.files import FORMAT_VERSION, OWN_FOLDER, read_rows, rename, write_json
 from ..record.messages import logger
@@ -96,10 +97,8 @@ def _digest(path: Path) -> str:
 
 def _cache_key(source: Path, content: str, encoding: str | None) -> str:
     """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
-    import datasets
-
     code = [_digest(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
-    parts = [content, _FORMATS[source.suffix.lower()], encoding, datasets.__version__, code]
+    parts = [content, _FORMATS[source.suffix.lower()], encoding, stack_versions()["datasets"], code]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
