@@ -134,7 +134,7 @@ class RunFolder:
         rename(checkpoint, target)
         return target
 
-    def rotate(self, lineage: Lineage, limit: int | None, best: set[str]) -> None:
+    def rotate(self, lineage: Lineage, limit: int | None, best: set[str | None]) -> None:
         """Keep ``limit`` of this run's checkpoints, and in any case its newest and its best."""
         if not limit or limit < 0:
             return

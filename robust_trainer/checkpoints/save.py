@@ -7,7 +7,7 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,13 @@ from ..ranks import agreed
 from ..record.files import FORMAT_VERSION
 from . import manifest, verify, weights
 from .background import SAVE_METHODS, Snapshot
+from .best import Best
 from .folder import Lineage, RunFolder, step_of
 from .seal import Seal
 
 MAX_FAILED_SAVES = 3
 # A full disk comes as any of these, depending on the library that met it.
 WRITE_ERRORS = (OSError, RuntimeError, SafetensorError, CheckpointException)
-_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
-_WRITERS = ("create_model_card", "save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
 class _SaveFailed(Exception):
@@ -47,12 +46,6 @@ class _Save:
     landed: bool = False
     jobs: list[Callable[[], Any]] = field(default_factory=list)
     proof: dict[str, Any] = field(default_factory=dict)
-
-
-def _can_be_best(metrics: dict[str, Any], name: str | None) -> bool:
-    """Old stacks take a first metric of NaN for the best, and nothing ever beats it."""
-    value = metrics.get(f"eval_{(name or '').removeprefix('eval_')}")
-    return not (isinstance(value, float) and math.isnan(value))
 
 
 class Saver:
@@ -73,8 +66,7 @@ class Saver:
         self._last_attempt = time.monotonic()
         self.unsealed: _Save | None = None
         self.last_step = last_step
-        self.last_scheduled: int | None = None
-        self._committed_best: dict[str, Any] = {}
+        self.best = Best(self._trainer, self._folder)
         self._sealed_best: dict[str, Any] = {}
         self.non_finite: str | None = None
 
@@ -131,7 +123,7 @@ class Saver:
         self.non_finite = self._ranks.first(weights.first_non_finite(weights.trainable(trainer.model)))
         if self.non_finite:
             return
-        if (metrics := call.values.get("metrics")) and not _can_be_best(metrics, trainer.args.metric_for_best_model):
+        if (metrics := call.values.get("metrics")) and not self.best.can_rank(metrics):
             call = call.changed("metrics", None)
         save = self.unsealed or _Save(f"checkpoint-{state.global_step}", state.global_step, self._scheduled)
         self.unsealed = None
@@ -147,25 +139,15 @@ class Saver:
             self._last_attempt = time.monotonic()
             if save.landed:
                 save.seconds, self.unsealed, self.last_step = time.monotonic() - started, save, save.step
-                self.last_scheduled = save.step if save.scheduled else self.last_scheduled
+                self.best.last_scheduled = save.step if save.scheduled else self.best.last_scheduled
             else:
                 self._forget_best(save.step)
                 if self._ranks.is_owner:
                     self._folder.abandon(save.name)
 
-    def _best(self) -> dict[str, Any]:
-        return {name: getattr(self._trainer.state, name) for name in _BEST if hasattr(self._trainer.state, name)}
-
-    def note_best(self) -> None:
-        self._committed_best = self._best()
-
     def _forget_best(self, unsaved_step: int) -> None:
-        """A best model that wasn't saved must not keep a later, saved one from becoming the best."""
-        best = self._best()
-        named = step_of(Path(best["best_model_checkpoint"] or "").name)
-        if unsaved_step in (named, best.get("best_global_step")) and unsaved_step != self._committed_step:
-            for name in best:
-                setattr(self._trainer.state, name, self._committed_best.get(name))
+        if unsaved_step != self._committed_step:  # Or the earlier save of that step still stands.
+            self.best.forget(unsaved_step)
 
     def _together(self, work: Callable[[], Any]) -> None:
         reason = None
@@ -225,10 +207,10 @@ class Saver:
 
         def write() -> None:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(self._errors_postponed(staged))
+                stack.enter_context(engines.write_errors_postponed(trainer, staged, WRITE_ERRORS))
                 stack.enter_context(seams.around(trainer, "_get_output_dir", lambda *_, **__: str(staged.parent)))
                 stack.enter_context(seams.around(trainer, "_push_from_checkpoint", seams.ignore))
-                stack.enter_context(self._best_corrected(save))
+                stack.enter_context(self.best.corrected(save.name, save.scheduled))
                 if self._snapshot is not None and self._ranks.is_owner and self._may_defer(self._snapshot):
                     stack.enter_context(self._snapshot.deferring(staged, save.jobs))
                 write_checkpoint(*args, **kwargs)
@@ -242,52 +224,6 @@ class Saver:
             self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
         return obstacle is None
 
-    @contextlib.contextmanager
-    def _errors_postponed(self, staged: Path) -> Iterator[None]:
-        """Upstream's save has collectives between its writes, which a rank that failed still has to attend."""
-        trainer = self._trainer
-        errors: list[BaseException] = []
-
-        def postpone(writer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-            try:
-                writer(*args, **kwargs)
-            except WRITE_ERRORS as error:
-                errors.append(error)
-                engines.rejoin_fsdp_save(trainer, error, staged)
-            self._context.tick()
-
-        with contextlib.ExitStack() as stack:
-            if self._ranks.size > 1:
-                for owner, name in [*((trainer, name) for name in _WRITERS), (trainer.state, "save_to_json")]:
-                    stack.enter_context(seams.around(owner, name, postpone))
-                stack.enter_context(engines.deepspeed_writes_caught(trainer, errors.append))
-            yield
-        if errors:
-            raise errors[0]
-
-    @contextlib.contextmanager
-    def _best_corrected(self, save: _Save) -> Iterator[None]:
-        """Upstream records the staging path as the best checkpoint."""
-        state = self._trainer.state
-        before = state.best_model_checkpoint
-
-        def correct() -> None:
-            if Path(state.best_model_checkpoint or "").parent == self._folder.staging:
-                state.best_model_checkpoint = str(self._folder.path / save.name) if save.scheduled else before
-            elif save.scheduled and self._newest_is_best():  # It was evaluated after its save.
-                state.best_model_checkpoint = str(self._folder.path / f"checkpoint-{self.last_scheduled}")
-
-        def save_to_json(call: Callable[[str], None], path: str) -> None:
-            correct()
-            call(path)
-
-        with seams.around(state, "save_to_json", save_to_json):
-            yield
-        correct()
-
-    def _newest_is_best(self) -> bool:
-        return self.last_scheduled is not None and self.last_scheduled == self._best().get("best_global_step")
-
     def seal(self, resume_state: dict[str, Any], rotate: bool) -> None:
         """Commit in the background. Called after ``on_save``, so that what callbacks add or draw is included."""
         save, self.unsealed = self.unsealed, None
@@ -295,21 +231,15 @@ class Saver:
             return
         trainer, ranks, started = self._trainer, self._ranks, time.monotonic()
         path, buffer = self._folder.path / save.name, io.BytesIO()
-        torch.save(
-            {"format_version": FORMAT_VERSION, **resume_state, **save.proof, "last_scheduled": self.last_scheduled},
-            buffer,
-        )
+        resume_state = {**resume_state, **save.proof, "last_scheduled": self.best.last_scheduled}
+        torch.save({"format_version": FORMAT_VERSION, **resume_state}, buffer)
         notes = ranks.gather((buffer.getvalue(), ranks.is_owner and not save.jobs and not path.is_dir()))
         if any(is_gone for _, is_gone in notes):
             self._events.once("no_checkpoint", "A callback or override took a checkpoint away; it can't be verified.")
             if ranks.is_owner:
                 self._folder.abandon(save.name)
             return
-        best = trainer.state.best_model_checkpoint and Path(trainer.state.best_model_checkpoint).name
-        # Some stacks don't name the best when it is the only thing that they save.
-        is_unnamed_best = trainer.args.save_strategy == "best" or self._newest_is_best()
-        spared = {best, f"checkpoint-{self.last_scheduled}"} if is_unnamed_best else {best}
-        self._sealed_best = self._best()
+        best, spared, self._sealed_best = self.best.name, self.best.spared(), self.best.current()
         limit, seconds = trainer.args.save_total_limit, save.seconds + time.monotonic() - started
 
         def prepare() -> None:
@@ -361,12 +291,12 @@ class Saver:
             raise seal.error
         # This also keeps the store's host from leaving while another rank's thread still reads the outcome.
         if (failure := self._ranks.first(seal.failure)) is None:
-            self._failures, self._committed_step, self._committed_best = 0, self.last_step, self._sealed_best
+            self._failures, self._committed_step, self.best.committed = 0, self.last_step, self._sealed_best
             if seal.error is not None:
                 self._events.once("rotation", f"Old checkpoints can't be removed ({seal.error}). Remove them by hand.")
             return
         self._forget_best(step_of(seal.path.name) or 0)
-        self.last_step, self.last_scheduled = self._committed_step, None
+        self.last_step, self.best.last_scheduled = self._committed_step, None
         self._fail(seal.path.name, failure, 0.0)
 
     def abandon(self, seconds: float | None) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -109,7 +108,7 @@ class Timeline:
             trainer._initial_global_step = state.global_step
         latest = self._restore_counters(resume)
         resume.repair_state(state, self.lineage.ignores)
-        self.saver.note_best()
+        self.saver.best.committed = self.saver.best.current()
         reached = trainer._log_file.go_back(latest and latest["log"], state.log_history, state.max_steps)
         stoppers = early_stoppers(trainer)
         patience = [one.early_stopping_patience for one in stoppers]
@@ -132,7 +131,7 @@ class Timeline:
             self.mark = {**resume.mark, "position": self.feed.position()}
             self.feed.continue_with(resume.mark["random"])
             self.feed.epoch_was_stopped = resume.mark["ends_epoch"]
-            self.saver.last_scheduled = resume.mark["last_scheduled"]
+            self.saver.best.last_scheduled = resume.mark["last_scheduled"]
             return latest
         history = self._trainer.state.log_history
         self._parts["losses"].recall(history)
@@ -147,8 +146,9 @@ class Timeline:
 
     def _report_resume(self, resume: Resume, reached: int) -> None:
         context, state = self._context, self._trainer.state
-        best = state.best_model_checkpoint and Path(state.best_model_checkpoint).name
-        context.status.write(last_checkpoint=resume.path.name if self.saver.last_step else None, best_checkpoint=best)
+        context.status.write(
+            last_checkpoint=resume.path.name if self.saver.last_step else None, best_checkpoint=self.saver.best.name
+        )
         if self._nothing_left:
             limit = "the patience or max_steps" if self.stopped_early else "max_steps or num_train_epochs"
             message = f"The run in {resume.path} has already ended, so nothing is trained. To go on, raise {limit}."
@@ -249,6 +249,9 @@ class Timeline:
             latest, state = self.mark["closed"] or self.mark, self._trainer.state
             self._marks.restore(latest)
             del state.log_history[latest["history"] :]
-            self.saver.save_now(self._loop_values["trial"])
-        self.seal()
-        self.saver.join()
+        try:
+            if self.saver.unsealed is None:
+                self.saver.save_now(self._loop_values["trial"])
+        finally:  # A callback that fails in on_save must not cost the checkpoint.
+            self.seal()
+            self.saver.join()

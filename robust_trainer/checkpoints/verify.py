@@ -1,5 +1,6 @@
 """Whether a checkpoint can be trusted: by its manifest, or as far as stock's own files allow. Imports no torch."""
 
+import contextlib
 import json
 import math
 import zipfile
@@ -124,6 +125,12 @@ def tensor_sizes(path: Path) -> dict[str, int]:
     return {name: math.prod(entry["shape"]) for name, entry in header.items()}
 
 
+def _bytes_in(folder: Path) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return sum(manifest.sizes(folder).values())
+    return 0
+
+
 def survey(folder: Path) -> list[dict[str, Any]]:
     """A verdict on every checkpoint in a run's folder, or on the one checkpoint that ``folder`` is."""
     is_one = step_of(folder.name) is not None or (folder / manifest.MANIFEST_FILE).exists()
@@ -131,13 +138,15 @@ def survey(folder: Path) -> list[dict[str, Any]]:
     for path in [folder] if is_one else RunFolder(folder).checkpoints():
         found = examine(path)
         content = found.manifest or {}
+        if not path.is_dir():  # A running job has rotated it away meanwhile.
+            continue
         rows.append(
             {
                 "name": path.name,
                 "step": content.get("step", step_of(path.name)),
                 "verdict": found.verdict,
                 "problems": found.problems,
-                "bytes": sum(manifest.sizes(path).values()),
+                "bytes": _bytes_in(path),
                 "weights_finite": content.get("weights_finite") if found.verdict == "verified" else None,
             }
         )

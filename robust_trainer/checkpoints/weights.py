@@ -67,11 +67,11 @@ def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
 @contextlib.contextmanager
 def dtypes_kept(model: torch.nn.Module) -> Iterator[None]:
     """peft turns a half-precision adapter into float32 whenever it loads one."""
-    dtypes = {parameter: parameter.dtype for parameter in trainable(model).values()}
+    dtypes = {name: parameter.dtype for name, parameter in trainable(model).items()}
     yield
-    for parameter, dtype in dtypes.items():
-        if parameter.dtype is not dtype:
-            parameter.data = parameter.data.to(dtype)
+    for name, parameter in model.named_parameters():
+        if parameter.dtype is not dtypes.get(name, parameter.dtype):
+            parameter.data = parameter.data.to(dtypes[name])
 
 
 def _saved_sizes(folder: Path) -> dict[str, int] | None:

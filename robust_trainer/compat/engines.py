@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import save_fsdp_optimizer
 from peft import PeftModel
 from torch.nn.parallel import DistributedDataParallel
 
 from . import seams, versions
+
+_WRITERS = ("create_model_card", "save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
 def engine_name(trainer: Any) -> str:
@@ -70,6 +73,32 @@ def every_node_writes(trainer: Any) -> contextlib.AbstractContextManager[None]:
     return seams.around(model, "should_save_on_this_rank", lambda _, is_main_process: is_main_process)
 
 
+@contextlib.contextmanager
+def write_errors_postponed(trainer: Any, folder: Path, kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
+    """A save has collectives between its writes, which a rank whose write failed still has to attend."""
+    errors: list[BaseException] = []
+
+    def postpone(write: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            write(*args, **kwargs)
+        except kinds as error:
+            errors.append(error)
+            # Upstream would have gone on to gather FSDP's optimizer, and the other ranks do.
+            if any(frame.name == "save_fsdp_model" for frame in traceback.extract_tb(error.__traceback__)):
+                plugin = trainer.accelerator.state.fsdp_plugin
+                save_fsdp_optimizer(plugin, trainer.accelerator, trainer.optimizer, trainer.model, str(folder))
+
+    engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+    writers = [(trainer, name) for name in _WRITERS] + [(trainer.state, "save_to_json")]
+    writers += [(getattr(engine, "checkpoint_engine", None), "save"), (engine, "_copy_recovery_script")]
+    with contextlib.ExitStack() as stack:
+        for owner, name in writers if trainer.args.world_size > 1 else ():
+            stack.enter_context(seams.around(owner, name, postpone))
+        yield
+    if errors:
+        raise errors[0]
+
+
 # DeepSpeed
 
 
@@ -106,34 +135,7 @@ def skip_deepspeed_step(zero: Any, step: Callable[[], Any]) -> None:
             step()
 
 
-@contextlib.contextmanager
-def deepspeed_writes_caught(trainer: Any, failed: Callable[[BaseException], None]) -> Iterator[None]:
-    """DeepSpeed's save has barriers between its writes, so a rank that fails has to go on to meet them."""
-
-    def write(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        try:
-            call(*args, **kwargs)
-        except Exception as error:
-            failed(error)
-
-    engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
-    with (
-        seams.around(getattr(engine, "checkpoint_engine", None), "save", write),
-        seams.around(engine, "_copy_recovery_script", write),
-    ):
-        yield
-
-
 # FSDP
-
-
-def rejoin_fsdp_save(trainer: Any, error: BaseException, folder: Path) -> None:
-    """After a failed write of the weights, the other ranks still expect this one to help gather the optimizer."""
-    if any(frame.name == "save_fsdp_model" for frame in traceback.extract_tb(error.__traceback__)):
-        from accelerate.utils import save_fsdp_optimizer
-
-        accelerator = trainer.accelerator
-        save_fsdp_optimizer(accelerator.state.fsdp_plugin, accelerator, trainer.optimizer, trainer.model, str(folder))
 
 
 def adapter_names_restored(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:

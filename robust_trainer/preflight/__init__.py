@@ -7,6 +7,7 @@ from typing import Any
 from accelerate.utils import extract_model_from_parallel
 
 from .. import randomness
+from ..compat.engines import uncompiled
 from ..compat.preparation import Preparation
 from . import batches, rows
 from . import model as model_checks
@@ -24,7 +25,7 @@ def examine(trainer: Any, source: Source) -> Findings:
     found = Findings()
     with randomness.preserved(), found.checking("run"):
         model = extract_model_from_parallel(trainer.model)
-        model = getattr(model, "_orig_mod", model)  # torch.compile
+        model = uncompiled(model)
         with found.checking("weights"):
             model_checks.check_weights(found, trainer, model)
         with found.checking("generation config"):

@@ -264,3 +264,10 @@ def test_state_that_stock_does_not_restore(tmp_path, case):
     shutil.rmtree(tmp_path / "run/checkpoint-9")
     resumed = tiny.trained(build(kind(RobustSFTTrainer), tmp_path / "run", setup), resume_from_checkpoint=True)
     assert tiny.same_weights(resumed, stock)
+
+
+def test_a_callback_that_also_fails_in_the_last_save_does_not_cost_it(tmp_path):
+    callbacks = [faults.At("on_step_begin", 3, faults.boom), faults.At("on_save", 3, faults.boom)]
+    with pytest.raises(faults.Boom):
+        tiny.ours(tmp_path, callbacks=callbacks).train()
+    assert faults.status(tmp_path)["last_checkpoint"] == "checkpoint-3"
