@@ -123,7 +123,7 @@ class Resume:
         stack.enter_context(seams.around(self._trainer, "_load_rng_state", self._load_random_state))
 
     def _load_weights(self, load: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        with weights.dtypes_kept(self._trainer.model), engines.adapter_names_restored(self._trainer.model):
+        with engines.adapter_dtype_kept(self._trainer.model), engines.adapter_names_restored(self._trainer.model):
             load(*args, **kwargs)
 
     def _check_weights(self) -> None:

@@ -8,7 +8,7 @@ from .. import randomness
 from ..compat import engines
 from ..context import Context
 from ..errors import ConfigError
-from . import verify, weights
+from . import verify
 from .choose import examine_together
 from .folder import Lineage, RunFolder, step_of
 from .resume import complete_load
@@ -65,7 +65,7 @@ class Rollbacks:
         schedule = trainer.lr_scheduler.state_dict()
         rates = [group["lr"] for group in trainer.optimizer.param_groups]
         with randomness.preserved(), engines.loadable_device(trainer.args):
-            with weights.dtypes_kept(trainer.model):
+            with engines.adapter_dtype_kept(trainer.model):
                 trainer._load_from_checkpoint(str(path))
             complete_load(self._context, path)
             trainer._load_optimizer_and_scheduler(str(path))

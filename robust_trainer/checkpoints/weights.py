@@ -1,6 +1,5 @@
 """Checks that the trainable weights are finite, that a folder holds all of them, and that a load restored them."""
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -62,16 +61,6 @@ def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     with safe_open(path, "pt") as file:
         names = file.keys()
         yield from ((name, file.get_tensor(name)) for name in names)
-
-
-@contextlib.contextmanager
-def dtypes_kept(model: torch.nn.Module) -> Iterator[None]:
-    """peft turns a half-precision adapter into float32 whenever it loads one."""
-    dtypes = {name: parameter.dtype for name, parameter in trainable(model).items()}
-    yield
-    for name, parameter in model.named_parameters():
-        if parameter.dtype is not dtypes.get(name, parameter.dtype):
-            parameter.data = parameter.data.to(dtypes[name])
 
 
 def _saved_sizes(folder: Path) -> dict[str, int] | None:

@@ -1,6 +1,7 @@
 """What DDP, FSDP and DeepSpeed each need from the guards."""
 
 import contextlib
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,6 +44,18 @@ def full_size(parameter: torch.Tensor) -> int:
 def is_flattened(model: torch.nn.Module) -> bool:
     """FSDP1 hides the names and sizes of the parameters that it has wrapped."""
     return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+
+
+def adapter_dtype_kept(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Whenever peft loads a half-precision adapter, it replaces the parameters with float32 ones."""
+    casts = (
+        isinstance(model, PeftModel) and "autocast_adapter_dtype" in inspect.signature(model.load_adapter).parameters
+    )
+
+    def load_adapter(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return load(*args, **{**kwargs, "autocast_adapter_dtype": False})
+
+    return seams.around(model if casts else None, "load_adapter", load_adapter)
 
 
 def uncompiled(model: Any) -> Any:

@@ -229,3 +229,14 @@ def test_rows_of_any_length_raise_no_false_alarm(tmp_path):
     )
     tiny.ours(tmp_path, train_dataset=rows, per_device_train_batch_size=1, max_steps=60, learning_rate=2e-3).train()
     assert not faults.events(tmp_path, "spike")
+
+
+def test_a_half_precision_adapter_trains_on_after_a_rollback(tmp_path):
+    from peft import get_peft_model
+
+    def adapted(kind, name, **options):
+        return kind(tmp_path / name, model=get_peft_model(tiny.model(), tiny.lora()).to(torch.bfloat16), **options)
+
+    reference = tiny.trained(adapted(tiny.stock, "stock", max_steps=14, callbacks=[faults.skipping(range(5, 10))]))
+    trainer = faults.poison_loss(adapted(tiny.ours, "run", **ROLLBACK), [7, 8, 9])
+    assert tiny.same_weights(tiny.trained(trainer), reference)
