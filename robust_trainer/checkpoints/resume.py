@@ -144,10 +144,9 @@ class Resume:
         if not verify.has_optimizer(self.path):
             return load(checkpoint)
         had_state = self.mark is None or any(self._context.ranks.gather(self.mark["optimizer_states"]))
-        if had_state and self._now["engine"] == "fsdp-sharded":
-            engines.create_optimizer_state(trainer.optimizer)
-        # The default device of a CPU rank, cpu:0, is one that torch.load can't map to.
-        with engines.loadable_device(trainer.args):
+        is_sharded = had_state and self._now["engine"] == "fsdp-sharded"
+        template = engines.sharded_optimizer_loadable(trainer) if is_sharded else contextlib.nullcontext()
+        with template, engines.loadable_device(trainer.args):
             load(checkpoint)
         if self.mark and self.mark["scaler"] and trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler.load_state_dict(self.mark["scaler"])  # Old stacks don't save it.

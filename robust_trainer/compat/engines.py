@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import save_fsdp_optimizer
+from accelerate.utils import load_fsdp_optimizer, save_fsdp_optimizer
 from peft import PeftModel
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from . import seams, versions
@@ -43,7 +45,7 @@ def full_size(parameter: torch.Tensor) -> int:
 
 def is_flattened(model: torch.nn.Module) -> bool:
     """FSDP1 hides the names and sizes of the parameters that it has wrapped."""
-    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+    return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
 
 
 def adapter_dtype_kept(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -164,8 +166,31 @@ def adapter_names_restored(model: torch.nn.Module) -> contextlib.AbstractContext
     return seams.around(model if is_affected else None, "load_state_dict", load_state_dict)
 
 
-def create_optimizer_state(optimizer: Any) -> None:
-    """A sharded load fills only the state that exists, and a fresh optimizer has none. Steps at rate 0 to make it."""
+@contextlib.contextmanager
+def sharded_optimizer_loadable(trainer: Any) -> Iterator[None]:
+    """A sharded load fills only the state that its template names, and accelerate's is empty, or numbered."""
+    optimizer, model = trainer.optimizer, trainer.model
+    _create_optimizer_state(optimizer)
+    asked = False
+
+    def by_name(state_dict: Callable[[], Any]) -> Any:
+        nonlocal asked
+        if asked:
+            return state_dict()
+        asked = True
+        if is_flattened(model):
+            return FullyShardedDataParallel.optim_state_dict(model, optimizer)
+        return get_optimizer_state_dict(model, innermost(optimizer))
+
+    names_them = {"get_optimizer_state_dict", "load_sharded_optimizer_state_dict"} & set(
+        load_fsdp_optimizer.__code__.co_names
+    )
+    with seams.around(None if names_them else optimizer, "state_dict", by_name):
+        yield
+
+
+def _create_optimizer_state(optimizer: Any) -> None:
+    """A step at rate 0 makes the state and moves no weight."""
     inner = innermost(optimizer)
     if inner.state:
         return
