@@ -207,7 +207,7 @@ class Saver:
 
         def write() -> None:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(engines.write_errors_postponed(trainer, staged, WRITE_ERRORS))
+                stack.enter_context(engines.write_errors_postponed(trainer, WRITE_ERRORS))
                 stack.enter_context(seams.around(trainer, "_get_output_dir", lambda *_, **__: str(staged.parent)))
                 stack.enter_context(seams.around(trainer, "_push_from_checkpoint", seams.ignore))
                 stack.enter_context(self.best.corrected(save.name, save.scheduled))

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,7 +88,7 @@ def every_node_writes(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def write_errors_postponed(trainer: Any, folder: Path, kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
+def write_errors_postponed(trainer: Any, kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
     """A save has collectives between its writes, which a rank whose write failed still has to attend."""
     errors: list[BaseException] = []
 
@@ -101,7 +100,7 @@ def write_errors_postponed(trainer: Any, folder: Path, kinds: tuple[type[BaseExc
             # Upstream would have gone on to gather FSDP's optimizer, and the other ranks do.
             if any(frame.name == "save_fsdp_model" for frame in traceback.extract_tb(error.__traceback__)):
                 plugin = trainer.accelerator.state.fsdp_plugin
-                save_fsdp_optimizer(plugin, trainer.accelerator, trainer.optimizer, trainer.model, str(folder))
+                save_fsdp_optimizer(plugin, trainer.accelerator, trainer.optimizer, trainer.model, args[0])
 
     engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
     writers = [(trainer, name) for name in _WRITERS] + [(trainer.state, "save_to_json")]

@@ -81,6 +81,8 @@ def test_a_later_epoch_with_a_random_collator_and_background_saves(tmp_path):
 def note_rows(kind, engine, folder, name, stop, resume):
     seen, world = [], int(os.environ["WORLD_SIZE"])
     options = {"per_device_train_batch_size": 4 // world, "save_steps": 1, "train_dataset": tiny.rows(24)}
+    # No dropout: accelerate 0.27 shuffles from each rank's global generator, which dropout would drive apart.
+    options["model"] = tiny.model()
     trainer = build(
         kind, engine, folder / kind.__name__, callbacks=[faults.At("on_step_end", stop, faults.pause)], **options
     )
@@ -148,13 +150,17 @@ def short_of_memory(folder, unused):
     for where, step, sync in cases:
         trainer = uneven(tiny.ours, folder / f"{where}{step}", trim_padding=where == "trim", **options)
 
-        def is_due(trainer=trainer, step=step, sync=sync):
-            evaluates = step and not trainer.model.training
-            return rank() == 1 and (
-                evaluates or (trainer.state.global_step, trainer.accelerator.sync_gradients) == (step, sync)
-            )
+        failures = []
 
-        # The batch at the end of the first step is short.
+        def is_due(trainer=trainer, step=step, sync=sync, failures=failures):
+            evaluates = step and not trainer.model.training
+            now = (trainer.state.global_step, trainer.accelerator.sync_gradients) == (step, sync)
+            if rank() != 1 or not (evaluates or now) or (failures and not step):
+                return False
+            failures.append(step)
+            return True
+
+        # The first step's last batch may be short, so there the limit is lower, and strikes once.
         faults.limit_memory(trainer, math.inf if where == "trim" else 61 if step else 20, where, is_due)
         before = tiny.weights(trainer)
         trainer.train()
