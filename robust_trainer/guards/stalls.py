@@ -126,7 +126,8 @@ class Watchdog:
             self._events.report("stall", message, level, seconds=seconds, behind=behind)
             if self._timeout:
                 error = {"type": "Hang", "message": message, "traceback": "", "rank": behind[0]}
-                self._status.write(state="failed", error=error)
+                # Claimed, so that the broken collectives that follow aren't taken for the cause.
+                self._status.write(state="failed", error=ranks.board.claim("error", error))
         if self._timeout:
             time.sleep(1.0 if ranks.size > 1 else 0)  # The launcher ends every rank once one exits.
             os._exit(1)

@@ -180,6 +180,7 @@ def stuck_here(**_):
 def test_a_hang_on_one_rank(engine, tmp_path):
     assert processes.run_ranks(break_off, engine, tmp_path, stuck_here, hang_timeout=4) == [1, 1]
     assert [event["behind"] for event in faults.events(tmp_path, "stall")] == [[1]]
+    assert (faults.status(tmp_path)["error"]["type"], faults.status(tmp_path)["error"]["rank"]) == ("Hang", 1)
     stacks = [(tmp_path / f"_robust/stacks-rank{number}.txt").read_text() for number in range(2)]
     assert "training_step" in stacks[0] or "_micro_batch" in stacks[0]
     assert "stuck_here" in stacks[1]
