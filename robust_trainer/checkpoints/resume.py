@@ -23,6 +23,10 @@ from .marks import Mark
 _NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state", "robust_resume", "README")
 
 
+def _adapter_names_restored(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return engines.adapter_names_restored(trainer.model, trainer._inventory.trainable_names)
+
+
 def complete_load(context: Context, folder: Path) -> None:
     trainer = context.trainer
     if engines.engine_name(trainer) != "plain":
@@ -43,7 +47,7 @@ def load_best(context: Context, load_best_model: Callable[[], None]) -> None:
         raise agreed(
             CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
         )
-    with engines.adapter_names_restored(context.trainer.model):
+    with _adapter_names_restored(context.trainer):
         load_best_model()
     complete_load(context, best)
 
@@ -123,7 +127,7 @@ class Resume:
         stack.enter_context(seams.around(self._trainer, "_load_rng_state", self._load_random_state))
 
     def _load_weights(self, load: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        with engines.adapter_dtype_kept(self._trainer.model), engines.adapter_names_restored(self._trainer.model):
+        with engines.adapter_dtype_kept(self._trainer.model), _adapter_names_restored(self._trainer):
             load(*args, **kwargs)
 
     def _check_weights(self) -> None:

@@ -152,14 +152,15 @@ def skip_deepspeed_step(zero: Any, step: Callable[[], Any]) -> None:
 # FSDP
 
 
-def adapter_names_restored(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Misled by FSDP1's names, recent peft strips the prefix off an adapter's keys, and then loads none of them."""
-    prefix = "base_model.model."
+def adapter_names_restored(model: Any, names: set[str]) -> contextlib.AbstractContextManager[None]:
+    """Under FSDP1, recent peft mistranslates an adapter's keys and loads none. ``names`` are the parameters' own."""
 
     def load_state_dict(load: Callable[..., Any], saved: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if not any(name.startswith(prefix) for name in saved):
-            saved = {prefix + name: value for name, value in saved.items()}
-        return load(saved, *args, **kwargs)
+        spellings = {}
+        for name in names:
+            for spelling in (name, name.replace(f".{model.active_adapter}.", ".")):
+                spellings[spelling] = spellings[spelling.removeprefix("base_model.model.")] = name
+        return load({spellings.get(key, key): value for key, value in saved.items()}, *args, **kwargs)
 
     is_affected = is_flattened(model) and isinstance(getattr(model, "module", None), PeftModel)
     return seams.around(model if is_affected else None, "load_state_dict", load_state_dict)
