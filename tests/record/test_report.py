@@ -328,9 +328,9 @@ report.write_report(pathlib.Path(sys.argv[1]), [])
 with pytest.raises(report.ConfigError, match="plot extra"):
     report.require_plotting()
 """
-    assert "robust_trainer[plot]" in python(script, our_run(tmp_path)).stderr
+    assert "pip install matplotlib" in python(script, our_run(tmp_path)).stderr
     page = (tmp_path / "report.html").read_text()
-    assert "robust_trainer[plot]" in page and "Did the run finish?" in page and "<img" not in page
+    assert "pip install matplotlib" in page and "Did the run finish?" in page and "<img" not in page
 
 
 def test_a_real_browser_draws_the_curves_and_keeps_text_as_text(tmp_path):

@@ -18,8 +18,8 @@ def require_plotting() -> None:
         import_module("matplotlib.figure")  # A real import, because a broken install is found but fails to load.
     except ImportError as error:
         raise ConfigError(
-            f"Curves need matplotlib, which can't be imported ({error}). Install the plot extra: "
-            "pip install 'robust_trainer[plot]', or pip install matplotlib."
+            f"Curves need matplotlib, which can't be imported ({error}). Run pip install matplotlib, "
+            'or install the plot extra from a clone: pip install ".[plot]".'
         ) from None
 
 
