@@ -1,5 +1,6 @@
 """From launching Python to the end of the first new step of a late resume. Part of ``benchmarks.speed``."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -31,6 +32,7 @@ def _build(kind, folder, device, hidden, layers, step):
 
 def _prepare(folder, device, hidden, layers, step):
     """Reaches a late step quickly, by leaving out the passes of all steps but the last."""
+    logging.disable(logging.WARNING)
     trainer = _build(tiny.ours, folder, device, hidden, layers, step)
     real, nothing = trainer.training_step, torch.ones((), device=trainer.args.device)
     trainer.training_step = lambda *args: real(*args) if trainer.state.global_step == step - 1 else nothing

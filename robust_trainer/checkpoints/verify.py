@@ -5,6 +5,7 @@ import json
 import math
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "
 _ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
 _MAX_HEADER_BYTES = 100_000_000
+_READERS = 4  # Reading and hashing release the GIL.
 
 
 @dataclass
@@ -55,8 +57,9 @@ def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[]
         return _examine_stock(folder, share)
     files = content["files"]
     mine = set(manifest.share_out({name: entry["size"] for name, entry in files.items()}, share[1])[share[0]])
-    found = (_difference(folder / name, entry, name in mine, progress) for name, entry in files.items())
-    problems = [f"{name} {problem}" for name, problem in zip(files, found, strict=True) if problem]
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(lambda name: _difference(folder / name, files[name], name in mine, progress), files)
+        problems = [f"{name} {problem}" for name, problem in zip(files, found, strict=True) if problem]
     return Verdict("damaged" if problems else "verified", problems, content)
 
 
