@@ -10,8 +10,7 @@ import transformers
 from robust_trainer import load_sft_dataset
 from tests import faults, tiny
 
-from .speed import REAL_MODEL
-from .turns import build
+from .turns import REAL_MODEL, build
 
 STEPS, GARBAGE_AT, NAN_AT = 40, (30, 31, 32, 33), 36
 

@@ -6,17 +6,14 @@ import os
 import statistics
 import time
 
-import numpy as np
 import torch
 import transformers
 from datasets import Dataset
 
 from tests import faults, tiny
 
-from . import preemption, resume
+from . import padding, preemption, resume
 from .turns import build, llama, spread, take_turns
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _small_steps(device, rows, name, folder):
@@ -80,56 +77,11 @@ def saves(device, rounds):
             print(f"save of 0.6 GB, limit {limit}, {name}: held up {spread(held[name], ' s')}, {ratio:.2f}x stock")
 
 
-def _padded(device, path, steps, median, checkpointing, name, folder):
-    generator = np.random.default_rng(0)
-    lengths = generator.lognormal(np.log(median), 0.72, 8 * (steps + 2)).astype(int).clip(4, 1024)
-    rows = Dataset.from_dict({"input_ids": [generator.integers(100, 40_000, length).tolist() for length in lengths]})
-    options = {
-        "stock": {},
-        "trim_padding": {"trim_padding": True},
-        "padding_free": {"padding_free": True, "max_length": None},
-        # It regroups the micro-batches of a step, so it is given four of them.
-        "batch_rebalance": {
-            "train_sampling_strategy": "batch_rebalance",
-            "per_device_train_batch_size": 2,
-            "gradient_accumulation_steps": 4,
-        },
-    }[name]
-    model = transformers.AutoModelForCausalLM.from_pretrained(path).float()
-    shared = {"tokenizer": transformers.AutoTokenizer.from_pretrained(path), "train_dataset": rows, "logging_steps": 1}
-    shared["gradient_checkpointing"] = checkpointing
-    options = {"model": model, "per_device_train_batch_size": 8, "max_steps": steps + 2, **shared, **options}
-    trainer = build("ours" if name == "trim_padding" else "stock", folder, device, **options)
-    trainer.extra = []
-    trainer.add_callback(
-        faults.At("on_step_end", range(99), lambda **_: trainer.extra.append(trainer._total_train_tokens))
-    )
-    return trainer
-
-
-def padding(device, rounds, median=128, checkpointing=True):
-    from huggingface_hub import snapshot_download
-
-    path = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    names = ["stock", "trim_padding", "padding_free"] + ["batch_rebalance"] * (
-        "train_sampling_strategy" in tiny.STOCK_FIELDS
-    )
-    found = take_turns(functools.partial(_padded, device, path, rounds + 1, median, checkpointing), names)
-    tokens = {name: np.diff(found[name]["extra"])[:-1] for name in names}
-    rates = {name: tokens[name].sum() / sum(found[name]["steps"]) for name in names}
-    for name in names:
-        by_step = tokens[name] / found[name]["steps"] / (tokens["stock"] / found["stock"]["steps"])
-        print(
-            f"padding, median {median} tokens, {name}: {rates[name]:.0f} tokens/s, "
-            f"{rates[name] / rates['stock']:.2f}x stock; by step {spread(by_step)}"
-        )
-
-
 ROWS = {
     "guards": guards,
     "saves": saves,
-    "padding": padding,
-    "short_padding": functools.partial(padding, median=64, checkpointing=False),
+    "padding": padding.measure,
+    "short_padding": functools.partial(padding.measure, median=64, checkpointing=False),
     "resume": resume.measure,
     "preemption": preemption.measure,
 }

@@ -14,6 +14,7 @@ from transformers.trainer_callback import PrinterCallback
 
 from tests import processes, tiny
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = {"stock": tiny.stock, "ours": tiny.ours}
 
 
