@@ -145,7 +145,12 @@ def skip_deepspeed_step(zero: Any, step: Callable[[], Any]) -> None:
         zero.clear_lp_grads()
     elif innermost(zero) is not zero:
         on_device = getattr(zero, "backup_optimizer", None)  # With partial offload.
-        with seams.around(innermost(zero), "step", seams.ignore), seams.around(on_device, "step", seams.ignore):
+        with (
+            seams.around(innermost(zero), "step", seams.ignore),
+            seams.around(on_device, "step", seams.ignore),
+            # With offload, DeepSpeed 0.15 marks a bad norm with the integer -1, and then fails on its dtype.
+            seams.around(zero, "complete_grad_norm_calculation_for_cpu_offload", lambda norm, *args: norm(*args) * 1.0),
+        ):
             step()
 
 

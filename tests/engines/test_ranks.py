@@ -260,6 +260,7 @@ def test_a_callback_on_one_rank_only(tmp_path):
 @pytest.mark.parametrize("engine", [f"{name}-offload" for name in ENGINES if name.startswith("zero")])
 def test_a_nan_under_zero_with_offload(tmp_path, engine):
     assert processes.run_ranks(meet_nans, engine, tmp_path) == [0, 0]
+    assert all(weights.isfinite().all() for weights in kept(tmp_path, "end"))
     assert [event["step"] for event in faults.events(tmp_path, "step_skipped")] == [2, 4]
 
 
