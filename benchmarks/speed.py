@@ -33,7 +33,7 @@ def _small_steps(device, rows, name, folder):
 
 def guards(device, rounds):
     for ranks in (1, 2) if device == "cpu" or torch.cuda.device_count() > 1 else (1,):
-        make, names = functools.partial(_small_steps, device, 12 // ranks), ["ours"] + [ONE_COLLECTIVE] * (ranks > 1)
+        make, names = functools.partial(_small_steps, device, 18 // ranks), ["ours"] + [ONE_COLLECTIVE] * (ranks > 1)
         runs = [take_turns(make, ["stock", *names][:: 1 if number % 2 else -1], ranks) for number in range(rounds)]
         step = statistics.median(runs[-1]["stock"]["steps"])
         for name in names:
