@@ -8,7 +8,6 @@ import time
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
 from datasets import Dataset
 
@@ -17,26 +16,21 @@ from tests import faults, tiny
 from . import padding, preemption, resume
 from .turns import build, llama, spread, take_turns
 
-ONE_COLLECTIVE = "stock with one all-reduce"  # The least that ranks can pay to agree on a step.
-
 
 def _small_steps(device, rows, name, folder):
     data = Dataset.from_dict({"text": [" ".join((tiny.LETTERS * 4)[i % 26 :][:63]) + " <eos>" for i in range(2000)]})
     model = llama(256, 4) if device == "cpu" else llama(2048, 16)
     options = {"model": model, "train_dataset": data, "per_device_train_batch_size": rows, "max_steps": 42}
-    trainer = build("ours" if name == "ours" else "stock", folder, device, **options)
-    if name == ONE_COLLECTIVE:
-        numbers = torch.zeros(9, device=trainer.args.device)
-        trainer.add_callback(faults.At("on_pre_optimizer_step", range(99), lambda **_: dist.all_reduce(numbers)))
-    return trainer
+    return build("ours" if name == "ours" else "stock", folder, device, **options)
 
 
 def guards(device, rounds):
     for ranks in (1, 2) if device == "cpu" or torch.cuda.device_count() > 1 else (1,):
-        make, names = functools.partial(_small_steps, device, 18 // ranks), ["ours"] + [ONE_COLLECTIVE] * (ranks > 1)
-        runs = [take_turns(make, ["stock", *names][:: 1 if number % 2 else -1], ranks) for number in range(rounds)]
+        make = functools.partial(_small_steps, device, 18 // ranks)
+        names = ["stock", "ours", "stock again"]  # Two identical processes differ too, and the last shows by how much.
+        runs = [take_turns(make, names[number % 3 :] + names[: number % 3], ranks) for number in range(rounds)]
         step = statistics.median(runs[-1]["stock"]["steps"])
-        for name in names:
+        for name in names[1:]:
             times = [statistics.median(np.divide(run[name]["steps"], run["stock"]["steps"])) for run in runs]
             peaks = [run[name]["peak"] / run["stock"]["peak"] for run in runs]
             print(f"guards, {ranks} rank(s), steps of {step:.2f} s, {name}: time {spread(times)}, peak {spread(peaks)}")
