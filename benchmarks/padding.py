@@ -64,11 +64,13 @@ def measure(device, rounds, median=128, checkpointing=True):
     path = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     names = [name for name in CONTENDERS if name != "batch_rebalance" or "train_sampling_strategy" in tiny.STOCK_FIELDS]
     found = take_turns(functools.partial(_make, device, path, rounds, median, checkpointing), names)
-    rates = {}
+    rates, by_step = {}, {}
     for name in names:
         tokens, positions = np.diff(found[name]["extra"], axis=0)[:-1].T
-        rate, by_step = rates[name] = tokens.sum() / sum(found[name]["steps"]), tokens / found[name]["steps"]
+        rates[name] = tokens.sum() / sum(found[name]["steps"])
+        by_step[name] = tokens / found[name]["steps"]
         print(
             f"padding, median {median} tokens, {name}: {positions.sum() / tokens.sum():.2f} positions a token, "
-            f"{rate:.0f} tokens/s, {rate / rates['stock'][0]:.2f}x stock; by step {spread(by_step / rates['stock'][1])}"
+            f"{rates[name]:.0f} tokens/s, {rates[name] / rates['stock']:.2f}x stock; "
+            f"by step {spread(by_step[name] / by_step['stock'])}"
         )
