@@ -4,9 +4,12 @@ import ast
 import dataclasses
 import inspect
 import json
+import pickle
+import pkgutil
 import shutil
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -160,3 +163,48 @@ def test_every_quirk_names_a_test_that_exists():
 
     for quirk in [value for value in vars(versions).values() if isinstance(value, versions.Quirk)]:
         assert (Path(__file__).parents[1] / quirk.test.partition("::")[0]).is_file(), quirk
+
+
+def test_a_stored_config_opens_and_its_run_resumes(tmp_path):
+    """Written on transformers 4.46 with a ``RobustSFTConfig``. Its step 2 was NaN, and SIGTERM came in step 4."""
+    folder = shutil.copytree(FIXTURE.with_name("format1_config"), tmp_path / "run")
+    assert main(["verify", str(folder)]) == 0
+    if tiny.TRANSFORMERS < (4, 46):
+        return
+    if tiny.TRANSFORMERS < (5, 0):  # transformers 5 has dropped classes that its own older pickles name.
+        config = torch.load(folder / "checkpoint-4/training_args.bin", weights_only=False)
+        assert type(config) is RobustSFTConfig
+        assert (config.max_bad_steps, config.run_metadata, config.max_length) == (7, {"team": "search"}, 48)
+    trainer = tiny.trained(fixture_run(folder, gradient_accumulation_steps=3), resume_from_checkpoint=True)
+    assert faults.events(folder, "resumed")[0]["checkpoint"] == "checkpoint-4"
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
+
+
+def test_a_stored_config_of_transformers_5_opens():
+    if tiny.TRANSFORMERS != (5, 27):
+        pytest.skip("it names classes of that stack")
+    config = torch.load(FIXTURE.with_name("format1_data") / "training_args-5.27.bin", weights_only=False)
+    assert (type(config), config.max_bad_steps, config.max_seq_length) == (RobustSFTConfig, 7, 48)
+
+
+def test_stored_datasets_open():
+    """Each was written under the datasets release in its name, as pickles don't travel between those."""
+    folder, release = FIXTURE.with_name("format1_data"), datasets.__version__.rpartition(".")[0]
+    rows = faults.json_lines(folder / "chats.jsonl")
+    if not (folder / f"datasets-{release}.pickle").exists():
+        pytest.skip("none was stored under this datasets")
+    assert list(pickle.loads((folder / f"datasets-{release}.pickle").read_bytes())) == rows
+    if (folder / f"saved-{release}").exists():  # Before 3.5, save_to_disk refuses such a dataset.
+        assert list(datasets.load_from_disk(str(folder / f"saved-{release}"))) == rows
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("compat.arguments:_blank_joined", "data.storage:ExactJson", "data.storage:_parse", "cli:main"),
+        *(f"compat.formatting:{name}" for name in ("_tokens", "_as_column", "_on_each_row", "_chat_text")),
+        *("config:RobustSFTConfig", "collator:DataCollatorForCompletionOnlyLM", *(f"errors:{one}" for one in ERRORS)),
+    ],
+)
+def test_what_a_users_pickle_can_name_stays_importable(name):
+    assert callable(pkgutil.resolve_name(f"robust_trainer.{name}"))
