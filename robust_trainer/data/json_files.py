@@ -16,7 +16,7 @@ _HINT = ", or check for a missing bracket; rows belong at the top level, not und
 
 
 def read_json(file: TextIO) -> Iterator[Row]:
-    spread = _spread_over_lines(file.read(_CHUNK).lstrip())
+    spread = _spread_over_lines(file.read(_CHUNK).removeprefix("\ufeff").lstrip())
     file.seek(0)
     for line, text in _values(file) if spread else numbered_lines(file):
         if text := text.strip():

@@ -32,6 +32,13 @@ _FORMATS = {
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
 }
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"PAR1": "Parquet. End its name with .parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
 _MAX_NAMED = 20
 _CHECKED = {"rows.arrow": "digest", "rejected.jsonl": "rejected_digest"}
 
@@ -50,7 +57,7 @@ def load_sft_dataset(
 
     Rows may be text, messages, prompt/completion, Alpaca or ShareGPT. Bad rows are set aside in
     ``output_dir/_robust/``, or without ``output_dir`` in ``_robust/`` beside the file. ``encoding`` is for a
-    file that has no byte-order mark and is not UTF-8.
+    file that is neither Unicode nor Windows-1252.
 
     Raises ``DataError`` if the file is unreadable or ambiguous, or if over 1% of its rows are bad.
     """
@@ -81,6 +88,11 @@ def _check_arguments(source: Path, encoding: str | None) -> None:
         raise BadFile("it is a folder. Name one file in it." if source.is_dir() else "there is no such file.")
     if source.suffix.lower() not in _FORMATS:
         raise BadFile(f"its format is unknown. Convert it to one of {', '.join(_FORMATS)}, and name it so.")
+    with source.open("rb") as file:
+        head = file.read(32)
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic) and source.suffix.lower() != ".parquet":
+            raise BadFile(f"it is {what}.")
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:

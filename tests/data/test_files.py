@@ -129,15 +129,56 @@ def test_parquet(tmp_path):
         ("こんにちは世界", "cp932"),
         ("你好，世界", "gb18030"),
         ("안녕하세요", "cp949"),
-        ("Był mały błąd", "cp1250"),
-        ("Un café", "mac_roman"),
     ],
 )
 def test_an_ambiguous_encoding_is_asked_for(load, text, encoding):
     content = f"text\nplain\n{text}\n".encode(encoding)
-    with pytest.raises(DataError, match=f"line 3.*encoding=.*{encoding}: '{text}'"):
+    with pytest.raises(DataError, match="line 3.*encoding="):
         load(content, "data.csv")
     assert load(content, "data.csv", encoding=encoding)[1] == {"text": text}
+
+
+@pytest.mark.parametrize(
+    "text, encoding, shown", [("Był mały błąd", "cp1250", "By³ ma³y b³¹d"), ("Un café", "mac_roman", "Un cafŽ")]
+)
+def test_an_encoding_that_passes_for_windows_1252_is_shown_as_read(load, caplog, text, encoding, shown):
+    content = f"text\nplain\n{text}\n".encode(encoding)
+    load(content, "data.csv")
+    assert f"read as Windows-1252: line 3 has {shown!r}" in caplog.text
+    assert load(content, "data.csv", encoding=encoding)[1] == {"text": text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["😀😀 ±±§", "àéîõü ÀÉÎ", "\x1b[0m\x01\x02x", "# coding: cp1252 é", "😀" * 9000], ids=range(5)
+)
+def test_unicode_that_looks_like_noise_is_still_unicode(load, text, encoding):
+    for end in ("", " "):
+        assert load(f"text\n{text}{end}".encode(encoding), "data.csv") == [{"text": text + end}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["cafés", "Größe ½ € 5", "Hyvää päivää, äiti"])
+def test_a_first_accent_may_come_late(load, caplog, text, encoding):
+    content = "text\n" + f"{'plain ' * 200}\n" * 1000 + text
+    assert load(content.encode(encoding), "data.csv")[-1] == {"text": text}
+    assert (f"line 1002 has {text!r}" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("at", [0, 999])
+@pytest.mark.parametrize("between", [b",\n", b","])
+def test_one_damaged_byte_costs_a_large_utf8_file_one_row(load, rejected, at, between):
+    text = "café " + "plain " * 200
+    rows = [json.dumps({"text": text}, ensure_ascii=False).encode()] * 1000
+    rows[at] = rows[at].replace(b"\xa9", b"")
+    assert load(b"[" + between.join(rows) + b"]", "data.json") == [{"text": text}] * 999
+    assert len(rejected()) == 1
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("written, given", [("utf-8", "utf-8"), ("utf-8", "cp1252"), ("utf-16-le", "utf-16-le")])
+def test_a_byte_order_mark_is_not_data_when_an_encoding_is_given(load, name, written, given):
+    assert load(f"\ufeff{TEXTS[name]}".encode(written), name, encoding=given) == ROWS
 
 
 def test_a_guessed_encoding_is_said_on_every_load(load, caplog):
