@@ -1,7 +1,6 @@
 """What can be known before step 1. Nothing here changes the run, or talks to another rank."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 from accelerate.utils import extract_model_from_parallel
@@ -9,7 +8,7 @@ from accelerate.utils import extract_model_from_parallel
 from .. import randomness
 from ..compat.engines import uncompiled
 from ..compat.preparation import Preparation
-from . import batches, rows
+from . import batches, child, rows
 from . import model as model_checks
 from .findings import CannotJudge, Findings, Note, Source
 from .isolation import overrides
@@ -24,8 +23,7 @@ def examine(trainer: Any, source: Source) -> Findings:
     """Judge a constructed trainer. Raises nothing: a refusal is a note of level ``error``."""
     found = Findings()
     with randomness.preserved(), found.checking("run"):
-        model = extract_model_from_parallel(trainer.model)
-        model = uncompiled(model)
+        model = uncompiled(extract_model_from_parallel(trainer.model))
         with found.checking("weights"):
             model_checks.check_weights(found, trainer, model)
         with found.checking("generation config"):
@@ -33,8 +31,7 @@ def examine(trainer: Any, source: Source) -> Findings:
         with found.checking("best metric"):
             model_checks.check_best_metric(found, trainer)
         first = len(found.notes)
-        with found.checking("data"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the collator will say it again in training
+        with found.checking("data"):
             _examine_data(found, trainer, model, source)
         if overrides(trainer, "get_train_dataloader", "_prepare_inputs"):
             found.notes[first:] = map(_doubted, found.notes[first:])
@@ -50,16 +47,28 @@ def _examine_data(found: Findings, trainer: Any, model: Any, source: Source) -> 
     if trainer.train_dataset is None:
         raise CannotJudge("there is no train_dataset.")
     how = Preparation(trainer, source.settings)
-    read, kept = size(source.dataset), size(trainer.train_dataset)
+    read, kept = size(source.dataset), size(trainer.train_dataset)  # here, as a length may need an open file
     found.summary["rows_read"] = kept if source.dataset is None and not how.packs else read
     if read is not None and kept is not None and kept <= read and not how.packs:
         found.summary["rows_dropped"] = read - kept
 
+    with found.checking("rows and batches"):
+        child.run(found, lambda: _check_data(found, trainer, model, source, how, kept, in_child=True))
+        return
+    _check_data(found, trainer, model, source, how, kept, in_child=False)
+
+
+def _check_data(
+    found: Findings, trainer: Any, model: Any, source: Source, how: Preparation, kept: int | None, in_child: bool
+) -> None:
+    """Outside the child, only stored columns are read."""
+    read = found.summary["rows_read"]
     remedy = sample = None
     with found.checking("truncation"):
-        remedy = None if how.in_collator else rows.check_truncation(found, trainer, source, how)
-    with found.checking("conversations"):
-        rows.check_conversations(found, trainer, source, how)
+        remedy = None if how.in_collator else rows.check_truncation(found, trainer, source, how, in_child)
+    if in_child:
+        with found.checking("conversations"):
+            rows.check_conversations(found, trainer, source, how)
     if kept == 0:
         cause = f"All {read:,} rows were dropped, so there is" if read else "The train dataset is empty, so there is"
         advice = (remedy or _MASKED) if read else "Check its path and its filters."
@@ -70,7 +79,7 @@ def _examine_data(found: Findings, trainer: Any, model: Any, source: Source) -> 
         found.add("rows_dropped", "warning", message)
 
     with found.checking("batches"):
-        sample = collate(trainer, getattr(how.tokenizer, "pad_token_id", None))
+        sample = collate(trainer, getattr(how.tokenizer, "pad_token_id", None)) if in_child else None
     with found.checking("token ids"):
         batches.check_token_ids(found, sample, trainer, model)
     with found.checking("attention"):

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..compat.preparation import Preparation, Row
 from .findings import CannotJudge, Findings, Source
-from .isolation import copies
 from .sample import Sample, draw, lengths, pick, scan, size
 
 _MOST_TOKENS = 150_000
@@ -19,7 +18,7 @@ _USUAL_ROLES = {"system", "user", "assistant", "tool"}
 _TEXT_COLUMNS = {"messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs"}
 
 
-def check_truncation(found: Findings, trainer: Any, source: Source, how: Preparation) -> str | None:
+def check_truncation(found: Findings, trainer: Any, source: Source, how: Preparation, in_child: bool) -> str | None:
     """Returns the remedy, if ``max_length`` takes whole answers away."""
     prepared, total, limit = trainer.train_dataset, size(source.dataset), how.limit
     if source.dataset is None or how.skipped or prepared is source.dataset or not how.cuts:
@@ -33,22 +32,25 @@ def check_truncation(found: Findings, trainer: Any, source: Source, how: Prepara
         suspects = np.flatnonzero(widths == limit)
     if limit is None:
         return None
+    if not in_child:
+        if stored is not None:
+            _report_full_rows(found, int((widths == limit).sum()), total, how, sampled=False)
+        return None
     indices = None if suspects is None else pick(suspects)
     needs, read, lost, tokens = [], 0, 0, 0
-    with copies(source.dataset, source.formatting_func, how.tokenizer) as (dataset, formatting_func, _):
-        for row in draw(dataset.with_format(None) if _is_plain(dataset) else dataset, indices):
-            ids, answer = how.uncut(row, formatting_func)
-            kept = ids[-limit:] if how.keeps_end else ids[:limit]
-            # The last token is spared: a tokenizer that cuts may put its EOS there.
-            if indices and stored is not None and stored[indices[read]].as_py()[:-1] != kept[:-1]:
-                _report_full_rows(found, int((widths == limit).sum()), total, how, sampled=False)
-                return None
-            read, tokens = read + 1, tokens + len(ids)
-            if len(ids) > limit:
-                needs.append(len(ids))
-                lost += answer is not None and answer >= limit and not how.keeps_end
-            if tokens > _MOST_TOKENS:
-                break
+    for row in draw(source.dataset.with_format(None) if _is_plain(source.dataset) else source.dataset, indices):
+        ids, answer = how.uncut(row, source.formatting_func)
+        kept = ids[-limit:] if how.keeps_end else ids[:limit]
+        # The last token is spared: a tokenizer that cuts may put its EOS there.
+        if indices and stored is not None and stored[indices[read]].as_py()[:-1] != kept[:-1]:
+            _report_full_rows(found, int((widths == limit).sum()), total, how, sampled=False)
+            return None
+        read, tokens = read + 1, tokens + len(ids)
+        if len(ids) > limit:
+            needs.append(len(ids))
+            lost += answer is not None and answer >= limit and not how.keeps_end
+        if tokens > _MOST_TOKENS:
+            break
     scale = 1 if suspects is None or not read else len(suspects) / read
     if suspects is not None:
         found.record("rows_truncated", round(len(needs) * scale), exact=scale == 1)
@@ -105,24 +107,23 @@ def check_conversations(found: Findings, trainer: Any, source: Source, how: Prep
         return  # the user's code decides what a row means
     counts: collections.Counter[str] = collections.Counter()
     strange: set[str] = set()
-    with copies(source.dataset, source.formatting_func, how.tokenizer) as (dataset, formatting_func, _):
-        if _is_plain(dataset):
-            wanted = sorted(_TEXT_COLUMNS.intersection(dataset.column_names))
-            if not wanted or "input_ids" in dataset.column_names:
-                return
-            dataset = dataset.with_format(None, columns=wanted if how.in_collator else None)  # decodes no image
-        for row in draw(dataset):
-            counts["rows"] += 1
-            if turns := how.conversation(row, formatting_func):
-                roles, drops_tools = _lost_in_template(turns, row, how)
-                strange |= roles
-                answers = [turn for turn in turns if turn.get("role") == "assistant"]
-                unanswered = not answers and all(turn.get("role") in _USUAL_ROLES for turn in turns)
-                counts["unknown_roles"] += bool(roles)
-                counts["tool_calls_dropped"] += drops_tools
-                counts["empty_answers"] += unanswered or any(_is_empty(turn) for turn in answers)
-            elif isinstance(row.get("completion"), str) and not formatting_func:
-                counts["empty_answers"] += not row["completion"].strip()
+    if _is_plain(dataset := source.dataset):
+        wanted = sorted(_TEXT_COLUMNS.intersection(dataset.column_names))
+        if not wanted or "input_ids" in dataset.column_names:
+            return
+        dataset = dataset.with_format(None, columns=wanted if how.in_collator else None)  # decodes no image
+    for row in draw(dataset):
+        counts["rows"] += 1
+        if turns := how.conversation(row, source.formatting_func):
+            roles, drops_tools = _lost_in_template(turns, row, how)
+            strange |= roles
+            answers = [turn for turn in turns if turn.get("role") == "assistant"]
+            unanswered = not answers and all(turn.get("role") in _USUAL_ROLES for turn in turns)
+            counts["unknown_roles"] += bool(roles)
+            counts["tool_calls_dropped"] += drops_tools
+            counts["empty_answers"] += unanswered or any(_is_empty(turn) for turn in answers)
+        elif isinstance(row.get("completion"), str) and not source.formatting_func:
+            counts["empty_answers"] += not row["completion"].strip()
     messages = {
         "unknown_roles": f"have roles that the chat template doesn't know: {', '.join(sorted(strange)[:5])}. "
         "Rename them to system, user or assistant, as load_sft_dataset does, or use a template that has them.",

@@ -1,10 +1,9 @@
 """Rows drawn from the data, and the batches that the real collator makes of them."""
 
-import copy
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +14,6 @@ import torch
 
 from ..compat.preparation import stream_sources
 from .findings import CannotJudge
-from .isolation import copies
 
 ROWS = 256
 # Long rows, images or a slow collator end the sample early.
@@ -72,42 +70,34 @@ def pick(population: Sequence[int] | np.ndarray) -> list[int]:
 
 
 def draw(dataset: Any, indices: Iterable[int] | None = None) -> Iterator[Any]:
-    """Random rows, or the first rows of a stream. Give it a copy."""
+    """Random rows, or the first rows of a stream. Only for the child."""
     if (count := size(dataset)) is not None:
-        rows = (dataset[index] for index in (pick(range(count)) if indices is None else indices))
-        return rows if isinstance(dataset, datasets.Dataset) else map(_detached, rows)
-    # A generator may draw on a pipe or a queue, which no copy protects. Tables and files can be read twice.
+        return (dataset[index] for index in (pick(range(count)) if indices is None else indices))
+    # A generator may draw on a queue or a server, which no fork protects. Tables and files can be read twice.
     modules = [getattr(source, "__module__", None) or "" for source in stream_sources(dataset)]
     if not all(module.startswith("datasets.") and "generator" not in module for module in modules):
         raise CannotJudge("reading this stream could use up rows.")
     return itertools.islice(dataset, ROWS)
 
 
-def _detached(row: Any) -> Any:
-    """A collator may edit its rows in place. ``deepcopy`` alone would copy all that a tensor is a view of."""
-    values = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple | list) else [row]
-    return copy.deepcopy(row, {id(value): value.clone() for value in values if torch.is_tensor(value)})
-
-
 def collate(trainer: Any, pad_id: int | None, indices: list[int] | None = None) -> Sample:
     sample, values = Sample(), 0
-    twin = copy.copy(trainer)  # upstream's column filters cache on the trainer
-    with copies(trainer.train_dataset, trainer.data_collator) as (dataset, collator):
-        if isinstance(dataset, datasets.Dataset):
-            dataset = twin._remove_unused_columns(dataset, description="training")
-        else:
-            collator = twin._get_collator_with_removed_columns(collator, description="training")
-        rows, deadline = draw(dataset, indices), None
-        while group := list(itertools.islice(rows, trainer.args.train_batch_size)):
-            if sample.rows and len(group) < trainer.args.train_batch_size and trainer.args.dataloader_drop_last:
-                break
-            batch = collator(group)
-            sample.add(batch, pad_id)
-            sample.rows += len(group)
-            values += sum(value.numel() for value in batch.values() if torch.is_tensor(value))
-            deadline = deadline or time.monotonic() + _MOST_SECONDS
-            if values > _MOST_VALUES or time.monotonic() > deadline:
-                break
+    dataset, collator = trainer.train_dataset, trainer.data_collator
+    if isinstance(dataset, datasets.Dataset):
+        dataset = trainer._remove_unused_columns(dataset, description="training")
+    else:
+        collator = trainer._get_collator_with_removed_columns(collator, description="training")
+    rows, deadline = draw(dataset, indices), None
+    while group := list(itertools.islice(rows, trainer.args.train_batch_size)):
+        if sample.rows and len(group) < trainer.args.train_batch_size and trainer.args.dataloader_drop_last:
+            break
+        batch = collator(group)
+        sample.add(batch, pad_id)
+        sample.rows += len(group)
+        values += sum(value.numel() for value in batch.values() if torch.is_tensor(value))
+        deadline = deadline or time.monotonic() + _MOST_SECONDS
+        if values > _MOST_VALUES or time.monotonic() > deadline:
+            break
     return sample
 
 

@@ -108,8 +108,8 @@ def same_as_stock(folder, options):
 )
 def test_a_collator_with_state(tmp_path, collator):
     found = same_as_stock(tmp_path, lambda: {"data_collator": collator(), "model": tiny.model(attention_dropout=0.1)})
-    assert found.summary["rows_sampled"] == (None if collator is uncopyable else 24)
-    assert bool(unchecked(found)) == (collator is uncopyable)
+    assert found.summary["rows_sampled"] == 24
+    assert not unchecked(found)
 
 
 class Drawn(torch.utils.data.Dataset):
@@ -216,9 +216,9 @@ def test_the_tokenizer_is_saved_as_it_would_have_been(tmp_path):
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.padding_side) == before
 
 
-def test_what_is_stored_is_still_judged_when_the_collator_cannot_be_tried(tmp_path):
+def test_a_collator_that_cannot_be_copied_still_proves_a_fault(tmp_path):
     _, found = judge(tmp_path, data_collator=uncopyable(), model=tiny.model(vocab_size=20), max_length=8)
-    assert alarms(found) == {"token_ids": "warning", "answers_cut": "warning"}
+    assert alarms(found) == {"token_ids": "error", "answers_cut": "warning"}
 
 
 @pytest.mark.parametrize("collator", [lambda rows: 1 / 0, lambda rows: (1, 2), lambda rows: {"input_ids": "x"}])
