@@ -70,7 +70,7 @@ def check_token_ids(found: Findings, sample: Sample | None, trainer: Any, model:
     settings = vars(model.config).items()
     media = [value for name, value in settings if name.startswith(("image_token", "video_token", "audio_token"))]
 
-    def beyond(ids: Any) -> list[int]:
+    def beyond(ids: set[int]) -> list[int]:
         return sorted(one for one in ids if not 0 <= one < count and one not in media)
 
     rows, whole = scan(trainer.train_dataset, "input_ids", lambda values: (values >= count) | (values < 0))

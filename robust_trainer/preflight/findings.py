@@ -3,9 +3,24 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypedDict, cast, get_args
 
-FIGURES = ("rows_read", "rows_dropped", "rows_truncated", "rows_sampled", "trained_share", "padding_share")
+Level = Literal["info", "warning", "error"]
+Figure = Literal["rows_read", "rows_dropped", "rows_truncated", "rows_sampled", "trained_share", "padding_share"]
+FIGURES: tuple[Figure, ...] = get_args(Figure)
+
+
+class Summary(TypedDict):
+    """As stored in the ``preflight`` event. None is a figure that can't be known."""
+
+    rows_read: int | None
+    rows_dropped: int | None
+    rows_truncated: int | None
+    rows_sampled: int | None
+    trained_share: float | None
+    padding_share: float | None
+    estimated: list[Figure]  # those that come from a sample
+    example: list[list[str | bool]]  # pairs of a text and whether it is trained on
 
 
 @dataclass
@@ -13,14 +28,16 @@ class Source:
     """What ``SFTTrainer``'s constructor was given. ``settings`` stands in for a config that lacks trl's fields."""
 
     dataset: Any = None
-    formatting_func: Callable | None = None
+    formatting_func: Callable[..., str | list[str]] | None = None
     settings: Any = None
 
 
 @dataclass(frozen=True)
 class Note:
+    """One finding. Level ``error`` is a refusal."""
+
     name: str
-    level: str  # "info", "warning", or "error" for a refusal
+    level: Level
     message: str
 
 
@@ -30,16 +47,18 @@ class CannotJudge(Exception):
 
 @dataclass
 class Findings:
-    """In ``summary``, None is a figure that can't be known, and ``estimated`` names those from a sample."""
+    """All that one rank found."""
 
-    summary: dict[str, Any] = field(default_factory=lambda: {**dict.fromkeys(FIGURES), "estimated": [], "example": []})
+    summary: Summary = field(
+        default_factory=lambda: cast(Summary, dict(dict.fromkeys(FIGURES), estimated=[], example=[]))
+    )
     notes: list[Note] = field(default_factory=list)
 
-    def add(self, name: str, level: str, message: str) -> None:
+    def add(self, name: str, level: Level, message: str) -> None:
         self.notes.append(Note(name, level, _printable(message)))
 
-    def record(self, name: str, value: float, exact: bool) -> None:
-        self.summary[name] = value
+    def record(self, name: Figure, value: float, exact: bool) -> None:
+        cast(dict[Figure, float], self.summary)[name] = value
         if not exact:
             self.summary["estimated"].append(name)
 
@@ -61,7 +80,7 @@ class Findings:
             origin = " (estimated from a sample)" if name in self.summary["estimated"] else ""
             lines.append(f"  {name.replace('_', ' '):<16}{shown}{origin}")
         if example := self.summary["example"]:
-            marked = "".join(f"[[{text}]]" if trained else text for text, trained in example)
+            marked = "".join(f"[[{text}]]" if trained else str(text) for text, trained in example)
             lines += ["  an example, with the [[trained part]] marked:", f"    {_printable(marked)}"]
         return "\n".join(lines)
 

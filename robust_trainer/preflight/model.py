@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 
 from ..compat import preparation as upstream
-from .findings import Findings
+from .findings import Findings, Level
 from .isolation import overrides
 
 _METRIC_SOURCES = (
@@ -44,7 +44,7 @@ def check_generation_config(found: Findings, trainer: Any, model: Any) -> None:
         try:
             config.save_pretrained(folder)
         except (ValueError, TypeError) as error:
-            level = "warning" if overrides(trainer, "_save", "save_model") else "error"
+            level: Level = "warning" if overrides(trainer, "_save", "save_model") else "error"
             remedy = "Correct model.generation_config: sampling settings such as temperature need do_sample=True."
             reason = " ".join(str(error).split())
             found.add("generation_config", level, f"The first save would fail. {remedy} transformers says: {reason}")

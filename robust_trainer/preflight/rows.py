@@ -76,7 +76,7 @@ def check_collator_truncation(found: Findings, sample: Sample, total: int | None
     _report_full_rows(found, full, sample.rows, how, sampled=True)
 
 
-def _report_full_rows(found: Findings, full: int, total: Any, how: Preparation, sampled: bool) -> None:
+def _report_full_rows(found: Findings, full: int, total: int | None, how: Preparation, sampled: bool) -> None:
     """For rows that can't be tokenized again. A few of them may fit exactly."""
     if how.limit and full:
         if not sampled:

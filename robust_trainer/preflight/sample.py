@@ -3,12 +3,13 @@
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
@@ -101,7 +102,7 @@ def collate(trainer: Any, pad_id: int | None, indices: list[int] | None = None) 
     return sample
 
 
-def scan(dataset: Any, column: str, test: Any) -> tuple[np.ndarray, bool]:
+def scan(dataset: Any, column: str, test: Callable[..., np.ndarray]) -> tuple[np.ndarray, bool]:
     """The rows in which ``test`` holds for a stored value, and whether the whole column was read."""
     if not isinstance(dataset, datasets.Dataset) or column not in dataset.column_names:
         return np.arange(0), False
@@ -122,5 +123,5 @@ def scan(dataset: Any, column: str, test: Any) -> tuple[np.ndarray, bool]:
     return np.flatnonzero(hits[order]), start == len(hits)
 
 
-def lengths(column: Any) -> np.ndarray:
+def lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return pc.list_value_length(column).fill_null(0).to_numpy()
