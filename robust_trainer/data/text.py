@@ -9,11 +9,13 @@ from typing import TextIO
 import charset_normalizer
 
 from .rows import MAX_ROW_CHARACTERS, BadFile, check_size
+from .shapes import COLUMNS
 
 # With more to choose from, French passes for Windows-1250.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_WIDE_WORDS = re.compile(rb"(?:[ -~]\0{1,3}){4,}")  # Such as a column's name, in UTF-16 or UTF-32.
+# A column's name in single bytes, or any word as wide as UTF-16 and UTF-32 make it.
+_WORD = re.compile("|".join([*COLUMNS, r"(?P<wide>([ -~]\0{1,3}){4,})"]).encode(), re.IGNORECASE)
 _SAMPLE_BYTES = 1 << 14
 
 
@@ -56,16 +58,16 @@ def _sample(path: Path, head: bytes) -> tuple[int | None, bytes]:
     Sound UTF-8 is left out, since the detector takes it for something else if it is dense with symbols. An empty
     sample is UTF-8 to it.
     """
-    if words := _WIDE_WORDS.search(head):
-        return None, head[: words.end() // 4 * 4]  # Never ends inside a character.
+    if (word := _WORD.search(head)) and word["wide"]:  # Wide words after a narrow header are only a cell's.
+        return None, head[: word.end() // 4 * 4]  # Never ends inside a character.
     line, first, sample, sound, damaged = 1, None, b"", 0, 0
     with open_text(path, "utf-8") as file:
         while text := file.readline(_SAMPLE_BYTES):
             if not text.isascii():
-                escaped = len(_ESCAPED_BYTE.findall(text))
+                escaped = len(text.encode("utf-8", "surrogateescape")) - len(text.encode("utf-8", "ignore"))
                 damaged += escaped
                 sound += len(text) - len(text.encode("ascii", "ignore")) - escaped
-                if len(sample) < _SAMPLE_BYTES and (byte := _ESCAPED_BYTE.search(text)):
+                if escaped and len(sample) < _SAMPLE_BYTES and (byte := _ESCAPED_BYTE.search(text)):
                     excerpt = text[max(0, byte.start() - 40) : byte.end() + 80].rstrip("\n")
                     first, sample = first or line, sample + excerpt.encode("utf-8", "surrogateescape") + b"\n"
             line += text.endswith("\n")

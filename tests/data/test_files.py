@@ -157,6 +157,17 @@ def test_unicode_that_looks_like_noise_is_still_unicode(load, text, encoding):
         assert load(f"text\n{text}{end}".encode(encoding), "data.csv") == [{"text": text + end}]
 
 
+@pytest.mark.parametrize("rows", [0, 1, 5, 20])
+def test_utf16_pasted_into_a_cell_does_not_decide_for_the_file(load, rows):
+    texts = ["café au lait"] * rows + ["\0".join("pasted from elsewhere")]
+    assert load("\n".join(["text", *texts]), "data.csv") == [{"text": t} for t in texts]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf16_may_open_with_a_title_in_another_script(load, encoding):
+    assert load(f"客户支持问答数据，上半年\n\n{table()}".encode(encoding), "data.csv") == ROWS
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("text", ["cafés", "Größe ½ € 5", "Hyvää päivää, äiti"])
 def test_a_first_accent_may_come_late(load, caplog, text, encoding):
