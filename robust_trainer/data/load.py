@@ -6,9 +6,10 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import xxhash
 from filelock import FileLock
@@ -19,7 +20,7 @@ from ..record.files import FORMAT_VERSION, OWN_FOLDER, read_rows, rename, write_
 from ..record.messages import logger
 from .json_files import read_json
 from .rows import BadFile, BadRow, Row, to_json
-from .shapes import Shape, convert, find_shape, named_fields, unusual_roles
+from .shapes import Example, Shape, convert, find_shape, named_fields, unusual_roles
 from .tables import read_parquet, read_table
 from .text import find_encoding, open_text
 
@@ -40,7 +41,20 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _MAX_NAMED = 20
-_CHECKED = {"rows.arrow": "digest", "rejected.jsonl": "rejected_digest"}
+
+
+@dataclass
+class _Summary:
+    """What converting a file found. It is cached with the rows, so that every load can report it."""
+
+    shape: str
+    as_json: bool
+    warnings: list[str]
+    good: int = 0
+    bad: int = 0
+    notes: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
 
 
 def is_data_file(name: str) -> bool:
@@ -71,13 +85,12 @@ def load_sft_dataset(
         with FileLock(f"{entry}.lock"):  # One rank converts; the others wait and reuse its work.
             summary = _cached(entry) or _convert(source, encoding, entry, content)
         _report(source, Path(output_dir).expanduser() if output_dir is not None else source.parent, entry, summary)
-        return open_rows(entry / "rows.arrow", summary["unused"], summary["as_json"], summary["digest"][:16])
+        return open_rows(entry / "rows.arrow", summary.unused, summary.as_json, summary.digests[0][:16])
     except BadFile as problem:
         raise DataError(f"{source}{f', line {problem.line}' if problem.line else ''}: {problem}") from None
     except UnicodeError as error:
-        raise DataError(
-            f"{source} can't be decoded ({error}). Save it as UTF-8, or pass the right encoding=."
-        ) from None
+        remedy = "Save it as UTF-8, or pass the right encoding="
+        raise DataError(f"{source} can't be decoded ({error}). {remedy}.") from None
     except OSError as error:
         remedy = "Check that it is readable, and that HF_DATASETS_CACHE has room for a copy"
         raise DataError(f"{source} can't be loaded ({error}). {remedy}.") from error
@@ -107,6 +120,10 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def _digests(entry: Path) -> list[str]:
+    return [_digest(entry / name) for name in ("rows.arrow", "rejected.jsonl")]
+
+
 def _cache_key(source: Path, content: str, encoding: str | None) -> str:
     """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
     code = [_digest(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
@@ -127,46 +144,42 @@ def _cache_folder() -> Path:
     return folder
 
 
-def _cached(entry: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        summary = json.loads((entry / "summary.json").read_bytes())
-        if all(_digest(entry / name) == summary[key] for name, key in _CHECKED.items()):
+def _cached(entry: Path) -> _Summary | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        summary = _Summary(**json.loads((entry / "summary.json").read_bytes()))
+        if summary.digests == _digests(entry):
             return summary
     return None
 
 
-def _convert(source: Path, encoding: str | None, entry: Path, content: str) -> dict[str, Any]:
+def _convert(source: Path, encoding: str | None, entry: Path, content: str) -> _Summary:
     from .storage import NeedsJson, write_rows
 
     kind = _FORMATS[source.suffix.lower()]
     warnings: list[str] = []
+    notes: set[str] = set()
     encoding = "" if kind == "parquet" else find_encoding(source, encoding, warnings)
-
-    def rows(notes: set[str]) -> Any:
-        return contextlib.closing(_read(source, kind, encoding, notes))
-
-    with rows(set()) as sample:
+    with contextlib.closing(_read(source, kind, encoding, notes)) as sample:
         shape = find_shape(sample)
     entry.mkdir(exist_ok=True)
     for as_json in (False, True):
-        summary: dict[str, Any] = {"shape": shape.name, "good": 0, "bad": 0, "as_json": as_json, "warnings": warnings}
-        notes: set[str] = set()
+        summary = _Summary(shape.name, as_json, list(warnings))
         with (
             contextlib.suppress(NeedsJson),
-            rows(notes) as everything,
+            contextlib.closing(_read(source, kind, encoding, notes)) as everything,
             _replacing(entry / "rows.arrow") as arrow,
             (entry / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
         ):
-            summary["unused"] = write_rows(arrow, _sift(everything, shape, rejected, summary, notes), shape, as_json)
+            summary.unused = write_rows(arrow, _sift(everything, shape, rejected, summary, notes), shape, as_json)
             break
     if _digest(source) != content:
         raise BadFile("it changed while it was being read. Load it again once it is complete.")
-    summary.update({key: _digest(entry / name) for name, key in _CHECKED.items()}, notes=sorted(notes))
-    write_json(entry / "summary.json", summary)
+    summary.digests, summary.notes = _digests(entry), sorted(notes)
+    write_json(entry / "summary.json", asdict(summary))
     return summary
 
 
-def _read(source: Path, kind: str, encoding: str, notes: set[str]) -> Any:
+def _read(source: Path, kind: str, encoding: str, notes: set[str]) -> Generator[Row, None, None]:
     if kind == "parquet":
         yield from read_parquet(source)
     else:
@@ -175,8 +188,8 @@ def _read(source: Path, kind: str, encoding: str, notes: set[str]) -> Any:
 
 
 def _sift(
-    rows: Iterator[Row], shape: Shape, rejected: TextIO, summary: dict[str, Any], notes: set[str]
-) -> Iterator[tuple[dict[str, Any], int]]:
+    rows: Iterator[Row], shape: Shape, rejected: TextIO, summary: _Summary, notes: set[str]
+) -> Iterator[tuple[Example, int]]:
     """Yields the good rows with their sizes, and writes down the bad ones."""
     known = {"", *shape.reads}
     ignored: set[str] = set()
@@ -187,10 +200,9 @@ def _sift(
             converted = convert(fields, shape)
             _check_characters(converted)
         except BadRow as problem:
-            summary["bad"] += 1
-            rejected.write(
-                json.dumps({"line": row.line, "reason": _printable(str(problem)), "text": _printable(row.text)}) + "\n"
-            )
+            summary.bad += 1
+            record = {"line": row.line, "reason": _printable(str(problem)), "text": _printable(row.text)}
+            print(json.dumps(record), file=rejected)
             continue
         except BadFile as problem:
             problem.line = row.line
@@ -199,17 +211,16 @@ def _sift(
             ignored.update(name[:40] for name in fields if name not in known)
         if shape.chat and len(roles) < _MAX_NAMED:
             roles = dict.fromkeys(sorted(unusual_roles(converted, shape)), row.line) | roles
-        summary["good"] += 1
+        summary.good += 1
         yield converted, len(row.text)
     if roles:
         named = ", ".join(f"{role[:40]!r} (line {roles[role]})" for role in sorted(roles)[:_MAX_NAMED])
-        warning = f"Roles kept as written: {named}. Rename them unless the chat template knows them."
-        summary["warnings"] = [*summary["warnings"], warning]
+        summary.warnings.append(f"Roles kept as written: {named}. Rename them unless the chat template knows them.")
     if ignored:
         notes.add(f"Columns not used: {', '.join(map(repr, sorted(ignored)[:_MAX_NAMED]))}.")
 
 
-def _check_characters(value: Any) -> None:
+def _check_characters(value: object) -> None:
     if isinstance(value, dict | list):
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             _check_characters(item)
@@ -235,9 +246,9 @@ def _replacing(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _report(source: Path, folder: Path, entry: Path, summary: dict[str, Any]) -> None:
-    good, bad = summary["good"], summary["bad"]
-    for warning in summary["warnings"]:
+def _report(source: Path, folder: Path, entry: Path, summary: _Summary) -> None:
+    good, bad = summary.good, summary.bad
+    for warning in summary.warnings:
         logger.warning(f"{source}: {warning}")
     # The path's digest keeps a/train.csv and b/train.csv apart.
     name = f"rejected_{source.name[:40]}_{xxhash.xxh32_hexdigest(os.fsencode(source))}.jsonl"
@@ -255,7 +266,7 @@ def _report(source: Path, folder: Path, entry: Path, summary: dict[str, Any]) ->
         for place in places:
             with contextlib.suppress(OSError):
                 place.unlink()  # The file has been mended since.
-    logger.info(" ".join([f"{source}: read {good:,} rows as {summary['shape']}.", *summary["notes"]]))
+    logger.info(" ".join([f"{source}: read {good:,} rows as {summary.shape}.", *summary.notes]))
 
 
 def _set_aside(source: Path, entry: Path, places: list[Path]) -> Path:

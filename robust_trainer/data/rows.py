@@ -3,7 +3,8 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+
+Fields = dict[str, object]  # As a file has them, so nothing is known of the values.
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -26,9 +27,11 @@ class BadFile(Exception):
 
 @dataclass
 class Row:
+    """The line that a row starts on, its text as written, and its fields or why it has none."""
+
     line: int
     text: str
-    fields: dict[str, Any] | BadRow
+    fields: Fields | BadRow
 
 
 class WrittenFloat(float):
@@ -54,7 +57,7 @@ def check_depth(text: str, line: int | None = None) -> None:
             raise BadFile(f"this row is nested over the limit of {MAX_DEPTH} levels. Flatten or remove it.", line)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> Fields:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         keys = sorted(key for key, _ in pairs)
@@ -68,14 +71,13 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def parse_json(text: str, what: str, line: int | None = None) -> Any:
+def parse_json(text: str, what: str, line: int | None = None) -> object:
     check_depth(text, line)
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise BadRow(
-            f"{what} is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
-        ) from None
+        cause = error.msg.removesuffix(" at")
+        raise BadRow(f"{what} is not valid JSON ({cause} at character {error.pos + 1})") from None
     except ValueError:
         raise BadRow(f"{what} holds a number with too many digits") from None
 
@@ -84,11 +86,11 @@ def column_name(written: str) -> str:
     return written.strip().lower()
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: object) -> object:
     """Arrow and Parquet give each object the keys of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}

@@ -5,14 +5,15 @@ import decimal
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TypeVar, cast
 
-from .rows import BadFile, BadRow, Row, WrittenFloat, column_name, parse_json, to_json
+from .rows import BadFile, BadRow, Fields, Row, WrittenFloat, column_name, parse_json, to_json
 
-Message = dict[str, Any]
+Example = Mapping[str, str | Fields | list[Fields]]  # A row in trl's spelling.
+_Nested = TypeVar("_Nested", list[object], Fields)
 
 _NEEDS = {
     "messages": ("messages",),
@@ -34,6 +35,8 @@ _WRITTEN_TURNS = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|va
 
 @dataclass(frozen=True)
 class Shape:
+    """Which columns hold a file's examples, and whether those are conversations."""
+
     name: str
     chat: bool
 
@@ -67,10 +70,10 @@ def no_shape(names: Iterable[str]) -> BadFile:
     )
 
 
-def named_fields(row: Row) -> dict[str, Any]:
+def named_fields(row: Row) -> Fields:
     if isinstance(row.fields, BadRow):
         raise row.fields
-    fields: dict[str, Any] = {}
+    fields: Fields = {}
     for written, value in row.fields.items():
         name = column_name(written)
         if name in fields and name in COLUMNS:
@@ -107,17 +110,17 @@ def find_shape(rows: Iterable[Row]) -> Shape:
     return Shape(winners[0], chat if winners[0] == "prompt/completion" else winners[0] != "text")
 
 
-def _is_chat(fields: dict[str, Any]) -> bool:
+def _is_chat(fields: Fields) -> bool:
     return _is_turns(fields.get("prompt")) or not (_blank(fields.get("system")) and _blank(fields.get("tools")))
 
 
-def _is_turns(value: Any) -> bool:
+def _is_turns(value: object) -> bool:
     if isinstance(value, list):
         return bool(value) and (isinstance(value[0], dict) or _is_turns(f"[{value[0]}"))
     return isinstance(value, str) and bool(_WRITTEN_TURNS.match(value))
 
 
-def convert(fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
+def convert(fields: Fields, shape: Shape) -> Example:
     if shape.name == "text":
         return {"text": _required(fields, "text")}
     if not shape.chat:
@@ -131,7 +134,7 @@ def convert(fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
     else:
         row = {"messages": _turns(fields, _NEEDS[shape.name][0])}
     if not any(turn["role"] == "assistant" for turn in row[shape.writes[-1]]):
-        roles = sorted({turn["role"] for turn in row[shape.writes[-1]]})
+        roles = sorted({str(turn["role"]) for turn in row[shape.writes[-1]]})
         raise BadRow(f"there is no assistant turn to learn from, only {roles}")
     opening = row[shape.writes[0]]
     if (system := _text(fields.get("system"), "'system'")).strip():
@@ -139,22 +142,22 @@ def convert(fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
             opening.insert(0, _turn("system", system))
         elif opening[0]["content"] != system:
             raise BadRow("'system' and the conversation's own system turn differ")
-    extras = {
+    extras: Example = {
         "tools": [_as_function(tool, "a tool") for tool in _nested(fields.get("tools"), "'tools'", list)],
         "chat_template_kwargs": _nested(fields.get("chat_template_kwargs"), "'chat_template_kwargs'", dict),
     }
     return {**row, **{name: value for name, value in extras.items() if value}}
 
 
-def unusual_roles(row: dict[str, Any], shape: Shape) -> set[str]:
-    return {turn["role"] for name in shape.writes for turn in row[name] if turn["role"] not in _ROLES}
+def unusual_roles(row: Example, shape: Shape) -> set[str]:
+    return {str(turn["role"]) for name in shape.writes for turn in cast(list[Fields], row[name])} - set(_ROLES)
 
 
-def _blank(value: Any) -> bool:
+def _blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
-def _text(value: Any, what: str) -> str:
+def _text(value: object, what: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, WrittenFloat):
@@ -170,31 +173,31 @@ def _text(value: Any, what: str) -> str:
     raise BadRow(f"{what} is a {type(value).__name__}, not text")
 
 
-def _required(fields: dict[str, Any], name: str) -> str:
+def _required(fields: Fields, name: str) -> str:
     text = _text(fields.get(name), repr(name))
     if not text.strip():
         raise BadRow(f"{name!r} is {'empty' if name in fields else 'missing'}")
     return text
 
 
-def _nested(value: Any, what: str, kind: type) -> Any:
+def _nested(value: object, what: str, kind: type[_Nested]) -> _Nested:
     """A list or an object, given as such or as JSON text, as it must be in a table's cell."""
     if isinstance(value, str) and value.strip():
         value = parse_json(value, what)
     if _blank(value):
         return kind()
     if kind is list and isinstance(value, dict):
-        return [value]
+        value = [value]
     if not isinstance(value, kind):
         raise BadRow(f"{what} is not {'a list' if kind is list else 'an object'}")
     return value
 
 
-def _turn(role: str, content: str) -> Message:
+def _turn(role: str, content: object) -> Fields:
     return {"role": role, "content": content}
 
 
-def _alpaca_prompt(fields: dict[str, Any]) -> list[Message]:
+def _alpaca_prompt(fields: Fields) -> list[Fields]:
     turns = []
     for pair in _nested(fields.get("history"), "'history'", list):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -207,18 +210,18 @@ def _alpaca_prompt(fields: dict[str, Any]) -> list[Message]:
     return [*turns, _turn("user", question)]
 
 
-def _side(fields: dict[str, Any], name: str, role: str) -> list[Message]:
+def _side(fields: Fields, name: str, role: str) -> list[Fields]:
     return _turns(fields, name) if _is_turns(fields.get(name)) else [_turn(role, _required(fields, name))]
 
 
-def _turns(fields: dict[str, Any], name: str) -> list[Message]:
+def _turns(fields: Fields, name: str) -> list[Fields]:
     turns = [_message(turn) for turn in _nested(fields.get(name), repr(name), list)]
     if not turns:
         raise BadRow(f"{name!r} is {'empty' if name in fields else 'missing'}")
     return turns
 
 
-def _message(written: Any) -> Message:
+def _message(written: object) -> Fields:
     rest = {}
     for key, value in _nested(written, "a turn", dict).items():
         if value is not None:
@@ -235,12 +238,12 @@ def _message(written: Any) -> Message:
     message = {**_turn(role, _content(content, role)), **rest}
     if calls := _nested(calls, "a tool call", list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
-    elif content is None or (role in ("user", "assistant") and not message["content"].strip()):
+    elif content is None or (role in ("user", "assistant") and _blank(message["content"])):
         raise BadRow(f"a turn of {role!r} is empty")
     return message
 
 
-def _content(value: Any, role: str) -> str:
+def _content(value: object, role: str) -> str:
     if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
         if all(part["type"] == "text" and "text" in part for part in value):
             return "".join(_text(part["text"], "a part of a turn") for part in value)
@@ -251,7 +254,7 @@ def _content(value: Any, role: str) -> str:
     return _text(value, f"a turn of {role!r}")
 
 
-def _as_function(written: Any, what: str) -> dict[str, Any]:
+def _as_function(written: object, what: str) -> Fields:
     """Chat templates expect ``{"type": "function", "function": {"name": ...}}``; ShareGPT leaves the wrapper out."""
     entry = _nested(written, what, dict)
     if "function" not in entry:
@@ -261,9 +264,9 @@ def _as_function(written: Any, what: str) -> dict[str, Any]:
     return entry
 
 
-def _tool_call(written: Any) -> dict[str, Any]:
+def _tool_call(written: object) -> Fields:
     call = _as_function(written, "a tool call")
-    function = call["function"]
+    function = cast(Fields, call["function"])
     if "id" in function:
         call["id"] = function.pop("id")
     # Templates serialise the arguments themselves, so OpenAI's JSON text would be quoted twice.

@@ -10,14 +10,14 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import datasets
 import pyarrow as pa
 from datasets.table import MemoryMappedTable
 
 from .rows import to_json, without_nulls
-from .shapes import Shape
+from .shapes import Example, Shape
 
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 2_000_000
@@ -30,15 +30,15 @@ class _StandIn:
 
     decode: bool = True
     id: str | None = field(default=None, repr=False)
-    pa_type: ClassVar[Any] = pa.string()
+    pa_type: ClassVar[pa.DataType] = pa.string()
 
-    def __call__(self) -> Any:
+    def __call__(self) -> pa.DataType:
         return self.pa_type
 
-    def encode_example(self, value: Any) -> str | None:
+    def encode_example(self, value: object) -> str | None:
         return value if value is None or isinstance(value, str) else to_json(value)
 
-    def cast_storage(self, storage: Any) -> Any:
+    def cast_storage(self, storage: pa.Array) -> pa.Array:
         return pa.array([self.encode_example(without_nulls(value)) for value in storage.to_pylist()], self.pa_type)
 
 
@@ -48,7 +48,7 @@ class ExactJson(getattr(datasets, "Json", _StandIn)):  # type: ignore[misc]
 
     _type: str = field(default="ExactJson", init=False, repr=False)
 
-    def decode_example(self, text: str | None, token_per_repo_id: Any = None) -> Any:
+    def decode_example(self, text: str | None, token_per_repo_id: object = None) -> object:
         return None if text is None else json.loads(text)
 
 
@@ -73,7 +73,7 @@ def _features(shape: Shape, as_json: bool) -> datasets.Features:
     return datasets.Features({**{name: [item] for name in (*shape.writes, "tools")}, "chat_template_kwargs": item})
 
 
-def write_rows(path: Path, rows: Iterable[tuple[dict[str, Any], int]], shape: Shape, as_json: bool) -> list[str]:
+def write_rows(path: Path, rows: Iterable[tuple[Example, int]], shape: Shape, as_json: bool) -> list[str]:
     """Takes each row with its size in characters. Returns the columns that no row used."""
     schema = _features(shape, as_json).arrow_schema
     storage = pa.schema(
@@ -82,7 +82,7 @@ def write_rows(path: Path, rows: Iterable[tuple[dict[str, Any], int]], shape: Sh
         else schema
     )
     unused = set(schema.names)
-    batch: list[dict[str, Any]] = []
+    batch: list[object] = []
     characters = 0
 
     def flush() -> None:
@@ -92,11 +92,9 @@ def write_rows(path: Path, rows: Iterable[tuple[dict[str, Any], int]], shape: Sh
     with path.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for row, size in rows:
             unused.difference_update(row)
-            if as_json:
-                row = _as_json(row)
-            elif shape.chat and any(name in _EXTRAS or max(map(len, turns)) > 2 for name, turns in row.items()):
+            if shape.chat and not as_json and any(name in _EXTRAS or max(map(len, row[name])) > 2 for name in row):
                 raise NeedsJson
-            batch.append(row)
+            batch.append(_as_json(row) if as_json else row)
             characters += size
             if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                 flush()
@@ -106,13 +104,13 @@ def write_rows(path: Path, rows: Iterable[tuple[dict[str, Any], int]], shape: Sh
     return sorted(unused)
 
 
-def _as_json(row: dict[str, Any]) -> dict[str, Any]:
-    options = to_json(row.pop("chat_template_kwargs", {}))
-    return {**{name: [to_json(item) for item in items] for name, items in row.items()}, "chat_template_kwargs": options}
+def _as_json(row: Example) -> dict[str, str | list[str]]:
+    lists = {name: [to_json(item) for item in items] for name, items in row.items() if name != "chat_template_kwargs"}
+    return {**lists, "chat_template_kwargs": to_json(row.get("chat_template_kwargs", {}))}
 
 
-def _parse(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    def parse(value: Any) -> Any:
+def _parse(batch: dict[str, list[object]]) -> dict[str, object]:
+    def parse(value: object) -> object:
         if isinstance(value, list):
             return [parse(item) for item in value]
         return json.loads(value) if isinstance(value, str) and value.startswith("{") else value

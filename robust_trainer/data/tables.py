@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Row, check_depth, check_size, column_name, to_json, without_nulls
 from .shapes import COLUMNS, no_shape, shapes_in
@@ -43,7 +43,8 @@ def read_table(file: TextIO, notes: set[str]) -> Iterator[Row]:
 
 def _find_header(file: TextIO, notes: set[str]) -> tuple[int, str, bool, list[str]]:
     """The first line that names the columns of a known shape. It settles the separator too."""
-    found, first_names, widest = None, [], 0
+    found = None
+    first_names: list[str] = []
     title_lines = []
     for number, line in islice(numbered_lines(file), _HEADER_WITHIN_LINES):
         if not line.strip(f'{_SEPARATORS}" \n'):
@@ -60,8 +61,8 @@ def _find_header(file: TextIO, notes: set[str]) -> tuple[int, str, bool, list[st
             found = number, mark if len(splits[mark]) > 1 else _NO_SEPARATOR, spaced, names
             if len(names) > 1:  # A lone word such as "Text" may yet be a title: the next line tells.
                 break
-        elif len(names) > widest and number <= 10:
-            first_names, widest = names, len(names)
+        elif len(names) > len(first_names) and number <= 10:
+            first_names = names
         title_lines.append(number)
     if not found:
         raise no_shape(first_names)
@@ -123,9 +124,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
             if len(set(wanted)) < len(wanted):
                 raise BadFile(f"two of the columns {wanted} have the same name. Rename or remove one.")
             for batch in file.iter_batches(64, columns=wanted, use_threads=False):
-                for fields in batch.to_pylist():
+                for fields in cast(list[dict[str, object]], without_nulls(batch.to_pylist())):
                     line += 1
-                    fields = without_nulls(fields)
                     text = to_json(fields)
                     check_size(len(text), line)
                     check_depth(text, line)
