@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from ...errors import ConfigError, RobustTrainerError
 from ..files import rename
@@ -23,8 +22,8 @@ def require_plotting() -> None:
         ) from None
 
 
-def write_report(run_dir: Path, checkpoints: Sequence[Mapping[str, Any]], target: Path | None = None) -> Path:
-    """Each checkpoint has ``name``, ``step``, ``verdict``, ``problems``, ``bytes`` and ``weights_finite``."""
+def write_report(run_dir: Path, checkpoints: Sequence[Mapping[str, object]], target: Path | None = None) -> Path:
+    """Each checkpoint has the keys of ``run.Checkpoint``."""
     run = read_run(run_dir, checkpoints)
     try:
         require_plotting()

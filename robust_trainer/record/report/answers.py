@@ -1,21 +1,22 @@
 """The four answers at the top of the page."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 
 from ..events import INTERVENTIONS
-from .run import Run, listed
+from .run import Checkpoint, RunRecord, listed
 
 _RISE = 1.25  # A loss this many times its earlier level is no longer noise.
 
 
 @dataclass
 class Answer:
+    """One card: a few words, the reason for them, and perhaps a command to copy."""
+
     tone: str  # good, warning, bad or plain
     headline: str
     detail: str
@@ -32,7 +33,7 @@ def _counted(count: int, name: str) -> str:
     return f"1 {name}" if count == 1 else f"{count:,} {name.removesuffix('y')}{'ies' if name.endswith('y') else 's'}"
 
 
-def did_it_finish(run: Run) -> Answer:
+def did_it_finish(run: RunRecord) -> Answer:
     where = f"step {run.step:,}" + (f" of {run.max_steps:,}" if run.max_steps > 0 else "")
     if run.state == "finished":
         early = run.status.get("stopped_early") or run.step < run.max_steps
@@ -49,7 +50,7 @@ def did_it_finish(run: Run) -> Answer:
     return Answer("warning", "Not as far as its files show", f"They end at {where}. It stopped, or is still running.")
 
 
-def _dead_since(run: Run) -> int | None:
+def _dead_since(run: RunRecord) -> int | None:
     """Where the log's last stretch of NaN begins. Weights never recover from NaN, so an earlier stretch is harmless."""
     loss, norm = run.curve("loss"), run.curve("grad_norm")
     loss = loss[~(np.isin(loss.steps, run.curve("skipped_steps").steps) & ~np.isfinite(loss.values))]
@@ -61,16 +62,16 @@ def _dead_since(run: Run) -> int | None:
     return int(loss.steps[alive[-1] + 1 if alive.size else 0])
 
 
-def _usable(run: Run) -> list[Mapping[str, Any]]:
+def _usable(run: RunRecord) -> list[Checkpoint]:
     return [one for one in run.checkpoints if one["verdict"] in ("verified", "plausible", "unchecked")]
 
 
-def is_it_sound(run: Run) -> Answer:
-    newest = _usable(run)[-1] if _usable(run) else {}
+def is_it_sound(run: RunRecord) -> Answer:
+    newest = _usable(run)[-1] if _usable(run) else None
     since = _dead_since(run)
     if since is not None:
         return Answer("bad", "No", f"Training has been NaN since step {since:,}. A logged loss of 0.0 hides a NaN.")
-    if newest.get("weights_finite") is False:
+    if newest and newest["weights_finite"] is False:
         return Answer("bad", "No", f"The weights in {newest['name']} hold NaN or infinity.")
     if run.error.get("type") == "DivergedError":
         return Answer("bad", "No", "The run diverged, and was stopped.")
@@ -81,14 +82,14 @@ def is_it_sound(run: Run) -> Answer:
         if curve:
             course = f"went from {curve.values[0]:.4g} to" if len(curve) > 1 else "is"
             facts.append(f"{name} {course} {curve.values[-1]:.4g}.")
-    if newest.get("weights_finite"):
+    if newest and newest["weights_finite"]:
         return Answer("good", "Yes", " ".join([*facts, f"The weights in {newest['name']} are finite."]))
     if facts:
         return Answer("good", "Yes, by its log", " ".join([*facts, "No saved weights were checked."]))
     return Answer("plain", "Not known", "No loss was logged, and no saved weights were checked.")
 
 
-def _doubts(run: Run) -> Iterator[str]:
+def _doubts(run: RunRecord) -> Iterator[str]:
     loss, norm = run.curve("loss").finite(), run.curve("grad_norm")
     if run.curve("loss") and not loss:
         yield "Every logged step was skipped."
@@ -111,7 +112,7 @@ def _doubts(run: Run) -> Iterator[str]:
         yield f"The newest checkpoint, {run.checkpoints[-1]['name']}, is damaged."
 
 
-def what_happened(run: Run) -> Answer:
+def what_happened(run: RunRecord) -> Answer:
     if not run.events:
         return Answer("plain", "Not recorded", "This folder has no event file, so only its log and checkpoints tell.")
     faults = [event for event in run.events if event["kind"] in INTERVENTIONS]
@@ -123,7 +124,7 @@ def what_happened(run: Run) -> Answer:
     return Answer("warning", _counted(len(faults), "intervention"), f"{lost} lost to {words}.")
 
 
-def what_next(run: Run) -> Answer:
+def what_next(run: RunRecord) -> Answer:
     def ours(verb: str) -> str:
         return shlex.join(["robust-trainer", verb, str(run.folder)])
 
@@ -147,13 +148,10 @@ def what_next(run: Run) -> Answer:
     if run.state == "running":
         return Answer("plain", "Wait", "To see how far it has got:", ours("status"))
     if run.state == "finished":
-        best = run.status.get("best_checkpoint")
-        detail = f"{best} scored best. " if best else ""
         if not run.checkpoints:
             return Answer("plain", "Nothing", "Training is done. This folder has no checkpoint to verify.")
-        return Answer(
-            "plain", "Nothing more to train", f"{detail}To check the files again after a copy:", ours("verify")
-        )
+        best = f"{name} scored best. " if (name := run.status.get("best_checkpoint")) else ""
+        return Answer("plain", "Nothing more to train", f"{best}To check the files again after a copy:", ours("verify"))
 
     headline = f"Resume from {good[-1]['name']}" if good else "Start again, as no checkpoint is usable"
     if run.state == "failed":
@@ -169,7 +167,7 @@ def what_next(run: Run) -> Answer:
     return _again(run, headline, "The script must call train(resume_from_checkpoint=True). " if good else "", words)
 
 
-def _again(run: Run, headline: str, advice: str, words: list[str]) -> Answer:
+def _again(run: RunRecord, headline: str, advice: str, words: list[str]) -> Answer:
     detail = f"{advice}Run this from the folder where the job was started."
     if run.status.get("world_size") not in (None, 1):
         detail += f" It is one rank's command: give it to the launcher that started all {run.status['world_size']}."

@@ -5,7 +5,6 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,7 @@ class Curve:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __getitem__(self, index: Any) -> "Curve":
+    def __getitem__(self, index: np.ndarray | list[int]) -> "Curve":
         return Curve(self.steps[index], self.values[index])
 
     def finite(self) -> "Curve":
@@ -50,10 +49,10 @@ class Curve:
         return Curve(np.array(steps), np.array(values))
 
 
-def read_log(path: Path, null_is_nan: bool) -> tuple[dict[str, Curve], dict[str, Any]]:
+def read_log(path: Path, null_is_nan: bool) -> tuple[dict[str, Curve], dict[str, object]]:
     """The curves and the last row. We write NaN as null; LLaMA-Factory has written null for what a row lacks."""
     parts = []
-    last: dict[str, Any] = {}
+    last: dict[str, object] = {}
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES) + file.readline():
             parts.append(_by_arrow(block, null_is_nan) or _by_row(_rows(block), "current_steps", null_is_nan))
@@ -61,7 +60,7 @@ def read_log(path: Path, null_is_nan: bool) -> tuple[dict[str, Curve], dict[str,
     return _joined(parts), last
 
 
-def read_history(history: list[Any], null_is_nan: bool) -> dict[str, Curve]:
+def read_history(history: list[object], null_is_nan: bool) -> dict[str, Curve]:
     return _joined([_by_row([row for row in history if isinstance(row, dict)], "step", null_is_nan)])
 
 
@@ -85,7 +84,7 @@ def _by_arrow(block: bytes, null_is_nan: bool) -> dict[str, Curve] | None:
     return curves
 
 
-def _rows(block: bytes) -> list[dict[str, Any]]:
+def _rows(block: bytes) -> list[dict[str, object]]:
     rows = []
     for line in block.splitlines():
         with contextlib.suppress(ValueError, RecursionError):
@@ -93,7 +92,7 @@ def _rows(block: bytes) -> list[dict[str, Any]]:
     return [row for row in rows if isinstance(row, dict)]
 
 
-def _by_row(rows: list[dict[str, Any]], step_key: str, null_is_nan: bool) -> dict[str, Curve]:
+def _by_row(rows: list[dict[str, object]], step_key: str, null_is_nan: bool) -> dict[str, Curve]:
     curves = {}
     for key in set().union(*rows):
         if key in _KEYS or (key.startswith("eval_") and key.endswith("loss")):
@@ -112,19 +111,19 @@ def _joined(parts: list[dict[str, Curve]]) -> dict[str, Curve]:
     return {key: curve for key, curve in curves.items() if curve}
 
 
-def _floats(column: list[Any]) -> np.ndarray:
+def _floats(column: list[object]) -> np.ndarray:
     try:
         return np.fromiter(column, float, len(column))
     except (TypeError, ValueError, OverflowError):
         return np.array([number(value, np.nan) for value in column])
 
 
-def number(value: Any, default: float = 0.0) -> float:
+def number(value: object, default: float = 0.0) -> float:
     """A finite number out of a file that anyone may have written."""
-    try:
-        return float(value) if abs(float(value)) < 1e300 else default
-    except (TypeError, ValueError, OverflowError):
-        return default
+    with contextlib.suppress(ValueError, OverflowError):
+        if isinstance(value, int | float | str) and abs(float(value)) < 1e300:
+            return float(value)
+    return default
 
 
 def _standing(curve: Curve) -> Curve:

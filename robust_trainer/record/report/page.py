@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from importlib.resources import files
-from typing import Any
+from typing import TypeVar
 
 import jinja2
 import numpy as np
@@ -12,7 +12,9 @@ import numpy as np
 from ..events import INTERVENTIONS
 from . import answers
 from .curves import number
-from .run import Run, listed, mapping
+from .run import RunRecord, listed, mapping
+
+_Item = TypeVar("_Item")
 
 # Name, sign in the page's legend, matplotlib's marker or line style, and colour.
 MARKS = {
@@ -32,17 +34,18 @@ _FIGURES = {
     "trained_share": "Tokens trained on",
     "padding_share": "Padding",
 }
+_COSTS = INTERVENTIONS | {"saved": "saving (no fault)"}
 _SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "setting_changed")
 _LISTED = (*INTERVENTIONS, "started", "interrupted", "failed", "finished")
 
 
-def mark_steps(run: Run) -> dict[str, np.ndarray]:
+def mark_steps(run: RunRecord) -> dict[str, np.ndarray]:
     steps = {kind: [event["step"] for event in run.of_kind(kind)] for kind in MARKS}
     steps["saved"] += [one["step"] for one in run.checkpoints if one["verdict"] != "unfinished"]
     return {kind: np.array(some, float).clip(0, 1e15) for kind, some in steps.items() if some}
 
 
-def render(run: Run, charts: dict[str, str | None] | None) -> str:
+def render(run: RunRecord, charts: dict[str, str | None] | None) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(cut=_cut, clock=_clock, duration=answers.duration, count="{:,.0f}".format)
     template = environment.from_string(files(__name__.rpartition(".")[0]).joinpath("page.jinja").read_text("utf-8"))
@@ -52,8 +55,8 @@ def render(run: Run, charts: dict[str, str | None] | None) -> str:
     timeline = [event for event in run.events if event["kind"] not in _SHOWN_ELSEWHERE]
     summary = mapping(run.last("preflight").get("summary"))
     # Every attempt repeats the preflight, so only the last one's findings still hold.
-    attempt = max(run.last("preflight").get("attempt", 0), run.last("preflight_finding").get("attempt", 0))
-    first_versions = mapping(next(iter(run.of_kind("started")), {}).get("versions"))
+    attempt = max(number(run.last(kind).get("attempt")) for kind in ("preflight", "preflight_finding"))
+    first_versions = mapping(next((event.get("versions") for event in run.of_kind("started")), None))
     return template.render(
         run=run,
         now=time.time(),
@@ -65,10 +68,10 @@ def render(run: Run, charts: dict[str, str | None] | None) -> str:
         },
         charts=charts,
         legend=[mark for kind, mark in MARKS.items() if kind in marked],
-        costs=_costs(run),
-        events=_sample(timeline, [one["kind"] if one["kind"] in _LISTED else "other" for one in timeline], 10),
+        costs={name: events for kind, name in _COSTS.items() if (events := run.of_kind(kind))},
+        events=_sample(timeline, [one["kind"] if one["kind"] in _LISTED else "other" for one in timeline]),
         event_count=len(timeline),
-        checkpoints=_sample(run.checkpoints, [(one["verdict"], one["weights_finite"]) for one in run.checkpoints], 10),
+        checkpoints=_sample(run.checkpoints, [(one["verdict"], one["weights_finite"]) for one in run.checkpoints]),
         figures=_figures(summary),
         example=[pair for pair in listed(summary.get("example")) if len(listed(pair)) == 2],
         findings=[event for event in run.of_kind("preflight_finding") if event["attempt"] == attempt],
@@ -77,24 +80,15 @@ def render(run: Run, charts: dict[str, str | None] | None) -> str:
     )
 
 
-def _sample(items: Sequence[Any], groups: Sequence[Any], ends: int) -> list[Any]:
-    """The first and last few of each group, so that a thousand skips don't hide the one rollback."""
+def _sample(items: Sequence[_Item], groups: Sequence[Hashable]) -> list[_Item]:
+    """The first and last ten of each group, so that a thousand skips don't hide the one rollback."""
     members = defaultdict(list)
     for index, group in enumerate(groups):
         members[group].append(index)
-    return [items[index] for index in sorted({i for some in members.values() for i in some[:ends] + some[-ends:]})]
+    return [items[index] for index in sorted({i for some in members.values() for i in some[:10] + some[-10:]})]
 
 
-def _costs(run: Run) -> list[dict[str, Any]]:
-    names = INTERVENTIONS | {"saved": "saving (no fault)"}
-    return [
-        {"name": name, "count": len(events), **{key: sum(e[key] for e in events) for key in ("seconds", "steps_lost")}}
-        for kind, name in names.items()
-        if (events := run.of_kind(kind))
-    ]
-
-
-def _figures(summary: dict[str, Any]) -> dict[str, str]:
+def _figures(summary: dict[str, object]) -> dict[str, str]:
     return {
         name: format(number(summary[key]), ".1%" if key.endswith("share") else ",.0f")
         for key, name in _FIGURES.items()
@@ -102,11 +96,11 @@ def _figures(summary: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _cut(value: Any, limit: int = 600) -> str:
+def _cut(value: object, limit: int = 600) -> str:
     """Cuts the middle, because a traceback's point is at its end."""
     text = str(value)
     return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-(limit // 2) :]}"
 
 
-def _clock(seconds: Any) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds)) if 0 < number(seconds) < 3e10 else ""
+def _clock(seconds: object) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(moment)) if 0 < (moment := number(seconds)) < 3e10 else ""

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from .curves import Curve
 from .page import MARKS, mark_steps
-from .run import Run
+from .run import RunRecord
 
 _COLOURS = ("#2563eb", "#0d9488", "#c026d3", "#a16207", "#475569", "#65a30d")
 _INK = "#556070"
@@ -20,7 +21,7 @@ _PLACES = 100  # Marks of one kind that fit side by side.
 _CROWD = 20  # More marks of one kind would hide the curve, so they go to a lane below it.
 
 
-def page_charts(run: Run) -> dict[str, str | None]:
+def page_charts(run: RunRecord) -> dict[str, str | None]:
     """Titles to SVG in base64, or to None for what was not logged."""
     return {
         title: base64.b64encode(_saved(draw(run, curves), "svg")).decode() if curves else None
@@ -28,15 +29,12 @@ def page_charts(run: Run) -> dict[str, str | None]:
     }
 
 
-def loss_pictures(run: Run) -> dict[str, bytes]:
-    panels, pictures = _panels(run), {}
-    for name, title in (("training_loss.png", "Loss"), ("training_eval_loss.png", "Evaluation loss")):
-        if panels[title]:
-            pictures[name] = _saved(draw(run, panels[title], title), "png")
-    return pictures
+def loss_pictures(run: RunRecord) -> dict[str, bytes]:
+    panels, names = _panels(run), {"Loss": "training_loss.png", "Evaluation loss": "training_eval_loss.png"}
+    return {name: _saved(draw(run, panels[title], title), "png") for title, name in names.items() if panels[title]}
 
 
-def _panels(run: Run) -> dict[str, dict[str, Curve]]:
+def _panels(run: RunRecord) -> dict[str, dict[str, Curve]]:
     keys = {
         "Loss": ["loss"],
         "Evaluation loss": list(run.evaluations())[: len(_COLOURS)],
@@ -52,7 +50,7 @@ def _saved(figure: Figure, kind: str) -> bytes:
     return buffer.getvalue()
 
 
-def draw(run: Run, curves: dict[str, Curve], title: str | None = None) -> Figure:
+def draw(run: RunRecord, curves: dict[str, Curve], title: str | None = None) -> Figure:
     """With a ``title`` the figure stands alone; without, the page gives it a title and a legend."""
     figure = Figure(figsize=(7.2, 4.2) if title else (5.8, 2.5))
     axes = figure.add_axes((0.1, 0.2, 0.87, 0.71) if title else (0.11, 0.11, 0.86, 0.84), facecolor="white")
@@ -109,18 +107,12 @@ def _mark(axes: Axes, kind: str, steps: np.ndarray, line: Curve) -> None:
     name, _, shape, colour = MARKS[kind]
     along = axes.get_xaxis_transform()
     upright = shape in ("dashed", "dotted")
-    style: dict[str, Any] = {
-        "marker": "|" if upright else shape,
-        "color": colour,
-        "linestyle": "",
-        "label": name,
-        "clip_on": False,
-    }
-    size = 3 if len(steps) > _CROWD else 5
+    marker, size = "|" if upright else shape, 3 if len(steps) > _CROWD else 5
+    dots = partial(axes.plot, marker=marker, markersize=size, color=colour, linestyle="", label=name, clip_on=False)
     if kind in ("saved", "not_finite") or len(steps) > _CROWD or not (upright or line):
         lane = 1 if kind == "not_finite" else 0.02 + 0.022 * list(MARKS).index(kind)
-        axes.plot(steps, np.full(len(steps), lane), transform=along, markersize=size, **style)
+        dots(steps, np.full(len(steps), lane), transform=along)
     elif upright:
         axes.vlines(steps, 0, 1, transform=along, colors=colour, linestyle=shape, linewidth=1.2, label=name)
     else:
-        axes.plot(steps, np.interp(steps, line.steps, line.values), markersize=size, **style)
+        dots(steps, np.interp(steps, line.steps, line.values))

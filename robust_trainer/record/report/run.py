@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from ...errors import ConfigError, RobustTrainerError
 from ..files import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, read_rows
@@ -12,23 +12,46 @@ from ..status import read_status
 from .curves import Curve, number, read_history, read_log
 
 _STATE_FILE = "trainer_state.json"
+_NEWER = f"{EVENTS_FILE} is of a newer format, and may be misread. Upgrade robust_trainer."
 _ENDINGS = ("finished", "interrupted", "failed")
 
 
+class Checkpoint(TypedDict):
+    """One checkpoint's verdict, as ``robust-trainer verify`` gives it."""
+
+    name: str
+    step: int
+    verdict: str
+    problems: list[str]
+    bytes: int | None
+    weights_finite: bool | None
+
+
+class Event(TypedDict):
+    """A row of the event file. It has more keys, which only the page shows."""
+
+    kind: str
+    attempt: float
+    step: float
+    seconds: float
+
+
 @dataclass
-class Run:
+class RunRecord:
+    """What the report knows of a run. ``ours`` says whether robust_trainer wrote the folder."""
+
     folder: Path
-    checkpoints: list[Mapping[str, Any]]
+    checkpoints: list[Checkpoint]
     ours: bool
-    status: dict[str, Any] = field(default_factory=dict)
-    events: list[dict[str, Any]] = field(default_factory=list)
+    status: dict[str, object] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
-    versions: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # What could not be read or drawn.
     state: str = "unknown"
     step: int = 0
     max_steps: int = 0
-    elapsed: Any = None
+    elapsed: object = None
 
     def curve(self, key: str) -> Curve:
         return self.curves.get(key, Curve())
@@ -38,30 +61,34 @@ class Run:
         prefix = "eval_loss" if "eval_loss" in self.curves else "eval_"
         return {key: curve for key, curve in self.curves.items() if key.startswith(prefix)}
 
-    def of_kind(self, kind: str) -> list[dict[str, Any]]:
+    def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
 
-    def last(self, kind: str) -> dict[str, Any]:
-        return next((event for event in reversed(self.events) if event["kind"] == kind), {})
+    def last(self, kind: str) -> Mapping[str, object]:
+        return events[-1] if (events := self.of_kind(kind)) else {}
 
     @property
-    def error(self) -> dict[str, Any]:
+    def error(self) -> dict[str, object]:
         return mapping(self.status.get("error") or self.last("failed").get("error")) if self.state == "failed" else {}
 
 
-def mapping(value: Any) -> dict[str, Any]:
+def mapping(value: object) -> dict[str, object]:
     return value if isinstance(value, dict) else {}
 
 
-def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
-    run = Run(folder.resolve(), sorted(checkpoints, key=lambda one: one["step"]), (folder / OWN_FOLDER).is_dir())
+def read_run(folder: Path, checkpoints: Sequence[Mapping[str, object]]) -> RunRecord:
+    by_step = sorted(cast(Sequence[Checkpoint], checkpoints), key=lambda one: one["step"])
+    run = RunRecord(folder.resolve(), by_step, (folder / OWN_FOLDER).is_dir())
     try:
         run.status = read_status(folder) or {}
     except RobustTrainerError as error:
         run.notes.append(str(error))
     try:
         _read_events(run)
-        _read_log(run)
+        if (run.folder / LOG_FILE).is_file():
+            run.curves, row = read_log(run.folder / LOG_FILE, null_is_nan=run.ours)
+            run.step, run.max_steps = int(number(row.get("current_steps"))), int(number(row.get("total_steps")))
+            run.elapsed = row.get("elapsed_time")
     except OSError as error:
         raise RobustTrainerError(f"{error.filename} can't be read ({error.strerror}). Check its permissions.") from None
     # LLaMA-Factory's log has no gradient norm, and can end at the first evaluation.
@@ -72,14 +99,16 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
 
     last = str(run.status.get("last_checkpoint"))
     if not run.checkpoints and (folder / last).is_dir():  # An interrupted job has no time to verify any.
-        facts: dict[str, Any] = {"verdict": "unchecked", "problems": [], "bytes": None, "weights_finite": None}
-        run.checkpoints = [{"name": last, "step": int(number(last.rpartition("-")[2])), **facts}]
+        step = int(number(last.rpartition("-")[2]))
+        run.checkpoints = [
+            Checkpoint(name=last, step=step, verdict="unchecked", problems=[], bytes=None, weights_finite=None)
+        ]
     run.step = int(number(run.status.get("step"), run.step))
     run.step = max(run.step, *(int(curve.steps[-1]) for curve in run.curves.values()), 0)
     run.max_steps = int(number(run.status.get("max_steps"), run.max_steps))
     run.versions = mapping(run.status.get("versions") or run.last("started").get("versions")) or _saved_versions(run)
     if run.status:
-        run.state = run.status["state"]
+        run.state = str(run.status["state"])
     elif run.events:
         run.state = run.events[-1]["kind"] if run.events[-1]["kind"] in _ENDINGS else "unknown"
     elif 0 < run.max_steps <= run.step:
@@ -87,26 +116,18 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, Any]]) -> Run:
     return run
 
 
-def _read_events(run: Run) -> None:
-    newer = False
+def _read_events(run: RunRecord) -> None:
     for row in read_rows(run.folder / EVENTS_FILE):
-        newer = newer or number(row.get("format_version")) > FORMAT_VERSION
+        if number(row.get("format_version")) > FORMAT_VERSION and _NEWER not in run.notes:
+            run.notes.append(_NEWER)
         if row.get("kind") == "started" and row.get("fresh"):
             run.events.clear()
         numbers = {key: number(row.get(key)) for key in ("time", "attempt", "step", "seconds", "steps_lost")}
-        run.events.append({**row, **numbers, **{key: str(row.get(key, "")) for key in ("kind", "level", "message")}})
-    if newer:
-        run.notes.append(f"{EVENTS_FILE} is of a newer format, and may be misread. Upgrade robust_trainer.")
+        texts = {key: str(row.get(key, "")) for key in ("kind", "level", "message")}
+        run.events.append(cast(Event, {**row, **numbers, **texts}))
 
 
-def _read_log(run: Run) -> None:
-    if (run.folder / LOG_FILE).is_file():
-        run.curves, last = read_log(run.folder / LOG_FILE, null_is_nan=run.ours)
-        run.step, run.max_steps = int(number(last.get("current_steps"))), int(number(last.get("total_steps")))
-        run.elapsed = last.get("elapsed_time")
-
-
-def _read_trainer_state(run: Run) -> None:
+def _read_trainer_state(run: RunRecord) -> None:
     """The state at the top, unless a checkpoint has got further."""
     state = _read_object(run, run.folder / _STATE_FILE)
     saves = {path.name.removeprefix("checkpoint-"): path for path in run.folder.glob("checkpoint-*")}
@@ -122,17 +143,17 @@ def _read_trainer_state(run: Run) -> None:
     run.step, run.max_steps = max(run.step, step), run.max_steps or int(number(state.get("max_steps")))
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[object]:
     return value if isinstance(value, list) else []
 
 
-def _saved_versions(run: Run) -> dict[str, Any]:
+def _saved_versions(run: RunRecord) -> dict[str, object]:
     folder = run.folder / run.checkpoints[-1]["name"] if run.checkpoints else run.folder
     saved = _read_object(run, folder / "config.json") | _read_object(run, folder / "adapter_config.json")
     return {name: saved[f"{name}_version"] for name in ("transformers", "peft") if f"{name}_version" in saved}
 
 
-def _read_object(run: Run, path: Path) -> dict[str, Any]:
+def _read_object(run: RunRecord, path: Path) -> dict[str, object]:
     try:
         return mapping(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
