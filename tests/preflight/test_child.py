@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -47,7 +48,8 @@ def after(action):
 
 def with_stored_faults(folder, action):
     trainer = tiny.stock(folder, data_collator=after(action), model=tiny.model(vocab_size=20), max_length=8)
-    return leaving_nothing(trainer, Source(tiny.rows()))
+    limit = SimpleNamespace(max_length=8, max_seq_length=8)  # the oldest trl keeps no record of it
+    return leaving_nothing(trainer, Source(tiny.rows(), settings=limit))
 
 
 class Lines(torch.utils.data.Dataset):
@@ -105,7 +107,7 @@ def test_a_fork_that_fails(tmp_path, monkeypatch):
 
 
 def test_off_linux_only_stored_columns_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "sys", type("Mac", (), {"platform": "darwin"}))
+    monkeypatch.setattr(child, "sys", SimpleNamespace(platform="darwin"))
     found = with_stored_faults(tmp_path, pytest.fail)
     assert "only on Linux" in message(found, "unchecked_rows_and_batches")
     assert alarms(found) == STORED_FAULTS
