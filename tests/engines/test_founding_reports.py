@@ -118,9 +118,13 @@ class ClosesOnEvaluation(TrainerCallback):
 @needs("zero3")
 def test_llama_factory_3658_a_log_that_ends_at_the_first_evaluation(tmp_path):
     options = {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2}
-    with_writer = {**options, "callbacks": [ClosesOnEvaluation()]}
-    assert processes.run_ranks(train, tiny.stock, "zero3", tmp_path, with_writer) == [0, 0]
-    assert faults.log_rows(tmp_path / "stock")[-1]["current_steps"] == 2
+    options["callbacks"] = [ClosesOnEvaluation()]
+    assert processes.run_ranks(train, tiny.stock, "zero3", tmp_path, options) == [0, 0]
+    assert [row["current_steps"] for row in faults.log_rows(tmp_path / "stock")] == [1, 2, 2]
     assert processes.run_ranks(train, tiny.ours, "zero3", tmp_path, {**options, "report_to": ["tensorboard"]}) == [0, 0]
-    assert [row["current_steps"] for row in faults.log_rows(tmp_path / "ours")] == [1, 2, 2, 3, 4, 4, 5, 6, 6, 6]
+    # The callback writes the same file from its start, so its rows land on our first one. Every later one is whole.
+    theirs, shared = ((tmp_path / name / "trainer_log.jsonl").read_text() for name in ("stock", "ours"))
+    assert shared.startswith(theirs)
+    _overwritten, *ours = shared.removeprefix(theirs).splitlines()
+    assert [json.loads(row)["current_steps"] for row in ours] == [2, 2, 3, 4, 4, 5, 6, 6, 6]
     assert all(map(torch.equal, kept(tmp_path, "ours"), kept(tmp_path, "stock")))
