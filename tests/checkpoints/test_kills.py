@@ -1,6 +1,9 @@
 """A real process is killed at each point of a save. Running it again gives the unbroken run's weights."""
 
+import errno
+import fcntl
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -27,6 +30,15 @@ POINTS = {
     "while replacing its own": ("os.rename", "replaced/checkpoint-4"),
     "after the replacement": ("shutil.rmtree", "replaced/checkpoint-4"),
 }
+# The same, where every rename is a copy and a removal.
+COPYING_POINTS = {
+    "while copying the checkpoint": ("shutil.copyfile", "run/checkpoint-4/optimizer.pt"),
+    "before the original is removed": ("shutil.rmtree", "_robust/staging/checkpoint-4"),
+    "while copying the manifest": ("shutil.copyfile", "checkpoint-4/robust_manifest.json"),
+    "after the manifest": ("os.remove", "pending/checkpoint-4"),
+    "while deleting": ("shutil.rmtree", "run/checkpoint-2"),
+    "while replacing its own": ("shutil.copyfile", "replaced/checkpoint-4/optimizer.pt"),
+}
 
 
 def build(kind, folder, **options):
@@ -37,6 +49,9 @@ def build(kind, folder, **options):
 def train_and_die(kind, folder, event, ending, **options):
     def watch(name, args):
         if name == event and any(str(path).endswith(ending) for path in args[:2]):
+            if name == "shutil.copyfile":  # Half of the file arrives.
+                content = Path(args[0]).read_bytes()
+                Path(args[1]).write_bytes(content[: len(content) // 2])
             os.kill(os.getpid(), signal.SIGKILL)
 
     trainer = build(kind, folder, **options)
@@ -51,6 +66,15 @@ def unbroken(tmp_path_factory):
     return tiny.trained(build(tiny.stock, tmp_path_factory.mktemp("stock")))
 
 
+def assert_resumes_exactly(folder, unbroken, **options):
+    resumed = tiny.trained(build(tiny.ours, folder, **options), resume_from_checkpoint=True)
+    assert tiny.same_weights(resumed, unbroken)
+    assert faults.events(folder, "resumed") or faults.events(folder, "already_finished")
+    assert [row["current_steps"] for row in faults.log_rows(folder)] == [1, 2, 3, 4, 5, 6, 6]
+    assert [(row["name"], row["verdict"]) for row in verify.survey(folder)] == [("checkpoint-6", "verified")]
+    assert not list(Path(folder, "_robust").glob("[prs]*/checkpoint-*"))
+
+
 @pytest.mark.parametrize(
     ("point", "background"), [(point, False) for point in POINTS] + [(point, True) for point in list(POINTS)[1:8]]
 )
@@ -61,12 +85,35 @@ def test_a_kill_at_each_point_of_a_save(tmp_path, unbroken, point, background):
     )
     for path in folder.glob("checkpoint-*"):  # Even to stock's eyes, what is there is whole.
         assert torch.load(path / "optimizer.pt")["state"] and (path / "trainer_state.json").is_file()
-    resumed = tiny.trained(build(tiny.ours, folder, background_save=background), resume_from_checkpoint=True)
-    assert tiny.same_weights(resumed, unbroken)
-    assert faults.events(folder, "resumed") or faults.events(folder, "already_finished")
-    assert [row["current_steps"] for row in faults.log_rows(folder)] == [1, 2, 3, 4, 5, 6, 6]
-    assert [(row["name"], row["verdict"]) for row in verify.survey(folder)] == [("checkpoint-6", "verified")]
-    assert not list(Path(folder, "_robust").glob("[prs]*/checkpoint-*"))
+    assert_resumes_exactly(folder, unbroken, background_save=background)
+
+
+def without_rename_locks_or_sync(patch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    def only_stocks(old, new):
+        (shutil.copytree if Path(old).name.startswith("tmp-checkpoint") else refuse)(old, new)
+        shutil.rmtree(old)
+
+    for owner, name in ((os, "replace"), (os, "rename"), (Path, "rename"), (os, "fsync"), (fcntl, "lockf")):
+        patch(owner, name, refuse)
+    if tiny.TRANSFORMERS < (4, 46):  # Its own save renames and syncs.
+        patch(os, "rename", only_stocks)
+        patch(os, "fsync", lambda _: None)
+
+
+def die_without_rename(folder, event, ending):
+    without_rename_locks_or_sync(setattr)
+    train_and_die(tiny.ours, folder, event, ending)
+
+
+@pytest.mark.parametrize("point", COPYING_POINTS)
+def test_a_kill_on_a_filesystem_without_rename_locks_or_sync(tmp_path, monkeypatch, unbroken, point):
+    folder = tmp_path / "run"
+    assert processes.run(die_without_rename, folder, *COPYING_POINTS[point]) == -signal.SIGKILL
+    without_rename_locks_or_sync(monkeypatch.setattr)
+    assert_resumes_exactly(folder, unbroken)
 
 
 @pytest.mark.skipif(tiny.TRANSFORMERS < (4, 46), reason="this stack stages its saves")
