@@ -14,11 +14,11 @@ from typing import NoReturn
 import numpy as np
 import pyarrow as pa
 import torch
-from accelerate.utils import patch_environment
 
 from .findings import CannotJudge, Findings
 
 DEADLINE_SECONDS = 60
+_PARALLELISM = "TOKENIZERS_PARALLELISM"
 
 
 def run(found: Findings, check: Callable[[], None]) -> None:
@@ -29,11 +29,11 @@ def run(found: Findings, check: Callable[[], None]) -> None:
     if sys.platform != "linux":
         raise CannotJudge("your code is tried in a forked process, which is safe only on Linux.")
     reader, writer = multiprocessing.Pipe(duplex=False)
-    parent, child = os.getpid(), 0
+    parent, child, parallelism = os.getpid(), 0, os.environ.get(_PARALLELISM)
     with reader, writer:
         try:
-            # tokenizers warns during the fork unless this is set, and its threads would be missing in the child.
-            with patch_environment(tokenizers_parallelism="false"), warnings.catch_warnings():
+            os.environ[_PARALLELISM] = "false"  # or tokenizers warns in the fork, or waits for threads that are gone
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Python's about threads; the collator repeats its own in training
                 if (child := os.fork()) == 0:
                     _isolate(writer.fileno())
@@ -50,6 +50,9 @@ def run(found: Findings, check: Callable[[], None]) -> None:
         finally:
             if os.getpid() != parent:
                 os._exit(1)  # not even SystemExit may unwind into the parent's code
+            os.environ.pop(_PARALLELISM, None)
+            if parallelism is not None:
+                os.environ[_PARALLELISM] = parallelism
             with contextlib.suppress(ChildProcessError, ProcessLookupError):  # reaped already, if SIGCHLD is ignored
                 if child and os.waitpid(child, os.WNOHANG)[0] == 0:
                     os.kill(child, signal.SIGKILL)
