@@ -1,13 +1,14 @@
 """Reads a command's flags and YAML file into typed values, the same way on every stack."""
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import json
 import os
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,12 +22,16 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", list:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises ``ConfigError`` where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See --help.")
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    """Refuses a key that is set twice, where PyYAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for index, key in enumerate(keys):
             if any(key.value == earlier.value for earlier in keys[:index]):
@@ -34,7 +39,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_file(argv: list[str]) -> dict[str, Any]:
+def read_file(argv: list[str]) -> dict[str, object]:
     """The settings in ``--config``. Sets its ``env:`` block, so call it before anything imports torch."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config")
@@ -60,7 +65,7 @@ def read_file(argv: list[str]) -> dict[str, Any]:
 
 
 def gather(
-    argv: list[str], from_file: dict[str, Any], groups: Iterable[type], rivals: Iterable[tuple[str, str]]
+    argv: list[str], from_file: dict[str, object], groups: Iterable[type], rivals: Iterable[tuple[str, str]]
 ) -> dict[str, Any]:
     """Only what the user gave. A flag overrides the file's value, and the file's value of its rival."""
     from ..compat.arguments import unknown
@@ -68,7 +73,7 @@ def gather(
     parser = _Parser(prog="robust-trainer sft|check", usage="%(prog)s [--config FILE] [--NAME VALUE ...]")
     parser.allow_abbrev = False
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags override it.")
-    kinds: dict[str, set[Any]] = {}
+    kinds: dict[str, set[object]] = {}
     for group in groups:
         hints = typing.get_type_hints(group)
         for field in dataclasses.fields(group):
@@ -76,7 +81,7 @@ def gather(
                 kinds[field.name] = _kinds(hints[field.name])
                 _add_flag(parser, field, kinds[field.name])
     namespace, left = parser.parse_known_args(argv)
-    flags = {name: words for name, words in vars(namespace).items() if name != "config"}
+    flags = {name: words for name, words in vars(namespace).items() if name != "config" and words is not None}
     if left and not left[0].startswith("-"):
         raise ConfigError(f"{left[0]!r} follows no flag. Give options as --name value, and a YAML file as --config.")
     for name in [word.lstrip("-").split("=")[0].replace("-", "_") for word in left[:1]] + list(from_file):
@@ -104,16 +109,16 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400].rstrip(".")
 
 
-def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, kinds: set[Any]) -> None:
+def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, kinds: set[object]) -> None:
     spellings = dict.fromkeys((f"--{field.name}", f"--{field.name.replace('_', '-')}"))
     text = str(field.metadata.get("help", "")).replace("%%", "%").replace("%", "%%")
-    parser.add_argument(*spellings, nargs="*", default=argparse.SUPPRESS, metavar="VALUE", help=text)
+    parser.add_argument(*spellings, nargs="*", metavar="VALUE", help=text)
     if bool in kinds and field.default is True:
-        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-        parser.add_argument(f"--no_{field.name}", dest=field.name, action="store_const", const=["false"], **hidden)
+        negation = f"--no_{field.name}"
+        parser.add_argument(negation, dest=field.name, action="store_const", const=["false"], help=argparse.SUPPRESS)
 
 
-def _kinds(hint: Any) -> set[Any]:
+def _kinds(hint: object) -> set[object]:
     origin = typing.get_origin(hint)
     if origin in (typing.Union, types.UnionType):
         return {kind for part in typing.get_args(hint) for kind in _kinds(part)}
@@ -122,7 +127,7 @@ def _kinds(hint: Any) -> set[Any]:
     return {origin or hint}
 
 
-def _typed(name: str, value: Any, kinds: set[Any]) -> Any:
+def _typed(name: str, value: object, kinds: set[object]) -> object:
     # Some versions annotate these as text, though all of them take a mapping.
     if dict in kinds or name.endswith(("_kwargs", "_config")) or name in ("deepspeed", "run_metadata"):
         if isinstance(value, dict):
@@ -140,13 +145,12 @@ def _typed(name: str, value: Any, kinds: set[Any]) -> Any:
             return _TRUTHS[text.lower()]
         if text.lower() in ("none", "null") and (name == "max_length" or not kinds & {str, list, bool}):
             return None
-        for number in (int, float):
-            try:
-                found = float(text)
-                if kinds & {number, float} and (number is float or found.is_integer()):
-                    return value if type(value) is int else number(found)
-            except ValueError:
-                break
+        with contextlib.suppress(ValueError):
+            found = float(text)
+            if kinds & {int, float} and found.is_integer():
+                return value if type(value) is int else int(found)
+            if float in kinds:
+                return found
         if str in kinds and (value is not True or name == "report_to"):
             return "no" if value is False else text  # YAML reads a bare `no` as False
         if list in kinds and not isinstance(value, bool):

@@ -2,13 +2,14 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy
 
 from ..compat.arguments import unknown
+from ..compat.model_options import option
 from ..data import is_data_file, load_sft_dataset
 from ..errors import ConfigError, DataError
 from ..record.messages import logger
@@ -17,11 +18,7 @@ from .settings import one_line
 _PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction")
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
-
-
-def _split(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+def _split(rows: datasets.Dataset, fraction: float, seed: int) -> tuple[datasets.Dataset, datasets.Dataset]:
     """``train_test_split`` would have every rank write the same index files beside the data."""
     order, held = numpy.random.default_rng(seed).permutation(len(rows)), math.ceil(fraction * len(rows))
     if held >= len(rows):
@@ -32,17 +29,19 @@ def _split(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
 
 @dataclass
 class DataOptions:
-    dataset_name: str | None = _option(None, "A data file, a folder, or a dataset's name on the hub.")
-    dataset_config: str | None = _option(None, "The configuration of a dataset on the hub.")
-    dataset_train_split: str = _option("train", "The split to train on.")
-    dataset_test_split: str = _option("test", "The split to evaluate on, when evaluation is on.")
-    dataset_streaming: bool = _option(False, "Stream a folder or a dataset on the hub.")
-    dataset_encoding: str | None = _option(None, "The encoding of data files that are not UTF-8, such as cp1252.")
-    eval_file: str | None = _option(None, "A data file to evaluate on.")
-    eval_fraction: float | None = _option(None, "The share of the rows to hold out for evaluation.")
-    datasets: list[dict] | None = _option(None, f"In YAML: datasets to join, each with {', '.join(_PART_KEYS)}.")
-    streaming: bool = _option(False, "Another name for dataset_streaming.")
-    test_split_size: float | None = _option(None, "Another name for eval_fraction.")
+    """The options that name the data, in trl's spellings and in ours."""
+
+    dataset_name: str | None = option(None, "A data file, a folder, or a dataset's name on the hub.")
+    dataset_config: str | None = option(None, "The configuration of a dataset on the hub.")
+    dataset_train_split: str = option("train", "The split to train on.")
+    dataset_test_split: str = option("test", "The split to evaluate on, when evaluation is on.")
+    dataset_streaming: bool = option(False, "Stream a folder or a dataset on the hub.")
+    dataset_encoding: str | None = option(None, "The encoding of data files that are not UTF-8, such as cp1252.")
+    eval_file: str | None = option(None, "A data file to evaluate on.")
+    eval_fraction: float | None = option(None, "The share of the rows to hold out for evaluation.")
+    datasets: list[dict] | None = option(None, f"In YAML: datasets to join, each with {', '.join(_PART_KEYS)}.")
+    streaming: bool = option(False, "Another name for dataset_streaming.")
+    test_split_size: float | None = option(None, "Another name for eval_fraction.")
 
     def __post_init__(self) -> None:
         self.streaming = self.streaming or self.dataset_streaming
@@ -77,7 +76,7 @@ class DataOptions:
         held_out = self._one(name, output_dir, self.dataset_test_split, name=self.dataset_config) if evaluates else None
         return train, held_out
 
-    def _one(self, path: str, output_dir: str, split: str, **options: Any) -> Any:
+    def _one(self, path: str, output_dir: str, split: str, **options: object) -> Any:
         if is_data_file(path):
             if split != "train" or any(options.values()):
                 raise ConfigError(f"{path} is one file, with no splits or configurations. Leave those options unset.")
@@ -100,9 +99,10 @@ class DataOptions:
 
     def _mixture(self, entries: list[dict], output_dir: str) -> Any:
         parts = [self._part(entry, output_dir) for entry in entries]
-        shares: list[Any] = [entry.get("fraction") for entry in entries]
-        if any(share is not None for share in shares):
-            if self.streaming or not all(isinstance(s, int | float) and s >= 0 for s in shares) or not any(shares):
+        given = [entry.get("fraction") for entry in entries]
+        if any(share is not None for share in given):
+            shares = [share for share in given if isinstance(share, int | float) and share >= 0]
+            if self.streaming or len(shares) < len(given) or not any(shares):
                 raise ConfigError("fraction needs a number on every entry of datasets, and no streaming.")
             # The largest mixture in these proportions that repeats no row.
             total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
@@ -115,7 +115,7 @@ class DataOptions:
         except ValueError as error:
             raise DataError(f"The datasets can't be joined ({one_line(error)}). Give them one shape.") from error
 
-    def _part(self, entry: Any, output_dir: str) -> Any:
+    def _part(self, entry: object, output_dir: str) -> Any:
         if not isinstance(entry, dict):
             raise ConfigError(f"The entry {entry!r} of datasets is not a mapping. Write `- path: {entry}`.")
         for key in entry:

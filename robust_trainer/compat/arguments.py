@@ -84,7 +84,7 @@ _SUPPLIED = {
     "trust_remote_code",
 } | {name for pair in PAIRS for name in (pair.live, pair.other)}  # fmt: skip
 # Values that ask for what a stack without the field does anyway.
-_NEUTRAL: dict[str, Callable[[Any, Any], bool]] = {
+_NEUTRAL: dict[str, Callable[[object, Any], bool]] = {
     "completion_only_loss": lambda value, args: not value,
     "ddp_static_graph": lambda value, args: not value,
     "eval_packing": lambda value, args: value == read(args, "packing"),
@@ -102,7 +102,7 @@ _INSTEAD = {
 }
 
 
-def unsupported(name: str, value: Any, version: str) -> ConfigError:
+def unsupported(name: str, value: object, version: str) -> ConfigError:
     package = version.split()[0]
     shown = f"{name}={value!r}" if isinstance(value, int | float) or name.endswith(("strategy", "type")) else name
     return ConfigError(
@@ -133,7 +133,7 @@ def default_precision(args: Any) -> bool | None:
     return False
 
 
-def assign(args: Any, name: str, value: Any) -> None:
+def assign(args: Any, name: str, value: object) -> None:
     """Set a field in either spelling."""
     vars(args)[name] = value
     for pair in PAIRS:
@@ -214,7 +214,7 @@ def _settle_rest(args: Any) -> None:
             raise unsupported(name, value, foreign.version)
 
 
-def _move(args: Any, name: str, value: Any) -> None:
+def _move(args: Any, name: str, value: object) -> None:
     target, how = _MOVED[name]
     if not isinstance(how, str):
         setattr(args, target, how(value) if how else value)
@@ -225,7 +225,7 @@ def _move(args: Any, name: str, value: Any) -> None:
     setattr(args, name, default(name))
 
 
-def mapping(name: str, given: Any) -> dict[str, Any]:
+def mapping(name: str, given: object) -> dict[str, object]:
     try:
         found = json.loads(given) if isinstance(given, str) else given
     except ValueError:

@@ -10,7 +10,7 @@ STOCK_CONFIG: Any = getattr(trl, "SFTConfig", transformers.TrainingArguments)
 STOCK_FIELDS = {field.name: field for field in dataclasses.fields(STOCK_CONFIG) if field.init}
 
 # Defaults that ask for nothing, under a supported version that has the field. A type stands for a default of None.
-_BY_VERSION: dict[str, dict[str, Any]] = {
+_BY_VERSION: dict[str, dict[str, object]] = {
     "transformers 4.46": {
         "evaluation_strategy": str, "dispatch_batches": bool, "split_batches": bool, "use_ipex": False,
         "eval_strategy": "no", "torch_empty_cache_steps": int, "restore_callback_states_from_checkpoint": False,
@@ -55,17 +55,15 @@ _BY_VERSION: dict[str, dict[str, Any]] = {
 
 
 class Foreign(NamedTuple):
+    """A field that the installed stack lacks, and a version that has it."""
+
     kind: Any
-    default: Any
+    default: object
     version: str
 
 
-def _foreign(entry: Any, version: str) -> Foreign:
-    return Foreign(entry, None, version) if callable(entry) else Foreign(type(entry), entry, version)
-
-
 FOREIGN = {
-    name: _foreign(entry, version)
+    name: Foreign(entry, None, version) if callable(entry) else Foreign(type(entry), entry, version)
     for version, entries in _BY_VERSION.items()
     for name, entry in entries.items()
     if name not in STOCK_FIELDS

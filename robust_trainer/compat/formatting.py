@@ -21,7 +21,7 @@ from .versions import TOOLS_COLUMN_IGNORED
 BATCHED_TRL = "max_length" in FOREIGN
 OLDEST_TRL = "dataset_text_field" in FOREIGN
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # A row or a batch, as the datasets library hands it over.
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Formatter:
             self._tokenize(None if field_wins else self.function)
             self.is_prepared = _is_tokenized
 
-    def _chat_function(self, columns: list[str]) -> Callable[[Row], Any] | None:
+    def _chat_function(self, columns: list[str]) -> Callable[[Row], object] | None:
         from trl.extras.dataset_formatting import get_formatting_func_from_dataset
 
         if OLDEST_TRL and self.text_field != "text":
@@ -202,10 +202,10 @@ def _stored_as_json(data: Any) -> bool:
     return "ExactJson" in repr(data.features)
 
 
-def _calling_styles(function: Callable[[Row], Any], data: Any) -> tuple[bool, bool]:
+def _calling_styles(function: Callable[[Row], object], data: Any) -> tuple[bool, bool]:
     """Whether ``function`` makes a string of a row, and whether it makes a list of strings of a batch."""
 
-    def attempt(argument: Row) -> Any:
+    def attempt(argument: Row) -> object:
         try:
             return function(copy.deepcopy(argument))
         except Exception:  # if neither style works, the function goes to trl as it is and raises there

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import TypeVar
 
 import peft
 import torch
@@ -13,34 +13,37 @@ from ..errors import ConfigError
 from .arguments import unsupported
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
+_Value = TypeVar("_Value")
 
 
-def _option(default: Any, text: str) -> Any:
+def option(default: _Value, text: str) -> _Value:
     return dataclasses.field(default=default, metadata={"help": text})
 
 
 @dataclasses.dataclass
 class ModelOptions:
-    model_name_or_path: str | None = _option(None, "A model's folder, or its name on the hub.")
-    model_revision: str | None = _option(None, "The branch, tag or commit on the hub.")
-    dtype: str | None = _option(None, f"The dtype to load the weights in: {', '.join(_DTYPES)} (the default).")
-    torch_dtype: str | None = _option(None, "The older name of dtype.")
-    attn_implementation: str | None = _option(None, "Such as sdpa or flash_attention_2.")
-    use_peft: bool = _option(False, "Train a LoRA adapter instead of the whole model.")
-    lora_r: int = _option(16, "LoRA's rank.")
-    lora_alpha: float = _option(32, "LoRA's scale.")
-    lora_dropout: float = _option(0.05, "LoRA's dropout.")
-    lora_target_modules: list[str] | None = _option(None, "Module names, one pattern, or all-linear.")
-    lora_target_parameters: list[str] | None = _option(None, "Parameter names.")
-    lora_modules_to_save: list[str] | None = _option(None, "Modules to train in full.")
-    lora_task_type: str = _option("CAUSAL_LM", "peft's task type.")
-    use_rslora: bool = _option(False, "Scale by the square root of the rank.")
-    use_dora: bool = _option(False, "Train magnitudes and directions separately.")
-    load_in_8bit: bool = _option(False, "Quantise the base model with bitsandbytes.")
-    load_in_4bit: bool = _option(False, "Quantise the base model with bitsandbytes.")
-    bnb_4bit_quant_type: str = _option("nf4", "nf4 or fp4.")
-    use_bnb_nested_quant: bool = _option(False, "Quantise the quantisation constants too.")
-    bnb_4bit_quant_storage: str | None = _option(None, "The dtype that holds the 4-bit weights.")
+    """Which model the command loads, and how it is quantised and adapted."""
+
+    model_name_or_path: str | None = option(None, "A model's folder, or its name on the hub.")
+    model_revision: str | None = option(None, "The branch, tag or commit on the hub.")
+    dtype: str | None = option(None, f"The dtype to load the weights in: {', '.join(_DTYPES)} (the default).")
+    torch_dtype: str | None = option(None, "The older name of dtype.")
+    attn_implementation: str | None = option(None, "Such as sdpa or flash_attention_2.")
+    use_peft: bool = option(False, "Train a LoRA adapter instead of the whole model.")
+    lora_r: int = option(16, "LoRA's rank.")
+    lora_alpha: float = option(32, "LoRA's scale.")
+    lora_dropout: float = option(0.05, "LoRA's dropout.")
+    lora_target_modules: list[str] | None = option(None, "Module names, one pattern, or all-linear.")
+    lora_target_parameters: list[str] | None = option(None, "Parameter names.")
+    lora_modules_to_save: list[str] | None = option(None, "Modules to train in full.")
+    lora_task_type: str = option("CAUSAL_LM", "peft's task type.")
+    use_rslora: bool = option(False, "Scale by the square root of the rank.")
+    use_dora: bool = option(False, "Train magnitudes and directions separately.")
+    load_in_8bit: bool = option(False, "Quantise the base model with bitsandbytes.")
+    load_in_4bit: bool = option(False, "Quantise the base model with bitsandbytes.")
+    bnb_4bit_quant_type: str = option("nf4", "nf4 or fp4.")
+    use_bnb_nested_quant: bool = option(False, "Quantise the quantisation constants too.")
+    bnb_4bit_quant_storage: str | None = option(None, "The dtype that holds the 4-bit weights.")
 
     def __post_init__(self) -> None:
         if not self.model_name_or_path:
@@ -53,16 +56,16 @@ class ModelOptions:
         if self.load_in_4bit and self.load_in_8bit:
             raise ConfigError("load_in_4bit and load_in_8bit are both set. Give only one.")
 
-    def init_kwargs(self, theirs: dict[str, Any] | None) -> dict[str, Any]:
+    def init_kwargs(self, theirs: dict[str, object] | None) -> dict[str, object]:
         """For ``from_pretrained``. The user's own ``model_init_kwargs`` win, as in trl."""
-        ours: dict[str, Any] = {"revision": self.model_revision, "attn_implementation": self.attn_implementation}
+        ours: dict[str, object] = {"revision": self.model_revision, "attn_implementation": self.attn_implementation}
         if "torch_dtype" not in (theirs or {}):
             ours["dtype"] = self.dtype
         if (self.load_in_4bit or self.load_in_8bit) and hasattr(trl, "get_kbit_device_map"):
             ours["device_map"] = trl.get_kbit_device_map()
         return {name: value for name, value in ours.items() if value is not None} | (theirs or {})
 
-    def quantization_config(self) -> Any:
+    def quantization_config(self) -> transformers.BitsAndBytesConfig | None:
         if not self.load_in_4bit:
             return transformers.BitsAndBytesConfig(load_in_8bit=True) if self.load_in_8bit else None
         storage = {"bnb_4bit_quant_storage": self.bnb_4bit_quant_storage} if self.bnb_4bit_quant_storage else {}
@@ -77,10 +80,10 @@ class ModelOptions:
             raise unsupported("bnb_4bit_quant_storage", self.bnb_4bit_quant_storage, "transformers 4.46")
         return config
 
-    def peft_config(self) -> Any:
+    def peft_config(self) -> peft.LoraConfig | None:
         if not self.use_peft:
             return None
-        targets: Any = self.lora_target_modules
+        targets: list[str] | str | None = self.lora_target_modules
         if targets and len(targets) == 1 and not re.fullmatch(r"[\w.]+", str(targets[0])):
             targets = targets[0]  # peft takes all-linear, or a pattern, only outside a list
         newer = {"target_parameters": self.lora_target_parameters} if self.lora_target_parameters else {}
