@@ -24,6 +24,7 @@ lint: .venv/for-checks
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/for-checks
 	$(BIN)/sphinx-build -q -W --keep-going docs build/docs
@@ -41,5 +42,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/for-checks: .venv/for-tests
-	$(INSTALL) mypy ruff sphinx tox tox-uv types-PyYAML
+	$(INSTALL) import-linter mypy ruff sphinx tox tox-uv types-PyYAML
 	touch $@

@@ -8,6 +8,7 @@ as preflight never runs it. Exits with 1 if a size misses the target.
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import statistics
 import sys
@@ -19,7 +20,9 @@ import numpy as np
 import transformers
 import trl
 
-from robust_trainer.preflight import Source, examine
+from robust_trainer.preflight import examine
+from robust_trainer.sft.checks import check_data
+from robust_trainer.sft.rows import Source
 
 SENTENCE = "the model reads each row of data and learns to answer a question about it in plain words"
 
@@ -69,7 +72,7 @@ def main():
             seconds = []
             for _ in range(options.repeats):
                 start = time.perf_counter()
-                found = examine(trainer, Source(data))
+                found = examine(trainer, [functools.partial(check_data, Source(data))])
                 seconds.append(time.perf_counter() - start)
         target = 2 + 0.05 * preparation
         missed |= max(seconds) > target

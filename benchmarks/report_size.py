@@ -11,10 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from robust_trainer.record.files import EVENTS_FILE, FORMAT_VERSION, LOG_FILE
+from robust_trainer.formats import EVENTS_FILE, FORMAT_VERSION, LOG_FILE
 from robust_trainer.record.report.plots import draw
 from robust_trainer.record.report.run import read_run
-from robust_trainer.record.status import Status
+from robust_trainer.record.status import StatusFile
 
 TARGET_SECONDS, TARGET_BYTES = 10, 2_000_000
 SPIKE = 500.0
@@ -25,7 +25,7 @@ REPORT = "import sys, pathlib, robust_trainer.record.report as r; r.write_report
 
 def write_run(folder: Path, rows: int, events: int, spike_at: int, nan_at: int) -> None:
     generator = random.Random(0)
-    Status(folder, writes=True).write(state="finished", step=rows, max_steps=rows)
+    StatusFile(folder, writes=True).write(state="finished", step=rows, max_steps=rows)
     with (folder / LOG_FILE).open("w") as file:
         for step in range(1, rows + 1):
             loss = round(1 + 2 * math.exp(-5 * step / rows) + generator.gauss(0, 0.1), 4)

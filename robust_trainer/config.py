@@ -4,11 +4,12 @@ import argparse
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .compat import arguments
 from .compat.fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS
+from .guards import NAMES
 from .options import Options
 
 # HfArgumentParser takes only simple types. Mappings are still welcome from Python and YAML.
@@ -16,7 +17,7 @@ _FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None}
 _RETYPED = {"warmup_steps": float, "model_init_kwargs": str | None, "dataset_kwargs": str | None}
 
 
-def _added_fields() -> Iterator[tuple[str, Any, Any]]:
+def _added_fields() -> Iterator[tuple[str, object, object]]:
     for name, (kind, default, version) in FOREIGN.items():
         metadata = {"help": f"As in {version}. Translated for the installed version, or refused."}
         yield name, kind | None if default is None else kind, dataclasses.field(default=default, metadata=metadata)
@@ -25,7 +26,12 @@ def _added_fields() -> Iterator[tuple[str, Any, Any]]:
             yield name, kind, dataclasses.field(default=stock.default, metadata=stock.metadata)
     for ours in dataclasses.fields(Options):
         kind = _FLAG_TYPES.get(ours.name, ours.type)
-        yield ours.name, kind, dataclasses.field(default=ours.default, metadata=ours.metadata)
+        listing = f" Any of: {', '.join(NAMES)}." if ours.name == "disabled_guards" else ""
+        yield (
+            ours.name,
+            kind,
+            dataclasses.field(default=ours.default, metadata={"help": ours.metadata["help"] + listing}),
+        )
 
 
 _Fields: Any = dataclasses.make_dataclass("_Fields", _added_fields(), bases=(STOCK_CONFIG,))
@@ -45,18 +51,18 @@ class RobustSFTConfig(_Fields):
     )
 
     def __post_init__(self) -> None:
-        Options.of(self)
+        Options.of(self, NAMES)
         arguments.settle_new(self)
         super().__post_init__()
         arguments.mirror(self)
         self._built = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if "_built" in vars(self) and name in self.__dataclass_fields__:
             arguments.assign(self, name, value)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Each setting once, in the installed stack's spelling, so that an edited copy builds a config again."""
         repeats = {"_spellings", *(pair.other for pair in arguments.PAIRS)}
         unused = {name for name, foreign in FOREIGN.items() if getattr(self, name) == foreign.default}
@@ -71,13 +77,13 @@ class RobustSFTConfig(_Fields):
         return found
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.to_dict() if hasattr(value, "to_dict") else str(value).removeprefix("torch.")
 
 
-def _suggesting_names(init: Any) -> Any:
+def _suggesting_names(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+    def checked(self: RobustSFTConfig, *args: object, **kwargs: object) -> None:
         known = RobustSFTConfig.__dataclass_fields__
         for name in kwargs:
             if name not in known:

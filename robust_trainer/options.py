@@ -2,30 +2,14 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .errors import ConfigError
 
-GUARDS = (
-    "checkpoints",
-    "log_file",
-    "loss_scaling",
-    "memory",
-    "optimizer_state",
-    "preflight",
-    "replay",
-    "signals",
-    "spikes",
-    "stalls",
-    "steps",
-    "trackers",
-    "values",
-)
 
-
-def _option(default: Any, text: str) -> Any:
+def _option(default: object, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
@@ -33,7 +17,7 @@ def _option(default: Any, text: str) -> Any:
 class Options:
     """``RobustSFTConfig`` takes its own fields from here; any other config gets these defaults."""
 
-    run_metadata: Any = _option(None, "A mapping, or a JSON object as text, for every tracker.")
+    run_metadata: dict[str, object] = _option(None, "A mapping, or a JSON object as text, for every tracker.")
     max_bad_steps: int = _option(10, "Skipped steps in a row before the run has diverged.")
     skip_spikes: bool = _option(False, "Skip a step whose loss or gradient norm is far above the recent ones.")
     max_rollbacks: int = _option(0, "Times to restore a good checkpoint after divergence before stopping.")
@@ -42,12 +26,20 @@ class Options:
     hang_timeout: float | None = _option(None, "Seconds without progress before the job is ended.")
     trim_padding: bool = _option(False, "Compute the same update from fewer padded positions.")
     plot_loss: bool = _option(False, "Write the loss plots and the report when the run ends.")
-    disabled_guards: Any = _option(None, f"Guards to switch off, out of: {', '.join(GUARDS)}.")
+    disabled_guards: list[str] = _option(None, "Guards to switch off.")
 
     @classmethod
-    def of(cls, args: Any) -> "Options":
+    def of(cls, args: object, guards: Sequence[str]) -> "Options":
         """Read and validate the options on any config object."""
-        return cls(**{one.name: getattr(args, one.name) for one in fields(cls) if hasattr(args, one.name)})
+        options = cls(**{one.name: getattr(args, one.name) for one in fields(cls) if hasattr(args, one.name)})
+        for name in options.disabled_guards:
+            if name not in guards:
+                nearest = difflib.get_close_matches(name, guards, n=1, cutoff=0)[0]
+                raise ConfigError(
+                    f"disabled_guards names {name!r}, which is no guard. Did you mean {nearest!r}? "
+                    f"The guards are: {', '.join(guards)}."
+                )
+        return options
 
     def __post_init__(self) -> None:
         self.run_metadata = _metadata(self.run_metadata)
@@ -64,8 +56,9 @@ class Options:
             if getattr(self, name) and not self.enabled(guard):
                 raise ConfigError(f"{name} needs the {guard!r} guard. Take it out of disabled_guards, or unset {name}.")
 
-    def enabled(self, guard: str) -> bool:
-        return guard not in self.disabled_guards
+    def enabled(self, switch: str) -> bool:
+        """``switch`` names a guard, or an option that is off by default."""
+        return bool(getattr(self, switch, switch not in self.disabled_guards))
 
 
 _NEEDS = (
@@ -79,7 +72,7 @@ _NEEDS = (
 )
 
 
-def _metadata(given: Any) -> dict[str, Any]:
+def _metadata(given: object) -> dict[str, object]:
     if isinstance(given, str):
         try:
             given = json.loads(given) if given.strip() else None
@@ -90,14 +83,6 @@ def _metadata(given: Any) -> dict[str, Any]:
     return {str(key): value for key, value in (given or {}).items()}
 
 
-def _guard_names(given: Any) -> list[str]:
+def _guard_names(given: str | list[str] | None) -> list[str]:
     listed = [given] if isinstance(given, str) else given or []
-    names = [name for item in listed for name in str(item).replace(",", " ").split()]
-    for name in names:
-        if name not in GUARDS:
-            nearest = difflib.get_close_matches(name, GUARDS, n=1, cutoff=0)[0]
-            raise ConfigError(
-                f"disabled_guards names {name!r}, which is no guard. Did you mean {nearest!r}? "
-                f"The guards are: {', '.join(GUARDS)}."
-            )
-    return names
+    return [name for item in listed for name in str(item).replace(",", " ").split()]

@@ -4,15 +4,16 @@ import contextlib
 import json
 import random
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-RandomState = dict[str, Any]
+from .formats import RandomState
 
 
-def _accelerators() -> dict[str, Any]:
+def _accelerators() -> dict[str, ModuleType]:
     """The device modules in use. Asking one that isn't would start it."""
     found = {}
     for name in ("cuda", "xpu", "npu", "mlu", "musa", "hpu"):
@@ -24,7 +25,7 @@ def _accelerators() -> dict[str, Any]:
     return found
 
 
-def _generators(holder: Any, depth: int = 2) -> Iterator[Any]:
+def _generators(holder: object, depth: int = 2) -> Iterator[Any]:
     """Those that an object keeps in its attributes, or a function in its closure."""
     held = list(getattr(holder, "__dict__", {}).values())
     with contextlib.suppress(ValueError):  # An empty cell.
@@ -37,7 +38,7 @@ def _generators(holder: Any, depth: int = 2) -> Iterator[Any]:
             yield from _generators(value, depth - 1)
 
 
-def _state_of(generator: Any) -> Any:
+def _state_of(generator: Any) -> object:
     if isinstance(generator, np.random.Generator | np.random.RandomState):
         state = generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False)
         return json.dumps(state, default=np.ndarray.tolist)
@@ -53,7 +54,7 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(json.loads(state) if isinstance(state, str) else state)
 
 
-def capture(collator: Any = None) -> RandomState:
+def capture(collator: object = None) -> RandomState:
     """Takes microseconds, and synchronises with no device.
 
     A collator's own generators are included because evaluation advances them too, which no replay would repeat.
@@ -65,13 +66,13 @@ def capture(collator: Any = None) -> RandomState:
     return state | {name: _device_state(module) for name, module in _accelerators().items()}
 
 
-def _device_state(module: Any) -> Any:
+def _device_state(module: ModuleType) -> object:
     """A rank has one device, while a lone process may spread its model over all of them."""
     is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
     return module.get_rng_state() if is_rank or not hasattr(module, "get_rng_state_all") else module.get_rng_state_all()
 
 
-def restore(state: RandomState, collator: Any = None) -> None:
+def restore(state: RandomState, collator: object = None) -> None:
     for generator, (kind, saved) in zip(_generators(collator), state["collator"], strict=False):
         if type(generator).__name__ == kind:
             _set_state(generator, saved)

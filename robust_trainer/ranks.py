@@ -3,13 +3,15 @@
 import contextlib
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from transformers import TrainingArguments
 
 _Error = TypeVar("_Error", bound=BaseException)
+_Value = TypeVar("_Value")
 
 
 def agreed(error: _Error) -> _Error:
@@ -22,14 +24,14 @@ def is_agreed(error: BaseException) -> bool:
     return "_agreed" in vars(error)
 
 
-class Board:
+class RankStore:
     """Notes between ranks, in the rendezvous store. Unlike a collective, it serves threads and ranks out of step.
 
-    The store dies with its host, which is just when the board is most used, so a lost store reads as empty.
+    The store dies with its host, which is just when it is most used, so a lost store reads as empty.
     """
 
-    def __init__(self, store: Any = None) -> None:
-        self._store = store
+    def __init__(self, store: "dist.Store | None" = None) -> None:
+        self._store: Any = store
         self._local: dict[str, Any] = {}
         self.is_lost = False
 
@@ -44,7 +46,7 @@ class Board:
         except RuntimeError:
             self.is_lost = True
 
-    def post(self, key: str, value: Any) -> None:
+    def post(self, key: str, value: object) -> None:
         self._local[key] = value
         if self._is_shared:
             with self._may_be_lost():
@@ -57,7 +59,7 @@ class Board:
                     self._local[key] = json.loads(self._store.get(key))
         return self._local.get(key)
 
-    def claim(self, key: str, value: Any) -> Any:
+    def claim(self, key: str, value: _Value) -> _Value:
         """Post unless another rank already has, and return what stands."""
         if key not in self._local and self._is_shared:
             with self._may_be_lost():
@@ -81,7 +83,7 @@ class Board:
 class Ranks:
     """One ``train()`` call's view of the job. Building it is a collective."""
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: TrainingArguments) -> None:
         together = dist.is_available() and dist.is_initialized() and args.world_size > 1
         self.rank: int = args.process_index if together else 0
         self.size: int = args.world_size if together else 1
@@ -91,34 +93,34 @@ class Ranks:
         owners, tokens = zip(*self.gather((owner, uuid.uuid4().hex)), strict=True)
         self.owner: int = owner
         self.owners: list[int] = sorted(set(owners))
-        self.mates: list[int] = [rank for rank, its_owner in enumerate(owners) if its_owner == owner]
+        self.disk_peers: list[int] = [rank for rank, its_owner in enumerate(owners) if its_owner == owner]
         self.token: str = tokens[0]
         # torchrun's store outlives a restart, so each attempt gets keys of its own.
         store = dist.PrefixStore(self.token, dist.distributed_c10d._get_default_store()) if together else None
-        self.board = Board(store)
+        self.store = RankStore(store)
 
     @property
     def is_owner(self) -> bool:
         return self.rank == self.owner
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: _Value) -> list[_Value]:
         """Every rank's value, in rank order. For saves and faults, never for a healthy step."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
 
-    def first(self, value: Any) -> Any:
+    def first(self, value: _Value) -> _Value | None:
         """The lowest rank's value that isn't empty."""
         return next(filter(None, self.gather(value)), None)
 
-    def total(self, values: dict[str, Any]) -> dict[str, float]:
+    def total(self, values: Mapping[str, torch.Tensor | float]) -> dict[str, float]:
         """Sum numbers and scalar tensors over the ranks, in one small collective and one device synchronisation.
 
         A name must be a tensor on every rank or on none.
         """
-        tensors = {name: value for name, value in values.items() if torch.is_tensor(value)}
+        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
         numbers = {name: float(value) for name, value in values.items() if name not in tensors}
         parts = [value.to(self._device, torch.float32).reshape(1) for value in tensors.values()]
         if self.size == 1:

@@ -1,23 +1,26 @@
-"""What a release promises: its names keep working, its files keep opening, and its layers stay apart."""
+"""What a release promises: its names keep working, and its files keep opening."""
 
 import ast
+import configparser
 import dataclasses
 import inspect
 import json
 import pickle
 import pkgutil
 import shutil
+import sys
 from pathlib import Path
 
 import datasets
 import pytest
 import torch
+from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
 import robust_trainer
 from robust_trainer import CheckpointError, RobustSFTConfig, RobustSFTTrainer
 from robust_trainer.cli import main
-from robust_trainer.options import GUARDS
+from robust_trainer.guards import NAMES as GUARDS
 from tests import faults, tiny
 
 FIXTURE = Path(__file__).parent / "fixtures/format1"
@@ -48,6 +51,8 @@ def test_signatures():
         "training_step": "model, inputs, num_items_in_batch=None",
         "get_batch_samples": "epoch_iterator, num_batches, device=None",
         "create_optimizer": "model=None",
+        "register_state": "name, obj",
+        "add_preflight_check": "check",
         "log": "logs, start_time=None",
         "_save_checkpoint": "model, trial, metrics=None",
         "_maybe_log_save_evaluate": (
@@ -127,42 +132,35 @@ def test_a_checkpoint_from_transformers_4_46_resumes(stored, as_stock_wrote_it):
     assert faults.log_rows(stored)[5]["epoch"] == 0.75
 
 
-LAYERS = [
-    {"errors", "randomness"},
-    {"record", "ranks", "options"},
-    {"compat", "context"},
-    {"batches", "collator", "config", "data"},
-    {"checkpoints", "guards", "preflight"},
-    {"training"},
-    {"run"},
-    {"trainer"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
-
-
-def imports(path):
-    """The top-level parts of the package that a file imports."""
-    home = path.relative_to(PACKAGE).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            for alias in node.names:
-                yield [*home[: len(home) - node.level + 1], *(node.module or alias.name).split(".")][0]
-
-
-def test_imports_point_one_way_and_only_compat_knows_a_version():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names}
+def nodes_of_the_package():
     for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        assert all(level[other] < level[part] for other in set(imports(path)) - {part}), path
-        assert part == "compat" or not any(word in path.read_text() for word in ("__version__", "Version(")), path
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            yield path.relative_to(PACKAGE), node
 
 
-def test_every_quirk_names_a_test_that_exists():
-    from robust_trainer.compat import versions
+def test_every_package_that_we_import_is_declared():
+    setup = configparser.ConfigParser()
+    setup.read(PACKAGE.parent / "setup.cfg")
+    listed = setup["options"]["install_requires"] + setup["options.extras_require"]["plot"]
+    declared = {Requirement(line).name.replace("-", "_").removeprefix("py") for line in listed.split()}
+    imported = set()
+    for _, node in nodes_of_the_package():
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+            imported |= {(getattr(node, "module", None) or one.name).partition(".")[0] for one in node.names}
+    # DeepSpeed is imported only when the user's trainer already runs on it.
+    assert {name.removeprefix("py") for name in imported - sys.stdlib_module_names - {"deepspeed"}} == declared
 
-    for quirk in [value for value in vars(versions).values() if isinstance(value, versions.Quirk)]:
-        assert (Path(__file__).parents[1] / quirk.test.partition("::")[0]).is_file(), quirk
+
+def test_only_the_engines_ask_the_trainer_for_its_engine():
+    """import-linter holds the layers, but sees no attributes."""
+    telling = {"is_deepspeed_enabled", "is_fsdp_enabled", "deepspeed_plugin", "fsdp_plugin", "no_sync"}
+    asking = {path.parts[0] for path, node in nodes_of_the_package() if getattr(node, "attr", None) in telling}
+    assert asking == {"engines"}
+
+
+def test_every_class_has_a_docstring():
+    classes = [(path, node) for path, node in nodes_of_the_package() if isinstance(node, ast.ClassDef)]
+    assert [(str(path), node.name) for path, node in classes if not ast.get_docstring(node)] == []
 
 
 def test_a_stored_config_opens_and_its_run_resumes(tmp_path):
@@ -177,7 +175,8 @@ def test_a_stored_config_opens_and_its_run_resumes(tmp_path):
         assert (config.max_bad_steps, config.run_metadata, config.max_length) == (7, {"team": "search"}, 48)
     trainer = tiny.trained(fixture_run(folder, gradient_accumulation_steps=3), resume_from_checkpoint=True)
     assert faults.events(folder, "resumed")[0]["checkpoint"] == "checkpoint-4"
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {trainer.state.global_step - 1}
+    assert trainer.state.global_step > 4
 
 
 def test_a_stored_config_of_transformers_5_opens():

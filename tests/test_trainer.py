@@ -8,6 +8,8 @@ import torch
 import trl
 from transformers import EarlyStoppingCallback
 
+from robust_trainer import ConfigError
+from robust_trainer.guards import NAMES
 from tests import faults, tiny
 
 
@@ -71,13 +73,41 @@ def test_training_twice_is_stocks(tmp_path):
     assert tiny.same_weights(tiny.trained(tiny.trained(tiny.ours(tmp_path / "ours", save_steps=3))), stock)
 
 
-def test_every_guard_can_be_switched_off(tmp_path):
-    from robust_trainer.options import GUARDS
+def wrapped(trainer):
+    """The names that stand in an instance's own dictionary in place of a method of its class."""
+    owners = (trainer, trainer.callback_handler, trainer.accelerator, trainer.optimizer, trainer.state)
+    return [{name for name in vars(one) if inspect.isfunction(getattr(type(one), name, None))} for one in owners]
 
-    stock = tiny.trained(tiny.stock(tmp_path / "stock", save_steps=3))
-    assert tiny.same_weights(tiny.trained(tiny.ours(tmp_path / "ours", save_steps=3, disabled_guards=GUARDS)), stock)
+
+def test_with_every_guard_off_nothing_is_attached(tmp_path):
+    def attached(kind, name, **options):
+        seen = []
+        look = faults.At("on_substep_end", 1, lambda **_: seen.append(wrapped(trainer)))
+        trainer = kind(tmp_path / name, save_steps=3, gradient_accumulation_steps=2, callbacks=[look], **options)
+        return tiny.trained(trainer), seen
+
+    (stock, stocks), (ours, seen) = attached(tiny.stock, "stock"), attached(tiny.ours, "ours", disabled_guards=NAMES)
+    assert tiny.same_weights(ours, stock)
+    assert seen == stocks != attached(tiny.ours, "guarded")[1]
     assert not list((tmp_path / "ours").glob("checkpoint-3/robust*"))
     assert not (tmp_path / "ours/trainer_log.jsonl").exists()
+    assert faults.status(tmp_path / "ours")["step"] == 6
+
+
+def test_all_that_we_keep_on_the_trainer_has_one_mangled_name(tmp_path):
+    stock, ours = (tiny.trained(kind(tmp_path / kind.__name__, save_steps=3)) for kind in (tiny.stock, tiny.ours))
+    assert {name for name in set(dir(ours)) - set(dir(stock)) if name.startswith("_")} == {
+        "_GuardedTrainerMixin__session"
+    }
+
+
+def test_a_trainer_that_is_training_refuses_to_start_again(tmp_path):
+    def again(**_):
+        with pytest.raises(ConfigError, match="already training"):
+            trainer.train()
+
+    trainer = tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 2, again)])
+    assert tiny.same_weights(tiny.trained(trainer), tiny.trained(tiny.stock(tmp_path / "stock")))
 
 
 @pytest.mark.skipif("model_init" not in inspect.signature(trl.SFTTrainer).parameters, reason="this trl lacks it")

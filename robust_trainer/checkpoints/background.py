@@ -4,37 +4,41 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from peft import PeftModel
+from transformers import PreTrainedModel
 
-from ..compat import engines, reporting, seams
-from ..compat.overrides import handles, is_overridden
+from ..compat import reporting
+from ..compat.hooks import Hook, Original
+from ..compat.overrides import handles, overrides
+from ..engines import Engine, Feature
+from .checks import SAVE_METHODS
 
-SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
 _HEADROOM, _PINNED_HEADROOM = 1.25, 2.0  # torch rounds each pinned allocation up to a power of two.
 
 
 class Snapshot:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    """Its buffers are allocated by the first save."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._trainer = engine, engine.trainer
         self._buffers: list[torch.Tensor] = []
-        self._copied: dict[tuple[Any, int], torch.Tensor] = {}
+        self._copied: dict[tuple[torch.device, int], torch.Tensor] = {}
         self._frozen: set[int] = set()
 
     def obstacle(self, needed_bytes: int) -> str | None:
         """Why this save has to be written in the foreground."""
         trainer = self._trainer
-        if engines.engine_name(trainer) != "plain":
-            return "a sharded engine's save needs collectives"
+        if why := self._engine.why_not(Feature.BACKGROUND_SAVE):
+            return why
         if getattr(trainer.model, "hf_quantizer", None) is not None and not isinstance(trainer.model, PeftModel):
             return "a quantized model is saved from its live weights"
         if trainer.args.push_to_hub:
             return "push_to_hub needs the files at once"
         for method in SAVE_METHODS:
-            if is_overridden(trainer, method):
+            if overrides(trainer, method):
                 return f"{type(trainer).__name__}.{method} may need the files at once"
         for callback in trainer.callback_handler.callbacks:
             if handles(callback, "on_save") and not reporting.leaves_checkpoints_alone(callback):
@@ -45,40 +49,38 @@ class Snapshot:
         return None
 
     @contextlib.contextmanager
-    def deferring(self, folder: Path, jobs: list[Callable[[], Any]]) -> Iterator[None]:
+    def deferring(self, folder: Path, jobs: list[Callable[[], object]]) -> Iterator[None]:
         """Inside, upstream's save writes the small files, and the weights and the optimizer become ``jobs``."""
-        model, optimizer = self._trainer.model, self._trainer.optimizer
+        model, attach = self._trainer.model, self._engine.adapter.attach
         self._copied = {}
         # An adapter's save is handed the frozen base too, which never changes and isn't written.
         frozen = [one for one in model.parameters() if not one.requires_grad] if isinstance(model, PeftModel) else []
         self._frozen = {one.data_ptr() for one in frozen}
 
-        def save_pretrained(call: Callable[..., Any], _path: Any, state_dict: Any = None, **kwargs: Any) -> None:
+        def save_pretrained(call: Original, _path: str, state_dict: object = None, **kwargs: object) -> None:
             copy = self._copy(model.state_dict() if state_dict is None else state_dict)
             # Not to the path given, which transformers 4.38 will have renamed by then.
             jobs.append(functools.partial(call, str(folder), state_dict=copy, **kwargs))
 
-        def optimizer_state(call: Callable[[], Any]) -> dict[str, Any]:
+        def optimizer_state(call: Original) -> dict[str, object]:
             jobs.append(functools.partial(torch.save, self._copy(call()), str(folder / "optimizer.pt")))
             return {}
 
-        def later(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        def later(call: Original, *args: object, **kwargs: object) -> None:
             jobs.append(functools.partial(call, *args, **kwargs))
 
         # A prompt encoder's output is computed when it is saved, so that can't wait.
         live = isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
-        with (
-            seams.around(None if live else model, "save_pretrained", save_pretrained),
-            seams.around(optimizer, "state_dict", optimizer_state),
-            seams.around(
-                None if is_overridden(self._trainer, "create_model_card") else self._trainer, "create_model_card", later
-            ),
-        ):
+        with attach(Hook.OPTIMIZER_STATE, optimizer_state) as stack:
+            if isinstance(model, PeftModel | PreTrainedModel) and not live:
+                stack.enter_context(attach(Hook.SAVE_PRETRAINED, save_pretrained))
+            if not overrides(self._trainer, "create_model_card"):
+                stack.enter_context(attach(Hook.MODEL_CARD, later))
             yield
         for device in {device for device, _ in self._copied if device.type == "cuda"}:
             torch.cuda.synchronize(device)
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: object) -> object:
         if isinstance(value, dict):
             copy = type(value)((key, self._copy(item)) for key, item in value.items())
             if hasattr(value, "_metadata"):

@@ -2,24 +2,26 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ..compat import seams
-from .folder import RunFolder, step_of
+from ..compat.adapter import TrainerAdapter
+from ..compat.hooks import Hook, Original
+from ..formats import Part
+from ..storage.base import Storage, step_of
 
 _FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class Best:
-    def __init__(self, trainer: Any, folder: RunFolder) -> None:
-        self._trainer = trainer
-        self._folder = folder
-        self.committed: dict[str, Any] = {}  # The choice as of the last commit.
+    """The choice itself stays in the trainer's state."""
+
+    def __init__(self, adapter: TrainerAdapter, storage: Storage) -> None:
+        self._adapter, self._trainer, self._storage = adapter, adapter.trainer, storage
+        self.committed: Part = {}  # The choice as of the last commit.
         self.last_scheduled: int | None = None  # The newest save that stock would have made too.
 
-    def current(self) -> dict[str, Any]:
+    def current(self) -> Part:
         return {name: getattr(self._trainer.state, name) for name in _FIELDS if hasattr(self._trainer.state, name)}
 
     @property
@@ -27,7 +29,7 @@ class Best:
         path = self._trainer.state.best_model_checkpoint
         return Path(path).name if path else None
 
-    def can_rank(self, metrics: dict[str, Any]) -> bool:
+    def can_rank(self, metrics: Part) -> bool:
         """Old stacks take a first metric of NaN for the best, and nothing ever beats it."""
         value = metrics.get(f"eval_{(self._trainer.args.metric_for_best_model or '').removeprefix('eval_')}")
         return not (isinstance(value, float) and math.isnan(value))
@@ -42,16 +44,16 @@ class Best:
         before = state.best_model_checkpoint
 
         def correct() -> None:
-            if Path(state.best_model_checkpoint or "").parent == self._folder.staging:
-                state.best_model_checkpoint = str(self._folder.path / name) if scheduled else before
+            if Path(state.best_model_checkpoint or "").parent == self._storage.staging:
+                state.best_model_checkpoint = str(self._storage.path / name) if scheduled else before
             elif scheduled and self._newest_is_best():  # It was evaluated after its save.
-                state.best_model_checkpoint = str(self._folder.path / f"checkpoint-{self.last_scheduled}")
+                state.best_model_checkpoint = str(self._storage.path / f"checkpoint-{self.last_scheduled}")
 
-        def save_to_json(call: Callable[[str], None], path: str) -> None:
+        def save_to_json(call: Original, path: str) -> None:
             correct()
             call(path)
 
-        with seams.around(state, "save_to_json", save_to_json):
+        with self._adapter.attach(Hook.SAVE_STATE, save_to_json):
             yield
         correct()
 

@@ -4,24 +4,32 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..context import Context
+from transformers import TrainingArguments
+
 from ..errors import CheckpointError
+from ..formats import Manifest
 from ..ranks import agreed
-from . import verify, weights
-from .folder import Lineage, RunFolder, step_of
+from ..storage.base import step_of
+from . import manifest, verify, weights
+from .lineage import Lineage
 from .verify import Verdict
+
+if TYPE_CHECKING:
+    from ..session import Session
 
 
 @dataclass
 class Choice:
+    """The run that this launch belongs to, and the checkpoint that it goes on from, if any."""
+
     lineage: Lineage
     path: Path | None = None
-    manifest: dict[str, Any] | None = None
+    manifest: Manifest | None = None
 
 
-def requested(given: Any, args: Any) -> bool | str:
+def requested(given: object, args: TrainingArguments) -> bool | str:
     """``train()``'s argument, or else the config's field, where a command line leaves true and false as text."""
     given = args.resume_from_checkpoint if given is None else given
     if isinstance(given, str | os.PathLike):
@@ -29,12 +37,12 @@ def requested(given: Any, args: Any) -> bool | str:
     return bool(given)
 
 
-def examine_together(context: Context, path: Path) -> Verdict:
+def examine_together(session: "Session", path: Path) -> Verdict:
     """The ranks on one disk share the reading. A problem on any disk is a problem for all."""
-    ranks = context.ranks
-    found = verify.examine(path, (ranks.mates.index(ranks.rank), len(ranks.mates)), context.tick)
+    ranks = session.ranks
+    found = verify.examine(path, (ranks.disk_peers.index(ranks.rank), len(ranks.disk_peers)), session.tick)
     if found.verdict == "plausible" and ranks.is_owner:
-        problem = weights.first_non_finite_in(path, context.trainer.model)
+        problem = weights.first_non_finite_in(path, session.trainer.model)
         found = Verdict("damaged", [problem]) if problem else found
     everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
     if failed := [verdict for verdict, problems, _ in everyone if problems]:
@@ -45,17 +53,19 @@ def examine_together(context: Context, path: Path) -> Verdict:
 
 
 class Chooser:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._ranks, self._events = context.ranks, context.events
-        self._folder = RunFolder(context.run_dir)
+    """Building one is a collective, and first clears up after a kill."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._ranks, self._events = session.ranks, session.events
+        self._storage = storage = session.storage
         lineage, names = None, []
         if self._ranks.is_owner:
-            for name, moved_to in self._folder.recover():
+            for name, moved_to in storage.recover(manifest.read_if_sound):
                 message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
                 self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
-            lineage = self._folder.newest_lineage(context.status.previous.get("run"))
-            names = [(path.name, bool(lineage and lineage.wrote(path))) for path in self._folder.checkpoints()]
+            lineage = Lineage.newest_in(storage, session.status.previous.get("run"))
+            names = [(name, bool(lineage and lineage.wrote(storage.path / name))) for name in storage.names()]
         everyone = self._ranks.gather((lineage, names, Lineage()))
         known = [lineage for lineage, *_ in everyone if lineage]
         self._latest = max(known, key=lambda one: one.generation, default=None)
@@ -75,20 +85,20 @@ class Chooser:
         if self._present:
             self._events.report(
                 "earlier_run",
-                f"{self._folder.path} holds {len(self._present)} checkpoints of an earlier run, up to "
+                f"{self._storage.path} holds {len(self._present)} checkpoints of an earlier run, up to "
                 f"{self._present[-1]}. This run starts from step 0 and deletes none of them, and a later resume "
                 "follows this run. To continue the earlier one, pass its checkpoint as resume_from_checkpoint.",
             )
         elif asked_to_resume:
-            had_one = self._context.status.previous.get("last_checkpoint")
+            had_one = self._session.status.previous.get("last_checkpoint")
             message = f"{had_one} is gone from" if had_one else "There is no checkpoint in"
             level = logging.WARNING if had_one else logging.INFO
-            self._events.report("fresh_start", f"{message} {self._folder.path}, so training starts at step 0.", level)
+            self._events.report("fresh_start", f"{message} {self._storage.path}, so training starts at step 0.", level)
         self._new.ignores = self._present
         return Choice(self._new)
 
     def _named(self, path: Path) -> Choice:
-        found = examine_together(self._context, path)
+        found = examine_together(self._session, path)
         if found.problems:
             raise agreed(
                 CheckpointError(
@@ -96,7 +106,7 @@ class Chooser:
                     "resume_from_checkpoint=True for the newest one that verifies."
                 )
             )
-        is_here = self._ranks.gather(path.resolve().parent == self._folder.path.resolve())[0]
+        is_here = self._ranks.gather(path.resolve().parent == self._storage.path.resolve())[0]
         if is_here and self._latest and self._own[-1:] == [path.name]:
             return Choice(self._latest, path, found.manifest)
         # Anything but the newest begins a branch, which later resumes follow.
@@ -107,8 +117,8 @@ class Chooser:
     def _newest(self) -> Choice:
         rejected: dict[Path, Verdict] = {}
         parent = [Path(self._latest.parent)] if self._latest and self._latest.parent else []
-        for path in [*(self._folder.path / name for name in reversed(self._own)), *parent]:
-            found = examine_together(self._context, path)
+        for path in [*(self._storage.path / name for name in reversed(self._own)), *parent]:
+            found = examine_together(self._session, path)
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
                 return Choice(self._latest or self._new, path, found.manifest)
@@ -119,7 +129,7 @@ class Chooser:
             hint = " Nodes with their own disks need save_on_each_node=True." if self._ranks.size > 1 else ""
             raise agreed(
                 CheckpointError(
-                    f"No checkpoint in {self._folder.path} is usable. {listing} Restore one from a copy, or start "
+                    f"No checkpoint in {self._storage.path} is usable. {listing} Restore one from a copy, or start "
                     f"afresh with resume_from_checkpoint=False.{hint}"
                 )
             )
@@ -130,7 +140,7 @@ class Chooser:
     def _quarantine(self, rejected: dict[Path, Verdict], instead: str) -> None:
         for path, found in rejected.items():
             if self._ranks.is_owner and path.is_dir():
-                moved_to = self._folder.set_aside(path)
+                moved_to = self._storage.set_aside(path.name)
                 self._events.report(
                     "quarantined",
                     f"{path.name} is {found.verdict}: {'; '.join(found.problems[:3])}. It is now in {moved_to}, to "

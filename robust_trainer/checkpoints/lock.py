@@ -7,10 +7,9 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..errors import RobustTrainerError
-from ..record.files import OWN_FOLDER
+from ..formats import OWN_FOLDER, Status
 from ..record.status import HEARTBEAT_SECONDS, read_status
 
 _SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
@@ -30,7 +29,7 @@ def _try_lock(descriptor: int) -> bool | None:
     return True
 
 
-def _running(run_dir: Path) -> dict[str, Any]:
+def _running(run_dir: Path) -> Status:
     with contextlib.suppress(RobustTrainerError):
         status = read_status(run_dir)
         if status and status["state"] == "running":

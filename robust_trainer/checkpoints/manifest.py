@@ -1,42 +1,24 @@
 """The manifest: what a checkpoint holds, written last, so that its presence is the commit."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import xxhash
 
 from ..errors import CheckpointError
-from ..record.files import FORMAT_VERSION, strict_json, write_json
+from ..formats import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from ..storage.files import strict_json
 
-MANIFEST_FILE = "robust_manifest.json"
 _MAX_MANIFEST_BYTES = 64 << 20
-_CHUNK_BYTES = 4 << 20
-
-Manifest = dict[str, Any]
 
 
 class Damaged(Exception):
     """Says which file, and what is wrong with it."""
 
 
-def resume_file(rank: int) -> str:
+def resume_file(rank: int | str) -> str:
     return f"robust_resume_{rank}.pt"
-
-
-def checksum(path: Path, progress: Callable[[], object] = int) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(_CHUNK_BYTES, path.stat().st_size + 1)))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-            progress()
-    return digest.hexdigest()
-
-
-def sizes(folder: Path) -> dict[str, int]:
-    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in found}
 
 
 def share_out(file_sizes: Mapping[str, int], workers: int) -> list[list[str]]:
@@ -54,9 +36,10 @@ def _digest(content: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def write(folder: Path, content: Manifest) -> None:
-    content = json.loads(strict_json({"format_version": FORMAT_VERSION, **content}))
-    write_json(folder / MANIFEST_FILE, {**content, "digest": _digest(content)}, durable=True)
+def signed(content: Manifest) -> dict[str, object]:
+    """What is written."""
+    plain = json.loads(strict_json({"format_version": FORMAT_VERSION, **content}))
+    return {**plain, "digest": _digest(plain)}
 
 
 def read(folder: Path) -> Manifest | None:
@@ -80,7 +63,7 @@ def read(folder: Path) -> Manifest | None:
 
 def _validate(content: Manifest) -> None:
     shape = {"id": str, "step": int, "run": dict, "settings": dict, "files": dict}
-    if not all(isinstance(content[key], kind) for key, kind in shape.items()) or not content["files"]:
+    if not all(isinstance(content.get(key), kind) for key, kind in shape.items()) or not content["files"]:
         raise ValueError("a field has the wrong type")
     for name, entry in content["files"].items():
         path = PurePosixPath(name.replace("\\", "/"))

@@ -1,67 +1,65 @@
 """Loads a chosen checkpoint through upstream's own code, and proves that everything arrived."""
 
-import contextlib
 import dataclasses
 import json
 import logging
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from transformers import TrainerState
 
-from ..compat import engines, loop, seams
-from ..context import Context
+from ..compat import loop
+from ..compat.hooks import Handler, Hook, Original
+from ..engines import Feature
+from ..engines.tensors import innermost
 from ..errors import CheckpointError
+from ..formats import Manifest, Position, ResumePoint, Settings
+from ..phase import Phase
 from ..ranks import agreed
-from . import manifest, settings, verify, weights
-from .choose import Choice, examine_together
-from .feed import Position, position_at
-from .marks import Mark
+from . import resume_point, settings, verify, weights
+from .choose import examine_together
+from .loader import position_at
+
+if TYPE_CHECKING:
+    from ..session import Session
 
 _NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state", "robust_resume", "README")
 
 
-def _adapter_names_restored(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    return engines.adapter_names_restored(trainer.model, trainer._inventory.trainable_names)
-
-
-def complete_load(context: Context, folder: Path) -> None:
-    trainer = context.trainer
-    if engines.engine_name(trainer) != "plain":
+def complete_load(session: "Session", folder: Path) -> None:
+    if session.engine.is_sharded:
         return
-    if problem := trainer._inventory.missing_from(folder):
+    if problem := session.weights.missing_from(folder):
         raise agreed(CheckpointError(f"{folder} doesn't fit this model: {problem}. Build the model as it was built."))
-    if trainer._inventory.complete_load(trainer.model, folder):
+    if session.weights.complete_load(session.trainer.model, folder):
         message = "This model is saved under other names than it holds, which stock doesn't load. They were converted."
-        context.events.once("weights_renamed", message, logging.INFO)
+        session.events.once("weights_renamed", message, logging.INFO)
 
 
-def load_best(context: Context, load_best_model: Callable[[], None]) -> None:
-    best = Path(context.trainer.state.best_model_checkpoint)
-    found = examine_together(context, best).problems
+def load_best(session: "Session", load_best_model: Callable[[], None]) -> None:
+    best = Path(session.trainer.state.best_model_checkpoint)
+    found = examine_together(session, best).problems
     # People delete the optimizer from older checkpoints to save space, and loading the best model doesn't need it.
     if problems := [problem for problem in found if not problem.startswith(_NOT_THE_MODEL)]:
         message = f"The best checkpoint, {best}, can't be loaded: {'; '.join(problems[:3])}."
         raise agreed(
             CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
         )
-    with _adapter_names_restored(context.trainer):
+    with session.engine.loading_weights(session.weights.trainable_names):
         load_best_model()
-    complete_load(context, best)
+    complete_load(session, best)
 
 
 class Resume:
-    """``mark`` is this rank's own record, or None for a checkpoint that stock wrote."""
+    """``point`` is this rank's own record, or None for a checkpoint that stock wrote."""
 
-    def __init__(self, context: Context, choice: Choice, now: dict[str, Any]) -> None:
-        assert choice.path is not None
-        self._context = context
-        self._trainer = context.trainer
-        self._was = choice.manifest and choice.manifest["settings"]
-        self._now = now
-        self.path = choice.path
+    def __init__(self, session: "Session", path: Path, manifest: Manifest | None, now: Settings) -> None:
+        self._session, self._trainer, self._engine = session, session.trainer, session.engine
+        self._was, self._now, self.path = manifest["settings"] if manifest else None, now, path
         self.saved_state = json.loads((self.path / verify.STATE_FILE).read_bytes())
         self.step: int = self.saved_state["global_step"]
         if unknown := set(self.saved_state) - {one.name for one in dataclasses.fields(self._trainer.state)}:
@@ -70,18 +68,16 @@ class Resume:
                 f"{verify.STATE_FILE}. Resume it on the version that wrote it, or a later one."
             )
         self.keeps_place = not self._trainer.args.ignore_data_skip
-        self.mark: Mark | None = None
+        self.point = resume_point.read(path, session.ranks.rank)
         if self._was:
-            settings.compare(self._was, now, self.path.name, context.events, self.keeps_place)
-            own = self.path / manifest.resume_file(context.ranks.rank)
-            source = own if own.is_file() else min(self.path.glob("robust_resume_*.pt"))
-            self.mark = torch.load(source, "cpu", weights_only=True)
+            reshards = not self._engine.why_not(Feature.RESHARD)
+            settings.compare(self._was, now, path.name, session.events, self.keeps_place, reshards)
         else:
             self._compare_stock()
 
     def _compare_stock(self) -> None:
         saved, args = self.saved_state, self._trainer.args
-        self._context.events.report(
+        self._session.events.report(
             "unverified",
             f"{self.path.name} has no manifest, so only its structure could be checked, and its learning rate and "
             "intervals apply. Make sure that the data, the seed and the rows per step are as they were.",
@@ -100,7 +96,7 @@ class Resume:
     def position(self, batches: int | None) -> Position:
         """``batches`` is an epoch's length as it is now, or None for a stream."""
         accumulation = self._now["accumulation"]
-        if self.mark is None or not self._was:
+        if self.point is None or not self._was:
             done = self.saved_state["epoch"]
             epoch = max(math.ceil(done - 1e-9) - 1, 0)
             trained = (done - epoch) * (batches or self.saved_state["max_steps"] * accumulation)
@@ -109,7 +105,7 @@ class Resume:
             if batches and abs(expected - self.step) > epoch + 1:
                 raise self._misplaced(f"it stands at step {self.step}, where these settings give step {expected:.0f}")
         else:
-            saved = self.mark["position"]
+            saved = self.point["position"]
             was, now = settings.rows_per_batch(self._was), settings.rows_per_batch(self._now)
             if was == now:
                 return saved
@@ -118,53 +114,50 @@ class Resume:
                 trained = batches
         if abs(trained - round(trained)) > 1e-3:
             raise self._misplaced("its place in the epoch falls inside a batch of the present size")
-        starts = self.mark["position"]["starts"][-1:] if self.mark else []
+        starts = self.point["position"]["starts"][-1:] if self.point else []
         return {**position_at(epoch, round(trained)), "starts": starts}
 
-    def attach(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(seams.around(self._trainer, "_load_from_checkpoint", self._load_weights))
-        stack.enter_context(seams.around(self._trainer, "_load_optimizer_and_scheduler", self._load_optimizer))
-        stack.enter_context(seams.around(self._trainer, "_load_rng_state", self._load_random_state))
+    def hooks(self) -> dict[Hook, Handler]:
+        loads: dict[Hook, Handler] = {Hook.LOAD_WEIGHTS: self._load_weights, Hook.LOAD_OPTIMIZER: self._load_optimizer}
+        return loads | {Hook.LOAD_RANDOM_STATE: self._load_random_state}
 
-    def _load_weights(self, load: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        with engines.adapter_dtype_kept(self._trainer.model), _adapter_names_restored(self._trainer):
+    def _load_weights(self, load: Original, /, *args: object, **kwargs: object) -> None:
+        with self._engine.adapter_dtype_kept(), self._engine.loading_weights(self._session.weights.trainable_names):
             load(*args, **kwargs)
 
     def _check_weights(self) -> None:
         model = self._trainer.model
-        complete_load(self._context, self.path)
+        complete_load(self._session, self.path)
         # A shard's probe says nothing about another split of the weights.
-        comparable = self._was and (
-            self._now["engine"] == "plain" or self._was["world_size"] == self._now["world_size"]
-        )
-        probes = self.mark["weights"] if self.mark and comparable else {}
-        if name := self._context.ranks.first(probes and weights.first_unloaded(model, probes)):
+        comparable = self._was and (not self._engine.is_sharded or self._was["world_size"] == self._now["world_size"])
+        probes = self.point["weights"] if self.point and comparable else {}
+        if name := self._session.ranks.first(probes and weights.first_unloaded(model, probes)):
             message = f"After loading {self.path}, {name} differs from what was saved. Build the model as it was built."
             raise agreed(CheckpointError(message))
 
-    def _load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
+    def _load_optimizer(self, load: Original, checkpoint: str) -> None:
         trainer = self._trainer
+        if self._session.phase is Phase.ROLLBACK:  # That is another checkpoint than this one.
+            return load(checkpoint)
         self._check_weights()  # Every engine has loaded them by now.
         if not verify.has_optimizer(self.path):
             return load(checkpoint)
-        had_state = self.mark is None or any(self._context.ranks.gather(self.mark["optimizer_states"]))
-        is_sharded = had_state and self._now["engine"] == "fsdp-sharded"
-        template = engines.sharded_optimizer_loadable(trainer) if is_sharded else contextlib.nullcontext()
-        with template, engines.loadable_device(trainer.args):
+        had_state = self.point is None or any(self._session.ranks.gather(self.point["optimizer_states"]))
+        with self._engine.loading_optimizer() if had_state else nullcontext(), self._session.adapter.loadable_device():
             load(checkpoint)
-        if self.mark and self.mark["scaler"] and trainer.accelerator.scaler is not None:
-            trainer.accelerator.scaler.load_state_dict(self.mark["scaler"])  # Old stacks don't save it.
-        state = engines.innermost(trainer.optimizer).state
-        if self.mark and had_state and not any(self._context.ranks.gather(len(state))):
+        if self.point and self.point["scaler"] and trainer.accelerator.scaler is not None:
+            trainer.accelerator.scaler.load_state_dict(self.point["scaler"])  # Old stacks don't save it.
+        state = innermost(trainer.optimizer).state
+        if self.point and had_state and not any(self._session.ranks.gather(len(state))):
             raise agreed(
                 CheckpointError(f"The optimizer's state in {self.path} wasn't loaded. Use the same optimizer.")
             )
-        for parameter, values in state.items() if self._now["engine"] == "plain" else ():
-            moment = values.get("exp_avg") if type(engines.innermost(trainer.optimizer)) is torch.optim.AdamW else None
+        for parameter, values in () if self._engine.is_sharded else state.items():
+            moment = values.get("exp_avg") if type(innermost(trainer.optimizer)) is torch.optim.AdamW else None
             if moment is not None and moment.shape != parameter.shape:
                 raise agreed(CheckpointError(f"The optimizer's state in {self.path} is for other parameters."))
 
-    def _load_random_state(self, load: Callable[[Any], None], checkpoint: Any) -> None:
+    def _load_random_state(self, load: Original, checkpoint: str) -> None:
         with loop.numpy_state_allowed():
             load(checkpoint)
 
@@ -177,19 +170,33 @@ class Resume:
                 )
             )
 
-    def repair_state(self, state: Any, other_runs: list[str]) -> None:
+    def restore_counters(self) -> ResumePoint | None:
+        """Returns the latest point of the checkpoint. Of stock's, as much is recalled as its state tells."""
+        if self.point is not None:
+            resume_point.restore(self._session, latest := self.point["closed"] or self.point)
+            return latest
+        self._session.load_state_dict({})
+        tokens = [entry["num_tokens"] for entry in self._trainer.state.log_history if "num_tokens" in entry]
+        self._session.adapter.restore_running_metrics({"lists": {}, "tokens": int(tokens[-1]) if tokens else 0})
+        saved = self.saved_state.get("stateful_callbacks") or {}
+        for stopper in resume_point.early_stoppers(self._trainer):
+            if isinstance(entry := saved.get(type(stopper).__name__), dict):
+                stopper.early_stopping_patience_counter = entry["attributes"]["early_stopping_patience_counter"]
+        return None
+
+    def repair_state(self, state: TrainerState, other_runs: list[str]) -> None:
         """Follow a folder that was moved, and make room for callbacks that the checkpoint didn't have."""
         if best := self.saved_state.get("best_model_checkpoint"):
             beside = self.path.parent / Path(best).name
             is_anothers = beside.name in other_runs and beside.resolve() != Path(best).resolve()
             found = next((str(path) for path in (beside, Path(best))[is_anothers:] if path.is_dir()), None)
-            state.best_model_checkpoint = found if all(self._context.ranks.gather(found)) else None
+            state.best_model_checkpoint = found if all(self._session.ranks.gather(found)) else None
             if state.best_model_checkpoint is None:
                 state.best_metric = None
                 message = (
                     f"The best checkpoint so far, {Path(best).name}, is gone. The search for the best starts over."
                 )
-                self._context.events.report("best_lost", message)
+                self._session.events.report("best_lost", message)
         if hasattr(state, "stateful_callbacks"):
             for callback in [*self._trainer.callback_handler.callbacks, self._trainer.control]:
                 if callable(getattr(callback, "state", None)):

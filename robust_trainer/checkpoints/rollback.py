@@ -2,91 +2,75 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .. import randomness
-from ..compat import engines
-from ..context import Context
-from ..errors import ConfigError
-from . import verify
+from ..phase import Phase
+from ..storage.base import step_of
+from . import resume_point, verify
 from .choose import examine_together
-from .folder import Lineage, RunFolder, step_of
+from .lineage import Lineage
 from .resume import complete_load
 
+if TYPE_CHECKING:
+    from ..session import Session
 
-class Rollbacks:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._folder = RunFolder(context.run_dir)
-        self.used = 0
-        args, options = context.trainer.args, context.options
-        if not options.max_rollbacks:
-            return
-        if engines.engine_name(context.trainer) != "plain":
-            raise ConfigError("max_rollbacks works in one process and under DDP only. Set it to 0 on this engine.")
-        if args.save_only_model or (args.save_strategy == "no" and not options.save_every_minutes):
-            raise ConfigError("max_rollbacks needs full checkpoints. Set save_steps, and leave save_only_model off.")
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"used": self.used}
+def restore(session: "Session", lineage: Lineage, suspect_step: int, why: str, count: str) -> bool:
+    """Go back to before ``suspect_step``, or as far as possible. False if no checkpoint can serve."""
+    started, now = time.monotonic(), session.trainer.state.global_step
+    listed = [name for name in session.storage.names() if name not in lineage.ignores]
+    steps = [step_of(name) or 0 for name in session.ranks.gather(listed)[0]]
+    before, since = [step for step in steps if step < suspect_step], [s for s in steps if s >= suspect_step]
+    for step in [*reversed(before), *since]:
+        path = session.storage.path / f"checkpoint-{step}"
+        if not examine_together(session, path).problems and verify.has_optimizer(path):
+            break
+    else:
+        return False
+    outer, session.phase = session.phase, Phase.ROLLBACK
+    _load(session, path)
+    _forget(session, [f"checkpoint-{later}" for later in steps if later > step], path)
+    session.phase = outer
+    session.events.report(
+        "rollback",
+        f"The run diverged: {why} It is back at the weights of {path.name}, giving up {now - step} steps, and goes on "
+        f"with the next batch. That was rollback {count}.",
+        checkpoint=path.name,
+        steps_lost=now - step,
+        seconds=time.monotonic() - started + (now - step) * session.log_file.elapsed / now,
+    )
+    return True
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.used = saved["used"]
 
-    def restore(self, lineage: Lineage, suspect_step: int, why: str) -> bool:
-        """Go back to before ``suspect_step``, or as far as possible. False if no checkpoint can serve."""
-        context, started = self._context, time.monotonic()
-        trainer, ranks = context.trainer, context.ranks
-        listed = [path.name for path in self._folder.checkpoints() if path.name not in lineage.ignores]
-        steps = [step_of(name) or 0 for name in ranks.gather(listed)[0]]
-        before, since = [step for step in steps if step < suspect_step], [s for s in steps if s >= suspect_step]
-        for step in [*reversed(before), *since]:
-            path = self._folder.path / f"checkpoint-{step}"
-            if not examine_together(context, path).problems and verify.has_optimizer(path):
-                break
-        else:
-            return False
-        self._load(path)
-        self._forget([f"checkpoint-{later}" for later in steps if later > step], path)
-        self.used += 1
-        lost = trainer.state.global_step - step
-        context.events.report(
-            "rollback",
-            f"The run diverged: {why} It is back at the weights of {path.name}, giving up {lost} steps, and goes on "
-            f"with the next batch. That was rollback {self.used} of {context.options.max_rollbacks}.",
-            checkpoint=path.name,
-            steps_lost=lost,
-            seconds=time.monotonic() - started + lost * trainer._log_file.elapsed / trainer.state.global_step,
-        )
-        return True
+def _load(session: "Session", path: Path) -> None:
+    trainer = session.trainer
+    schedule = trainer.lr_scheduler.state_dict()
+    rates = [group["lr"] for group in trainer.optimizer.param_groups]
+    with randomness.preserved(), session.adapter.loadable_device():
+        with session.engine.adapter_dtype_kept():
+            session.adapter.load_weights(path)
+        complete_load(session, path)
+        session.adapter.load_optimizer(path)
+    trainer.lr_scheduler.load_state_dict(schedule)
+    for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    point = resume_point.read(path, session.ranks.rank)
+    for guard in session.guards:
+        guard.on_rollback((point["closed"] or point)["parts"] if point else {})
 
-    def _load(self, path: Path) -> None:
-        trainer = self._context.trainer
-        schedule = trainer.lr_scheduler.state_dict()
-        rates = [group["lr"] for group in trainer.optimizer.param_groups]
-        with randomness.preserved(), engines.loadable_device(trainer.args):
-            with engines.adapter_dtype_kept(trainer.model):
-                trainer._load_from_checkpoint(str(path))
-            complete_load(self._context, path)
-            trainer._load_optimizer_and_scheduler(str(path))
-        trainer.lr_scheduler.load_state_dict(schedule)
-        for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
 
-    def _forget(self, names: list[str], kept: Path) -> None:
-        """Later checkpoints may hold the damage, so none of them may be resumed from, or count as the best."""
-        context = self._context
-        state = context.trainer.state
-        if state.best_model_checkpoint and Path(state.best_model_checkpoint).name in names:
-            earlier = type(state).load_from_json(str(kept / verify.STATE_FILE))
-            best = earlier.best_model_checkpoint and self._folder.path / Path(earlier.best_model_checkpoint).name
-            survives = all(context.ranks.gather(bool(best and best.is_dir())))
-            state.best_model_checkpoint, state.best_metric = (
-                (str(best), earlier.best_metric) if survives else (None, None)
-            )
-        context.ranks.gather(None)  # No rank may still be reading.
-        for name in names if context.ranks.is_owner else ():
-            moved_to = self._folder.set_aside(self._folder.path / name)
-            message = f"{name} dates from after the trouble began, and is now in {moved_to}, to inspect or delete."
-            context.events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
-        context.status.write(last_checkpoint=kept.name)
+def _forget(session: "Session", names: list[str], kept: Path) -> None:
+    """Later checkpoints may hold the damage, so none of them may be resumed from, or count as the best."""
+    state, ranks = session.trainer.state, session.ranks
+    if state.best_model_checkpoint and Path(state.best_model_checkpoint).name in names:
+        earlier = type(state).load_from_json(str(kept / verify.STATE_FILE))
+        best = earlier.best_model_checkpoint and kept.with_name(Path(earlier.best_model_checkpoint).name)
+        survives = all(ranks.gather(bool(best and best.is_dir())))
+        state.best_model_checkpoint, state.best_metric = (str(best), earlier.best_metric) if survives else (None, None)
+    ranks.gather(None)  # No rank may still be reading.
+    for name in names if ranks.is_owner else ():
+        moved_to = session.storage.set_aside(name)
+        message = f"{name} dates from after the trouble began, and is now in {moved_to}, to inspect or delete."
+        session.events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
+    session.status.write(last_checkpoint=kept.name)

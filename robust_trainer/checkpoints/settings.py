@@ -1,17 +1,19 @@
 """The settings that a checkpoint was trained under, and what a change in each means for a resume."""
 
 import json
-from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow.compute as pc
 import xxhash
+from transformers import Trainer
 
-from ..compat import engines, versions
+from ..compat import versions
+from ..compat.adapter import row_order
 from ..errors import CheckpointError
+from ..formats import Settings
 from ..record.events import Events
-from ..record.files import strict_json
+from ..storage.files import strict_json
 
 _SAMPLED_ROWS = 256
 _ORDER = ("group_by_length", "train_sampling_strategy", "dataloader_drop_last")
@@ -27,7 +29,7 @@ _CONFIG_WINS = (
 _WAY_OUT = "Restore the setting, or set ignore_data_skip=True to accept that rows are repeated or skipped."
 
 
-def describe(trainer: Any) -> dict[str, Any]:
+def describe(trainer: Trainer, engine: str) -> Settings:
     args = trainer.args
     found = {name: getattr(args, name) for name in (*_CHECKPOINT_WINS, *_CONFIG_WINS) if hasattr(args, name)}
     grouped, strategy, drop_last = (getattr(args, name, None) for name in _ORDER)
@@ -37,23 +39,23 @@ def describe(trainer: Any) -> dict[str, Any]:
         "batch_size": args.train_batch_size,
         "accumulation": args.gradient_accumulation_steps,
         "world_size": args.world_size,
-        "engine": engines.engine_name(trainer),
+        "engine": engine,
         "data": _describe_data(trainer.train_dataset),
         "versions": versions.stack_versions(),
     }
     return json.loads(strict_json(found))
 
 
-def _describe_data(dataset: Any) -> dict[str, Any]:
+def _describe_data(dataset: datasets.Dataset) -> Settings:
     """Reads the Arrow table directly, so that no transform runs. ``datasets``' own fingerprint isn't stable."""
     try:
-        found: dict[str, Any] = {"rows": len(dataset)}
+        found: Settings = {"rows": len(dataset)}
     except TypeError:
         return {"rows": None}
     if not isinstance(dataset, datasets.Dataset) or "input_ids" not in dataset.column_names:
         return found
     column = dataset.data.column("input_ids")
-    order = np.arange(len(dataset)) if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    order = np.arange(len(column))[row_order(dataset)]
     lengths = pc.list_value_length(column).to_numpy()[order].astype("<i8")
     sample = [column[int(row)].as_py() for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
     digests = {
@@ -64,24 +66,24 @@ def _describe_data(dataset: Any) -> dict[str, Any]:
     return found | {name: xxhash.xxh3_64_hexdigest(content) for name, content in digests.items()}
 
 
-def rows_per_batch(settings: dict[str, Any]) -> int:
+def rows_per_batch(settings: Settings) -> int:
     return int(settings["batch_size"] * settings["world_size"])
 
 
-def compare(was: dict[str, Any], now: dict[str, Any], checkpoint: str, events: Events, keep_place: bool) -> None:
+def compare(was: Settings, now: Settings, checkpoint: str, events: Events, keep_place: bool, reshards: bool) -> None:
     """Refuse what would repeat or skip rows, or can't be loaded. Name every other change that matters."""
 
     def refuse(change: str, remedy: str = _WAY_OUT) -> None:
         raise CheckpointError(f"{checkpoint} can't be resumed: {change}. {remedy}")
 
-    def warn(name: str, old: Any, new: Any, applies: Any, note: str = "") -> None:
+    def warn(name: str, old: object, new: object, applies: object, note: str = "") -> None:
         message = f"{name} was {old} in {checkpoint} and is now {new}; {applies} applies.{note}"
         events.report("setting_changed", message, setting=name, was=old, now=new, applies=applies)
 
     as_before = "Resume as it was trained, or load its weights as the model of a new run."
     if was["engine"] != now["engine"]:
         refuse(f"it was saved by the {was['engine']} engine, and this run uses {now['engine']}", as_before)
-    if was["world_size"] != now["world_size"] and now["engine"] not in ("plain", "fsdp", "fsdp-sharded"):
+    if was["world_size"] != now["world_size"] and not reshards:
         refuse(f"{now['engine']} can't reshard from {was['world_size']} ranks to {now['world_size']}", as_before)
     geometry = [name for name in ("batch_size", "accumulation", "world_size") if was[name] != now[name]]
     old_data, data = was["data"], now["data"]

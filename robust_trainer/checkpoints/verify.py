@@ -8,23 +8,29 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
+from safetensors import safe_open
+
+from ..formats import MANIFEST_FILE, Checkpoint, FileEntry, Manifest
+from ..storage import storage_at
+from ..storage.base import step_of
+from ..storage.files import checksum, sizes
 from . import manifest
-from .folder import RunFolder, step_of
-from .manifest import Damaged, Manifest
+from .manifest import Damaged
 
 STATE_FILE = "trainer_state.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*/adapter_model.*")
 _ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
-_MAX_HEADER_BYTES = 100_000_000
 _READERS = 4  # Reading and hashing release the GIL.
 
 
 @dataclass
 class Verdict:
-    verdict: str  # verified, plausible (no manifest, so only the structure is checked), damaged or unfinished
+    """``plausible`` means that there is no manifest, so that only the structure was checked."""
+
+    verdict: Literal["verified", "plausible", "damaged", "unfinished"]
     problems: list[str] = field(default_factory=list)
     manifest: Manifest | None = None
 
@@ -50,10 +56,10 @@ def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[]
     except Damaged as damage:
         return Verdict("damaged", [str(damage)])
     if content is None:
-        if RunFolder(folder.parent).is_pending(folder.name):
+        if storage_at(folder.parent).is_pending(folder.name):
             return Verdict("unfinished", ["its save was cut off"])
-        if has_any(folder, ("robust_resume_*.pt",)):
-            return Verdict("damaged", [f"{manifest.MANIFEST_FILE} is missing"])
+        if has_any(folder, (manifest.resume_file("*"),)):
+            return Verdict("damaged", [f"{MANIFEST_FILE} is missing"])
         return _examine_stock(folder, share)
     files = content["files"]
     mine = set(manifest.share_out({name: entry["size"] for name, entry in files.items()}, share[1])[share[0]])
@@ -63,13 +69,13 @@ def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[]
     return Verdict("damaged" if problems else "verified", problems, content)
 
 
-def _difference(path: Path, entry: dict[str, Any], read_it: bool, progress: Callable[[], object]) -> str | None:
+def _difference(path: Path, entry: FileEntry, read_it: bool, progress: Callable[[], object]) -> str | None:
     try:
         if not path.is_file():
             return "is missing"
         if path.stat().st_size != entry["size"]:
             return f"has {path.stat().st_size} bytes instead of {entry['size']}"
-        if read_it and manifest.checksum(path, progress) != entry["xxh3_128"]:
+        if read_it and checksum(path, progress) != entry["xxh3_128"]:
             return "doesn't match its checksum"
     except OSError as error:
         return f"can't be read ({error})"
@@ -92,7 +98,7 @@ def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
         f"rng_state_{rank}.pth" for rank in range(max(ranks, 2) if (folder / "rng_state_0.pth").exists() else 0)
     )
     problems += [f"{name} is missing" for name in expected if not (folder / name).is_file()]
-    for name in manifest.share_out(manifest.sizes(folder), share[1])[share[0]]:
+    for name in manifest.share_out(sizes(folder), share[1])[share[0]]:
         try:
             _check_structure(folder / name)
         except Exception as error:  # Each format's parser has errors of its own.
@@ -116,29 +122,22 @@ def _check_structure(path: Path) -> None:
 
 
 def tensor_sizes(path: Path) -> dict[str, int]:
-    """The element count of each tensor in a safetensors file, from its header, which must account for every byte."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > _MAX_HEADER_BYTES:
-            raise ValueError("no header")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    if path.stat().st_size != 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0):
-        raise ValueError("its size differs from its header's")
-    return {name: math.prod(entry["shape"]) for name, entry in header.items()}
+    """The element count of each tensor in a safetensors file. Opening refuses one that is short or overlong."""
+    with safe_open(path, "np") as file:
+        return {name: math.prod(file.get_slice(name).get_shape()) for name in list(file.keys())}
 
 
 def _bytes_in(folder: Path) -> int:
     with contextlib.suppress(FileNotFoundError):
-        return sum(manifest.sizes(folder).values())
+        return sum(sizes(folder).values())
     return 0
 
 
-def survey(folder: Path) -> list[dict[str, Any]]:
+def survey(folder: Path) -> list[Checkpoint]:
     """A verdict on every checkpoint in a run's folder, or on the one checkpoint that ``folder`` is."""
-    is_one = step_of(folder.name) is not None or (folder / manifest.MANIFEST_FILE).exists()
-    rows = []
-    for path in [folder] if is_one else RunFolder(folder).checkpoints():
+    is_one = step_of(folder.name) is not None or (folder / MANIFEST_FILE).exists()
+    rows: list[Checkpoint] = []
+    for path in [folder] if is_one else [folder / name for name in storage_at(folder).names()]:
         found = examine(path)
         content = found.manifest or {}
         if not path.is_dir():  # A running job has rotated it away meanwhile.
@@ -146,7 +145,7 @@ def survey(folder: Path) -> list[dict[str, Any]]:
         rows.append(
             {
                 "name": path.name,
-                "step": content.get("step", step_of(path.name)),
+                "step": content.get("step", step_of(path.name) or 0),
                 "verdict": found.verdict,
                 "problems": found.problems,
                 "bytes": _bytes_in(path),

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from .. import randomness
-from ..compat.engines import full_size, local
+from ..engines.tensors import full_size, local
 from .verify import WEIGHT_FILES, tensor_sizes
 
 EXTRA_WEIGHTS_FILE = "robust_extra_weights.safetensors"
@@ -73,7 +73,7 @@ def _saved_sizes(folder: Path) -> dict[str, int] | None:
     return sizes if paths else None
 
 
-class Inventory:
+class WeightIndex:
     """The model's weights by name and size, taken before an engine shards or renames them."""
 
     def __init__(self, model: torch.nn.Module) -> None:

@@ -11,11 +11,13 @@ from typing import NoReturn
 from ..checkpoints.verify import survey
 from ..errors import ConfigError, RobustTrainerError
 from ..record.events import INTERVENTIONS, count_events
-from ..record.files import strict_json
 from ..record.status import read_status
+from ..storage.files import strict_json
 
 
 class _Parser(argparse.ArgumentParser):
+    """Takes a folder, and raises instead of exiting."""
+
     def __init__(self, command: str, description: str, folder: str = "the run's output_dir") -> None:
         super().__init__(f"robust-trainer {command}", description=description, allow_abbrev=False)
         self.add_argument("folder", metavar="DIR", type=Path, help=folder)
@@ -41,7 +43,7 @@ def status(argv: list[str]) -> int:
     if found is None:
         raise ConfigError(f"{given.folder} has no status: robust_trainer never ran there. verify and report may work.")
     counts: Counter[str] = count_events(given.folder)
-    found["interventions"] = {kind: counts[kind] for kind in INTERVENTIONS if counts[kind]}
+    interventions = {kind: counts[kind] for kind in INTERVENTIONS if counts[kind]}
     error, can_resume = found.get("error"), found["state"] not in ("running", "finished")
     lines = {
         "state": found["state"] + (f" by {found['signal']}" if found.get("signal") else ""),
@@ -50,11 +52,12 @@ def status(argv: list[str]) -> int:
         "heartbeat": f"{time.ctime(found['heartbeat'])}, attempt {found['attempt']}",
         "last checkpoint": found.get("last_checkpoint") or "none",
         "best checkpoint": found.get("best_checkpoint"),
-        "interventions": ", ".join(f"{INTERVENTIONS[kind]} x{count}" for kind, count in found["interventions"].items()),
+        "interventions": ", ".join(f"{INTERVENTIONS[kind]} x{count}" for kind, count in interventions.items()),
         "error": error and f"{error['type']} on rank {error['rank']}: {error['message']}",
         "launched as": can_resume and shlex.join(found.get("command", ())),
     }
-    print(strict_json(found) if given.json else "\n".join(f"{name:17}{text}" for name, text in lines.items() if text))
+    as_text = "\n".join(f"{name:17}{text}" for name, text in lines.items() if text)
+    print(strict_json({**found, "interventions": interventions}) if given.json else as_text)
     return int(found["state"] in ("failed", "killed"))
 
 

@@ -7,11 +7,14 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError, DataError, RobustTrainerError
 from ..record.messages import logger
 from . import settings
+
+if TYPE_CHECKING:
+    from ..trainer import RobustSFTTrainer
 
 _RIVALS = [
     ("dtype", "torch_dtype"),
@@ -25,6 +28,8 @@ _RIVALS = [
 
 @dataclasses.dataclass
 class _ScriptOptions:
+    """The options of trl's script that belong to no config."""
+
     resume_from_checkpoint: bool | str | None = dataclasses.field(
         default=None, metadata={"help": "true (the default) resumes if there is a checkpoint; or false, or a folder."}
     )
@@ -38,12 +43,16 @@ def train(argv: list[str]) -> int:
 
 def check(argv: list[str]) -> int:
     trainer = build_trainer(argv, push_to_hub=False)  # a trainer that pushes creates its repository when it is built
-    trainer._preflight()
+    from ..mixin import session_of
+
+    for name, state in session_of(trainer).check().items():
+        if state != "active":
+            trainer.accelerator.print(f"The {name} guard is {state if state == 'disabled' else f'inactive: {state}'}.")
     trainer.accelerator.print("The config and the data are ready to train. Nothing was trained.")
     return 0
 
 
-def run(trainer: Any) -> int:
+def run(trainer: "RobustSFTTrainer") -> int:
     """Train what ``build_trainer`` built, and save it."""
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     trainer.save_model()  # pushes too, under push_to_hub
@@ -54,7 +63,7 @@ def run(trainer: Any) -> int:
     return 0
 
 
-def build_trainer(argv: list[str], **overrides: Any) -> Any:
+def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
     """The trainer that these flags describe. ``overrides`` are fields of its config."""
     from_file = settings.read_file(argv)
 

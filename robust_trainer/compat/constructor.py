@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,9 @@ import trl
 from ..errors import ConfigError
 from ..record.messages import logger
 from . import arguments, formatting
+from .attacher import Attacher
 from .fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, default, read
+from .hooks import Hook, Original
 from .versions import DTYPE_RENAMED
 
 TAKES = list(inspect.signature(trl.SFTTrainer.__init__).parameters)[1:]
@@ -31,19 +33,19 @@ _KNOWN = {*TAKES, *_SETTINGS, *_ONLY_ON, "infinite", "processing_class", "quanti
 
 
 @dataclass
-class Call:
+class ConstructorArgs:
     """``kwargs`` are for the installed ``SFTTrainer.__init__``, and ``config`` is the config in them."""
 
     kwargs: dict[str, Any]
-    config: Any
+    config: transformers.TrainingArguments
     # The config, or on trl 0.7 a copy of it, with the constructor's arguments applied: read max_seq_length here.
-    settings: Any
+    settings: transformers.TrainingArguments
     source: tuple[Any, Any] = (None, None)  # The train dataset as it was given, and the function that formats it.
     is_prepared: Callable[[Any], bool] | None = None
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, object] = field(default_factory=dict)
 
 
-def translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> ConstructorArgs:
     given = _by_name(args, kwargs)
     from_2024 = any(given.get(name) is not None for name in ("tokenizer", *_SETTINGS) if name != "max_length")
     tokenizers = [one for one in (given.pop("tokenizer", None), given.pop("processing_class", None)) if one is not None]
@@ -69,16 +71,15 @@ def translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
 
 
 @contextmanager
-def adapted(trainer: Any, call: Call) -> Iterator[None]:
+def adapted(adapter: Attacher, call: ConstructorArgs) -> Iterator[None]:
     """Wraps the installed ``SFTTrainer.__init__``."""
-    if is_prepared := call.is_prepared:
-        prepare = trainer._prepare_dataset
-        trainer._prepare_dataset = lambda data, *args, **kw: data if is_prepared(data) else prepare(data, *args, **kw)
-    try:
+    trainer = adapter.trainer
+
+    def prepare(original: Original, data: object, *args: object, **kwargs: object) -> object:
+        return data if call.is_prepared and call.is_prepared(data) else original(data, *args, **kwargs)
+
+    with adapter.attach(Hook.PREPARE_DATASET, prepare) if call.is_prepared else nullcontext():
         yield
-    finally:
-        if is_prepared:
-            del trainer._prepare_dataset
     for name, value in call.attributes.items():
         setattr(trainer, name, value)
     if "logging_dir" in FOREIGN and (folder := read(call.config, "logging_dir")):
@@ -87,7 +88,7 @@ def adapted(trainer: Any, call: Call) -> Iterator[None]:
                 callback.logging_dir = os.path.expanduser(folder)
 
 
-def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:
     if len(args) > len(TAKES):
         raise ConfigError(f"The trainer takes at most {len(TAKES)} positional arguments. Give the rest by name.")
     positional = dict(zip(TAKES, args, strict=False))
@@ -101,7 +102,7 @@ def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**positional, **kwargs}
 
 
-def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Call:
+def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> ConstructorArgs:
     theirs = given.get("args")
     if theirs is not None and not isinstance(theirs, transformers.TrainingArguments):
         raise ConfigError(f"args is a {type(theirs).__name__}. Give a RobustSFTConfig, SFTConfig or TrainingArguments.")
@@ -130,17 +131,17 @@ def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Call:
     for name in ("num_of_sequences", "chars_per_token"):
         if name not in TAKES and read(settings, name) not in (None, default(name)):
             logger.info("%s has no effect: it sized a packing buffer that this trl no longer has.", name)
-    return Call(given, config, settings)
+    return ConstructorArgs(given, config, settings)
 
 
-def _default_config(given: dict[str, Any]) -> Any:
+def _default_config(given: dict[str, Any]) -> transformers.TrainingArguments:
     model, folder = given.get("model"), "tmp_trainer"
     if "max_length" in STOCK_FIELDS and model is not None:
         folder = f"{formatting.model_name(model).split('/')[-1]}-SFT"
     return STOCK_CONFIG(output_dir=folder, bf16=arguments.default_precision(None))
 
 
-def _load_options(call: Call) -> None:
+def _load_options(call: ConstructorArgs) -> None:
     """What ``from_pretrained`` gets when the model is given by name."""
     given, settings = call.kwargs, call.settings
     quantization = None if "quantization_config" in TAKES else given.pop("quantization_config", None)
@@ -164,7 +165,7 @@ def _load_options(call: Call) -> None:
     given["model_init_kwargs"] = options
 
 
-def _missing_arguments(call: Call) -> None:
+def _missing_arguments(call: ConstructorArgs) -> None:
     given = call.kwargs
     if "infinite" not in TAKES and given.pop("infinite", None) is not None:
         logger.info("infinite has no effect, and had none in trl 0.7. Set max_steps or num_train_epochs.")

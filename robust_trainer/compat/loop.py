@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from trl import SFTTrainer
+from transformers import Trainer
 
 from . import versions
-
-FETCHES_WINDOWS = hasattr(SFTTrainer, "get_batch_samples")
+from .attacher import Attacher
+from .hooks import Hook
 
 
 class StepInEpoch(int):
@@ -23,10 +23,10 @@ class StepInEpoch(int):
 
     epoch = 0
 
-    def __floordiv__(self, _: Any) -> int:
+    def __floordiv__(self, _: object) -> int:
         return self.epoch
 
-    def __mod__(self, _: Any) -> int:
+    def __mod__(self, _: object) -> int:
         return 0
 
 
@@ -35,40 +35,45 @@ def length_of_rest(batches: int, done: int) -> int:
     return batches if versions.STEPS_SPAN_EPOCHS else max(batches - done, 0)
 
 
-def batches_read_per_epoch(trainer: Any, loader: Any) -> int:
+def ends_step(trained: int, resumed_at: int, batches: int | None, accumulation: int) -> bool:
+    """Whether the unbroken run surely steps once ``trained`` batches of an epoch are done."""
+    return (trained - resumed_at) % accumulation == 0 or (trained == batches and not versions.STEPS_SPAN_EPOCHS)
+
+
+def batches_read_per_epoch(trainer: Trainer, loader: Sized) -> int:
     steps = trainer.args.gradient_accumulation_steps
     if not versions.LAST_WINDOW_COUNTS_ROWS:
         return len(loader)
     return min(len(loader), len(loader) // steps * steps + (trainer.num_examples(loader) % steps or steps))
 
 
-def resumes_inside_windows() -> bool:
+def resumes_inside_windows(adapter: Attacher) -> bool:
     """Whether a step can end between two batches that were fetched, and had their tokens counted, together."""
-    return FETCHES_WINDOWS and bool(versions.STEPS_SPAN_EPOCHS)
+    return adapter.require(Hook.WINDOW) and bool(versions.STEPS_SPAN_EPOCHS)
 
 
-def step_boundaries_survive_resume(trainer: Any, batches: int) -> bool:
+def step_boundaries_survive_resume(trainer: Trainer, batches: int) -> bool:
     """With an epoch shorter than a step, old stacks place steps by a counter that a resume can't restore."""
     steps = trainer.args.gradient_accumulation_steps
     return not (versions.STEPS_SPAN_EPOCHS and batches < steps and steps % batches)
 
 
 @contextlib.contextmanager
-def empty_epoch_expected() -> Iterator[None]:
+def empty_epoch_expected(adapter: Attacher) -> Iterator[None]:
     """A run saved after an epoch's last batch re-enters that epoch only to end it, which upstream warns about."""
 
     def keep(record: logging.LogRecord) -> bool:
         return "single sample in your epoch_iterator" not in str(record.msg)
 
     upstream = logging.getLogger("transformers.trainer")
-    upstream.addFilter(keep)
+    adapter.register(Hook.LOG_FILTER, keep, upstream)
     try:
         yield
     finally:
         upstream.removeFilter(keep)
 
 
-def numpy_state_allowed() -> contextlib.AbstractContextManager[Any]:
+def numpy_state_allowed() -> contextlib.AbstractContextManager[object]:
     """Let restricted unpickling read the NumPy array in stock's RNG file, as either NumPy major wrote it."""
     if not versions.TORCH_RESTRICTS_UNPICKLING:
         return contextlib.nullcontext()

@@ -3,14 +3,13 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import TrainerCallback
-from trl import SFTTrainer
 
-from . import seams
+from .attacher import Attacher, Wrapper
+from .hooks import Hook, Original
 
 # The union of upstream's signatures, in positional order.
 PARAMETERS = {
@@ -24,6 +23,8 @@ PARAMETERS = {
         "tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval", "start_time", "learning_rate",
     ),
 }  # fmt: skip
+
+_NOT_THE_USERS = ("robust_trainer", "trl", "transformers")
 
 # Methods that some supported stack calls and another doesn't.
 _COME_AND_GO = (
@@ -39,64 +40,69 @@ class Call:
     """One call to an overridable method, readable by parameter name however it was spelled."""
 
     method: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
     @property
     def values(self) -> dict[str, Any]:
         return dict(zip(PARAMETERS[self.method], self.args, strict=False)) | self.kwargs
 
-    def changed(self, name: str, value: Any) -> "Call":
+    def changed(self, name: str, value: object) -> "Call":
         index = PARAMETERS[self.method].index(name)
         if index < len(self.args):
             return replace(self, args=(*self.args[:index], value, *self.args[index + 1 :]))
         return replace(self, kwargs={**self.kwargs, name: value})
 
-    def to(self, function: Callable[..., Any]) -> Any:
+    def to(self, function: Original) -> Any:
         return function(*self.args, **self.kwargs)
 
 
-def is_overridden(trainer: Any, method: str) -> bool:
-    """Whether a class of the user's defines ``method``, before or after ours in the resolution order."""
-    return any(
-        method in vars(cls) and cls.__module__.partition(".")[0] not in ("robust_trainer", "trl", "transformers")
-        for cls in type(trainer).__mro__
-    )
+def overrides(instance: object, *names: str) -> list[Original]:
+    """The user's own versions of these methods: in any class of theirs, or assigned on the instance."""
+    classes = [cls for cls in type(instance).__mro__ if cls.__module__.partition(".")[0] not in _NOT_THE_USERS]
+    found = [vars(cls)[name] for cls in classes for name in names if name in vars(cls)]
+    for name in names:
+        method = vars(instance).get(name)
+        while isinstance(method, Wrapper):
+            method = method.original if method.was_assigned else None
+        if method is not None:
+            found.append(method)
+    return found
 
 
-def handles(callback: Any, event: str) -> bool:
+def handles(callback: TrainerCallback, event: str) -> bool:
     method = getattr(callback, event, None)
     return getattr(method, "__func__", method) is not getattr(TrainerCallback, event, None)
 
 
-def never_called(trainer: Any) -> list[str]:
-    return [name for name in _COME_AND_GO if is_overridden(trainer, name) and not hasattr(SFTTrainer, name)]
+def never_called(adapter: Attacher) -> list[str]:
+    return [name for name in _COME_AND_GO if overrides(adapter.trainer, name) and not hasattr(adapter.base, name)]
 
 
 @functools.cache
-def _parameters_of(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+def _parameters_of(function: Original) -> tuple[inspect.Parameter, ...]:
     return tuple(inspect.signature(function).parameters.values())
 
 
-def parameters(method: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+def parameters(method: Original) -> tuple[inspect.Parameter, ...]:
     if inspect.ismethod(method):
         return _parameters_of(method.__func__)[1:]
     return tuple(inspect.signature(method).parameters.values())
 
 
 @functools.cache
-def installed_parameters(method: str) -> tuple[str, ...]:
+def installed_parameters(base: type, method: str) -> tuple[str, ...]:
     """What upstream takes, seen through the classes that only forward ``*args, **kwargs``."""
-    for cls in SFTTrainer.__mro__:
+    for cls in base.__mro__:
         found = _parameters_of(vars(cls)[method])[1:] if method in vars(cls) else None
         if found is not None and all(one.kind is not one.VAR_POSITIONAL for one in found):
             return tuple(one.name for one in found)
     return ()
 
 
-def installed_call(method: str, values: dict[str, Any]) -> Call:
+def installed_call(base: type, method: str, values: dict[str, object]) -> Call:
     """The call that upstream would make with these values."""
-    names = [name for name in installed_parameters(method) if name in values]
+    names = [name for name in installed_parameters(base, method) if name in values]
     by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
     positional = tuple(values[name] for name in names if name not in by_keyword)
     return Call(method, positional, {name: values[name] for name in names if name in by_keyword})
@@ -105,16 +111,32 @@ def installed_call(method: str, values: dict[str, Any]) -> Call:
 class Overrides:
     """Fits upstream's calls to a subclass's signatures, and hands back to ``super()`` what those had no room for."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._in_progress: dict[str, dict[str, Any]] = {}
+    def __init__(self, adapter: Attacher) -> None:
+        self._trainer, self._base = adapter.trainer, adapter.base
+        self._in_progress: dict[str, dict[str, object]] = {}
         # What this stack doesn't pass, for overrides written for one that does.
-        self.stand_ins: dict[str, Any] = {"start_time": time.time()}
-        self._overridden = {method for method in PARAMETERS if is_overridden(trainer, method)}
-        for method in self._overridden:
-            seams.wrap(trainer, method, functools.partial(self._enter, method))
+        self._stand_ins: dict[str, object] = {"start_time": time.time()}
+        self._overridden = {method for method in PARAMETERS if overrides(self._trainer, method)}
+        for hook in Hook:
+            if hook.attribute in self._overridden:
+                adapter.attach_lasting(hook, functools.partial(self._enter, hook.attribute))
+        if "_save_checkpoint" in self._overridden:
+            adapter.attach_lasting(Hook.ON_EVALUATE, self._note_metrics)
+            adapter.attach_lasting(Hook.BOUNDARY, self._forget_metrics)
 
-    def _enter(self, method: str, override: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _note_metrics(self, on_evaluate: Original, /, *args: object, **kwargs: object) -> object:
+        self._stand_ins["metrics"] = kwargs["metrics"] if "metrics" in kwargs else args[3]
+        return on_evaluate(*args, **kwargs)
+
+    def _forget_metrics(self, log_save_evaluate: Original, /, *args: object, **kwargs: object) -> object:
+        """A save is given the metrics of its own step's evaluation, or none."""
+        self._stand_ins.pop("metrics", None)
+        try:
+            return log_save_evaluate(*args, **kwargs)
+        finally:
+            self._stand_ins.pop("metrics", None)
+
+    def _enter(self, method: str, override: Original, /, *args: object, **kwargs: object) -> object:
         call = Call(method, args, kwargs)
         outer = self._in_progress.get(method, {})
         self._in_progress[method] = call.values
@@ -128,8 +150,8 @@ class Overrides:
         if len(call.args) > len(union):
             return call  # The user's own call, to parameters of their own.
         names = {one.name for one in takes}
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {}
+        args: list[object] = []
+        kwargs: dict[str, object] = {}
         for index, one in enumerate(takes):
             if one.kind is one.VAR_POSITIONAL:
                 args += [left.pop(name) for name in union[: len(call.args)] if name in left and name not in names]
@@ -152,22 +174,22 @@ class Overrides:
                     args.append(value)
         return Call(call.method, tuple(args), kwargs | {name: left[name] for name in left if name not in union})
 
-    def _stand_in(self, method: str, wanted: inspect.Parameter) -> Any:
+    def _stand_in(self, method: str, wanted: inspect.Parameter) -> object:
         if wanted.name == "device":
             return self._trainer.args.device
-        if wanted.name in self.stand_ins and method != "log":
-            return self.stand_ins[wanted.name]
+        if wanted.name in self._stand_ins and method != "log":
+            return self._stand_ins[wanted.name]
         return None if wanted.default is wanted.empty else wanted.default
 
-    def given(self, method: str, name: str, value: Any) -> Any:
+    def given(self, method: str, name: str, value: object) -> Any:
         """``value``, or if an override passed none, the one that it was called with."""
         return self._in_progress.get(method, {}).get(name) if value is None else value
 
-    def upstream(self, method: str, function: Callable[..., Any], **values: Any) -> Any:
+    def upstream(self, method: str, function: Original, **values: object) -> Any:
         """Call ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""
         if method != "compute_loss":  # Whether a loss gets the token count back is for loss_scaling to decide.
             values = {name: self.given(method, name, value) for name, value in values.items()}
-        call = installed_call(method, values)
+        call = installed_call(self._base, method, values)
         if method in self._overridden:
             call = self._fitted(call, parameters(function))  # A mixin may stand between us and upstream.
         return call.to(function)

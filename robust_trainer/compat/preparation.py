@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArguments
 
+from .adapter import TrainerAdapter
 from .fields import STOCK_FIELDS
 from .versions import (
     CHAT_TOKENIZED_AS_TEXT,
@@ -29,7 +30,7 @@ Row = dict[str, Any]
 class Preparation:
     """The settings that a constructed trainer prepared its data with."""
 
-    def __init__(self, trainer: Any, settings: Any) -> None:
+    def __init__(self, trainer: Trainer, settings: TrainingArguments | None) -> None:
         def setting(name: str, default: Any = None) -> Any:
             return getattr(settings or trainer.args, name, None) or default
 
@@ -44,7 +45,7 @@ class Preparation:
         self.cuts = not self.packs or (
             "packing_strategy" in STOCK_FIELDS and setting("packing_strategy") in ("bfd", "ffd")
         )
-        self.in_collator = bool(getattr(trainer, "_is_vision_dataset", False))
+        self.in_collator = TrainerAdapter(trainer).prepares_in_collator
         self.skipped = bool(setting("dataset_kwargs", {}).get("skip_prepare_dataset"))
         self.special_tokens = setting("dataset_kwargs", {}).get("add_special_tokens", True)
 
@@ -69,7 +70,7 @@ class Preparation:
             return None
         return turns
 
-    def render(self, turns: list[Row], row: Row, **options: Any) -> str:
+    def render(self, turns: list[Row], row: Row, **options: object) -> str:
         if row.get("tools") and not TOOLS_COLUMN_IGNORED:
             options["tools"] = json.loads(row["tools"]) if isinstance(row["tools"], str) else row["tools"]
         options |= row.get("chat_template_kwargs") or {}
@@ -130,15 +131,15 @@ def stream_sources(stream: Any) -> Iterator[Any]:
         yield from stream_sources(one)
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: PreTrainedModel) -> Any:
     return getattr(model.config, "text_config", None) or model.config
 
 
-def uses_flash_attention(model: Any) -> bool:
+def uses_flash_attention(model: PreTrainedModel) -> bool:
     return "flash" in (getattr(text_config(model), "_attn_implementation", None) or "")
 
 
-def masks_by_position(model: Any) -> bool:
+def masks_by_position(model: PreTrainedModel) -> bool:
     """Whether the model starts its attention mask anew where ``position_ids`` restart.
 
     That varies by architecture as well as by version, and a sharded model can't be run to find out.
@@ -151,7 +152,7 @@ def masks_by_position(model: Any) -> bool:
     return False
 
 
-def padding_free_is_exact(trainer: Any, model: Any) -> bool:
+def padding_free_is_exact(trainer: Trainer, model: PreTrainedModel) -> bool:
     """Whether ``padding_free=True`` would be accepted, and give the update that padded batches give."""
     if "padding_free" not in STOCK_FIELDS or not hasattr(trainer.data_collator, "padding_free"):
         return False
@@ -160,15 +161,15 @@ def padding_free_is_exact(trainer: Any, model: Any) -> bool:
     return uses_flash_attention(model) or masks_by_position(model)
 
 
-def groups_by_length(args: Any) -> bool:
+def groups_by_length(args: TrainingArguments) -> bool:
     strategy = getattr(args, "train_sampling_strategy", None)
     return strategy in ("group_by_length", "batch_rebalance") or bool(getattr(args, "group_by_length", False))
 
 
-def consults_best_metric(trainer: Any) -> bool:
+def consults_best_metric(trainer: Trainer) -> bool:
     args = trainer.args
     evaluates = (args.eval_strategy if "eval_strategy" in STOCK_FIELDS else args.evaluation_strategy) != "no"
-    return evaluates and (args.save_strategy != "no" or hasattr(trainer, "_determine_best_metric"))
+    return evaluates and (args.save_strategy != "no" or TrainerAdapter(trainer).ranks_without_saving)
 
 
 def built_in_metrics() -> list[str]:
@@ -176,7 +177,7 @@ def built_in_metrics() -> list[str]:
     return names if OWN_METRICS_ONLY_LOGGED else [*names, "mean_token_accuracy", "entropy", "num_tokens", "aux_loss"]
 
 
-def generation_config_as_saved(model: Any) -> Any:
+def generation_config_as_saved(model: PreTrainedModel) -> GenerationConfig:
     """A copy, with the settings that a save would first move over from ``model.config``."""
     config = copy.deepcopy(model.generation_config)
     for name, value in getattr(model.config, "_get_non_default_generation_parameters", dict)().items():

@@ -1,9 +1,10 @@
 """Which callbacks are trackers, and how to tell each one what upstream doesn't."""
 
 import functools
-from typing import Any
 
-from ..record.files import strict_json
+from transformers import Trainer, TrainerCallback
+
+from ..storage.files import strict_json
 
 _HOMES = ("transformers.integrations.", "aim.")
 
@@ -13,15 +14,15 @@ def _integrations(cls: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith(_HOMES))
 
 
-def _kinds(callback: Any) -> frozenset[str]:
+def _kinds(callback: TrainerCallback) -> frozenset[str]:
     return _integrations(callback.__class__)
 
 
-def is_tracker(callback: Any) -> bool:
+def is_tracker(callback: TrainerCallback) -> bool:
     return bool(_kinds(callback))
 
 
-def leaves_checkpoints_alone(callback: Any) -> bool:
+def leaves_checkpoints_alone(callback: TrainerCallback) -> bool:
     """Whether this is a tracker whose ``on_save`` is switched off."""
     if not callback.on_save.__module__.startswith(_HOMES):
         return False
@@ -30,7 +31,7 @@ def leaves_checkpoints_alone(callback: Any) -> bool:
     return "WandbCallback" in _kinds(callback) and callback._log_model != "checkpoint"
 
 
-def send_metadata(tracker: Any, metadata: dict[str, Any]) -> None:
+def send_metadata(tracker: TrainerCallback, metadata: dict[str, object]) -> None:
     """Trackers not named here record the config, which holds ``run_metadata``."""
     kinds = _kinds(tracker)
     as_text = {name: value if isinstance(value, str) else strict_json(value) for name, value in metadata.items()}
@@ -42,7 +43,7 @@ def send_metadata(tracker: Any, metadata: dict[str, Any]) -> None:
         tracker.experiment.set("run_metadata", metadata, strict=False)
 
 
-def close(tracker: Any, trainer: Any, interrupted: bool) -> None:
+def close(tracker: TrainerCallback, trainer: Trainer, interrupted: bool) -> None:
     kinds, outcome = _kinds(tracker), "interrupted" if interrupted else "failed"
     if "MLflowCallback" in kinds:
         if tracker._auto_end_run and tracker._ml_flow.active_run():  # A run that the user started is theirs to end.

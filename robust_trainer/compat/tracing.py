@@ -18,6 +18,8 @@ _ADDS = {"add", "add_", "iadd", "radd", "sub", "sub_", "isub", "rsub"}
 
 @dataclass
 class Usage:
+    """What was done with the count."""
+
     used: bool = False  # Something was divided by the count, or the count left as a Python number.
     mixed: bool = False  # A term that the count never touched was added to one that it did.
 
@@ -28,7 +30,7 @@ class _Traced(torch.Tensor):
     usage = Usage()
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             given = [*args, *(kwargs or {}).values()]
@@ -56,7 +58,7 @@ def trace(value: Any, usage: Usage) -> Any:
     return traced
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, _Traced)
 
 

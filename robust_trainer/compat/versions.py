@@ -37,7 +37,7 @@ def newer_than_tested() -> list[str]:
 
 @dataclass(frozen=True)
 class Quirk:
-    """True when the installed ``package`` lies in ``[since, until)``."""
+    """True when the installed ``package`` lies in ``[since, until)``. ``test`` fails if that is ignored."""
 
     package: str
     since: str
@@ -50,73 +50,84 @@ class Quirk:
         return found >= Version(self.since) and (self.until is None or found < Version(self.until))
 
 
+def arrived_by(release: str) -> Quirk:
+    """Excuses a hook that earlier transformers may lack. ``release`` is the first that was tested with it."""
+    test = "tests/compat/test_hooks.py::test_every_hook_is_there_or_excused"
+    return Quirk("transformers", "0", release, "This release has no such method, and so nothing to guard there.", test)
+
+
 UNSYNCHRONISED_STEP = Quirk(
     "transformers", "4.46", "4.47",
     "After an uneven epoch the optimizer steps on a backward that ran under no_sync.",
-    "tests/engines/test_founding_reports.py",
+    "tests/engines/test_founding_reports.py::test_transformers_35106_drifting_replicas",
 )  # fmt: skip
 STEPS_SPAN_EPOCHS = Quirk(
     "transformers", "0", "4.47",
     "Micro-batches are counted across epochs, so a step can end anywhere in an epoch.",
-    "tests/checkpoints/test_exact_resume.py",
+    "tests/checkpoints/test_exact_resume.py::test_from_every_checkpoint[uneven accumulation]",
 )  # fmt: skip
 LAST_WINDOW_COUNTS_ROWS = Quirk(
     "transformers", "4.46", "4.52",
     "An epoch's last window is sized by rows, not batches, and can leave batches unread.",
-    "tests/checkpoints/test_exact_resume.py",
+    "tests/checkpoints/test_exact_resume.py::test_from_every_checkpoint[unread last batches]",
 )  # fmt: skip
 MEAN_LOSS_NEVER_DIVIDED = Quirk(
     "transformers", "4.46", "4.47",
     "Without a token count the logged loss is divided by the accumulation count, but the gradient is not.",
-    "tests/compat/test_loss_scaling.py",
+    "tests/guards/test_loss_scaling.py::test_a_mean_on_a_model_without_loss_arguments",
 )  # fmt: skip
 MISSING_COUNT_IGNORED = Quirk(
     "transformers", "4.47", "4.53",
     "A model that takes loss arguments is trusted to have scaled its loss even when it got no token count.",
-    "tests/compat/test_loss_scaling.py",
+    "tests/guards/test_loss_scaling.py::test_a_mean_without_a_token_count",
 )  # fmt: skip
 DEEPSPEED_DIVIDES_LOSS = Quirk(
     "transformers", "0", "4.48",
     "DeepSpeed is left to divide every loss by the accumulation count.",
-    "tests/engines/test_engines.py",
+    "tests/engines/test_ranks.py::test_an_own_mean_has_stocks_scale_under_zero",
 )  # fmt: skip
 COUNT_WITHOUT_DEVICE = Quirk(
     "trl", "0.16", "0.17",
     "The padding-free token count is built on the CPU and then gathered.",
-    "tests/compat/test_token_counts.py",
+    "tests/compat/test_token_counts.py::test_counts_are_built_on_the_accelerators_device",
 )  # fmt: skip
 DTYPE_RENAMED = Quirk(
     "transformers", "4.56", None,
     "from_pretrained reads dtype, not torch_dtype, from its **kwargs.",
-    "tests/compat/test_constructor.py",
+    "tests/compat/test_constructor.py::test_a_model_given_by_name_loads_in_either_dtype_spelling",
 )  # fmt: skip
 CUTS_WHILE_TOKENIZING = Quirk(
     "trl", "0", "0.13",
     "Rows are formatted in batches and cut by the tokenizer; prompt and completion go through the chat template.",
-    "tests/preflight/test_rows.py",
+    "tests/preflight/test_rows.py::test_cut_answers_are_told_from_lost_ones",
 )  # fmt: skip
 CHAT_TOKENIZED_AS_TEXT = Quirk(
     "trl", "0.13", "0.17",
     "A conversation is rendered, tokenized with special tokens like any text, and given a last EOS.",
-    "tests/preflight/test_rows.py",
+    "tests/preflight/test_rows.py::test_cut_answers_are_told_from_lost_ones",
 )  # fmt: skip
 TOOLS_COLUMN_IGNORED = Quirk(
     "trl", "0", "0.19",
     "The tools column never reaches the chat template.",
-    "tests/preflight/test_rows.py",
+    "tests/preflight/test_rows.py::test_tools_are_reported_when_they_are_missing_from_the_batch",
 )  # fmt: skip
 OWN_METRICS_ONLY_LOGGED = Quirk(
     "trl", "0", "0.17",
     "Token accuracy is logged, but missing from the metrics that choose the best model.",
-    "tests/preflight/test_model.py",
+    "tests/preflight/test_model.py::test_a_best_metric_is_refused_when_stock_fails_on_it",
 )  # fmt: skip
 PADDING_FREE_RESCALES = Quirk(
     "transformers", "0", "5",
     "Padding-free batches give a gradient of another scale, because first tokens are counted differently.",
-    "tests/preflight/test_batches.py",
+    "tests/preflight/test_batches.py::test_padding_free_is_suggested_only_where_it_gives_the_same_update",
+)  # fmt: skip
+EPOCH_LENGTH_READ_ONCE = Quirk(
+    "transformers", "5", None,
+    "The epoch's length is read before the loop, so a resumed epoch has to be told how much of it is left.",
+    "tests/checkpoints/test_exact_resume.py::test_from_every_checkpoint[uneven accumulation]",
 )  # fmt: skip
 TORCH_RESTRICTS_UNPICKLING = Quirk(
     "torch", "2.6", None,
     "torch.load refuses NumPy arrays by default, so transformers before 4.47 can't read its own RNG file.",
-    "tests/checkpoints/test_resume.py",
+    "tests/checkpoints/test_resume.py::test_stocks_checkpoint_resumes_exactly_with_restricted_unpickling",
 )  # fmt: skip

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,8 +15,9 @@ from filelock import FileLock
 
 from ..compat.versions import stack_versions
 from ..errors import DataError
-from ..record.files import FORMAT_VERSION, OWN_FOLDER, read_rows, rename, write_json
+from ..formats import FORMAT_VERSION, OWN_FOLDER
 from ..record.messages import logger
+from ..storage.files import checksum, read_rows, replacing, write_json
 from .json_files import read_json
 from .rows import BadFile, BadRow, Row, to_json
 from .shapes import Example, Shape, convert, find_shape, named_fields, unusual_roles
@@ -80,7 +80,7 @@ def load_sft_dataset(
     source = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         _check_arguments(source, encoding)
-        content = _digest(source)
+        content = checksum(source)
         entry = _cache_folder() / _cache_key(source, content, encoding)
         with FileLock(f"{entry}.lock"):  # One rank converts; the others wait and reuse its work.
             summary = _cached(entry) or _convert(source, encoding, entry, content)
@@ -112,21 +112,13 @@ def _check_arguments(source: Path, encoding: str | None) -> None:
         raise BadFile(f"encoding={encoding!r} is unknown. Use one of Python's names, such as 'cp1252'.") from None
 
 
-def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 def _digests(entry: Path) -> list[str]:
-    return [_digest(entry / name) for name in ("rows.arrow", "rejected.jsonl")]
+    return [checksum(entry / name) for name in ("rows.arrow", "rejected.jsonl")]
 
 
 def _cache_key(source: Path, content: str, encoding: str | None) -> str:
     """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
-    code = [_digest(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [checksum(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
     parts = [content, _FORMATS[source.suffix.lower()], encoding, stack_versions()["datasets"], code]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
@@ -160,19 +152,25 @@ def _convert(source: Path, encoding: str | None, entry: Path, content: str) -> _
     notes: set[str] = set()
     encoding = "" if kind == "parquet" else find_encoding(source, encoding, warnings)
     with contextlib.closing(_read(source, kind, encoding, notes)) as sample:
-        shape = find_shape(sample)
+        try:
+            shape = find_shape(sample)
+        except BadFile as problem:
+            doubt = (
+                "" if encoding in ("", "utf_8") else f" It was read as {encoding}; if that is wrong, pass encoding=."
+            )
+            raise BadFile(f"{problem}{doubt}", problem.line) from None
     entry.mkdir(exist_ok=True)
     for as_json in (False, True):
         summary = _Summary(shape.name, as_json, list(warnings))
         with (
             contextlib.suppress(NeedsJson),
             contextlib.closing(_read(source, kind, encoding, notes)) as everything,
-            _replacing(entry / "rows.arrow") as arrow,
+            replacing(entry / "rows.arrow") as arrow,
             (entry / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
         ):
             summary.unused = write_rows(arrow, _sift(everything, shape, rejected, summary, notes), shape, as_json)
             break
-    if _digest(source) != content:
+    if checksum(source) != content:
         raise BadFile("it changed while it was being read. Load it again once it is complete.")
     summary.digests, summary.notes = _digests(entry), sorted(notes)
     write_json(entry / "summary.json", asdict(summary))
@@ -235,17 +233,6 @@ def _printable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """A draft that takes the target's place in one step, so that no reader ever sees half a file."""
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield draft
-        rename(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _report(source: Path, folder: Path, entry: Path, summary: _Summary) -> None:
     good, bad = summary.good, summary.bad
     for warning in summary.warnings:
@@ -273,8 +260,7 @@ def _set_aside(source: Path, entry: Path, places: list[Path]) -> Path:
     """Writes the bad rows to the first place that takes them."""
     place, *others = places
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with _replacing(place) as draft, draft.open("w", encoding="utf-8") as file:
+        with replacing(place) as draft, draft.open("w", encoding="utf-8") as file:
             for row in read_rows(entry / "rejected.jsonl"):
                 file.write(to_json({"format_version": FORMAT_VERSION, "file": _printable(str(source)), **row}) + "\n")
     except OSError:

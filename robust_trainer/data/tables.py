@@ -49,7 +49,7 @@ def _find_header(file: TextIO, notes: set[str]) -> tuple[int, str, bool, list[st
     for number, line in islice(numbered_lines(file), _HEADER_WITHIN_LINES):
         if not line.strip(f'{_SEPARATORS}" \n'):
             continue
-        start = line[:50_000].rstrip("\n").replace("\0", "")
+        start = line[:50_000].rstrip("\n").replace("\0", "\ufffd")
         splits = {mark: next(csv.reader([start], delimiter=mark, skipinitialspace=True)) for mark in _SEPARATORS}
         tables = {mark: _names(cells) for mark, cells in splits.items()}
         mark = max(tables, key=lambda mark: (bool(shapes_in(tables[mark])), len(splits[mark])))

@@ -1,22 +1,18 @@
 """Bytes to lines: which encoding a file has."""
 
 import codecs
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from .rows import MAX_ROW_CHARACTERS, BadFile, check_size
-from .shapes import COLUMNS
 
-# With more to choose from, French passes for Windows-1250.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-# A column's name in single bytes, or any word as wide as UTF-16 and UTF-32 make it.
-_WORD = re.compile("|".join([*COLUMNS, r"(?P<wide>([ -~]\0{1,3}){4,})"]).encode(), re.IGNORECASE)
-_SAMPLE_BYTES = 1 << 14
+# In order of preference. With more to choose from, French passes for Windows-1250.
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
+_MOST_MESS = 0.5  # The library's 0.2 refuses Finnish, and short rows with prices.
+_CONTEXT_BYTES = 1024
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
@@ -32,46 +28,30 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def find_encoding(path: Path, given: str | None, warnings: list[str]) -> str:
-    with path.open("rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-    if head.startswith(codecs.BOM_UTF8):  # Any other encoding would make three letters of the mark.
-        return "utf-8-sig"
-    if given:
+    line, sample = _sample(path)
+    matches = from_bytes(sample, threshold=_MOST_MESS, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    found = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if given and not (found and found.bom):
         return given
-    line, sample = _sample(path, head)
-    # The usual threshold of 0.2 refuses Finnish, and short rows with prices. Rows in other scripts score over 0.6.
-    matches = charset_normalizer.from_bytes(sample, threshold=0.5, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    found = matches.best()
     if found is None:
         raise BadFile("it can't be decoded as Unicode or Windows-1252. Save it as UTF-8, or pass its encoding=.", line)
     if found.encoding == "cp1252":
+        shown = next(text for text in str(found).split("\n") if not text.isascii()).rstrip()[-120:]
         warnings.append(
-            f"It is not UTF-8, and was read as Windows-1252: line {line} has {str(found).splitlines()[0]!r}. "
+            f"It is not UTF-8, and was read as Windows-1252: line {line} has {shown!r}. "
             "If that is wrong, pass encoding= or save the file as UTF-8."
         )
     return found.encoding
 
 
-def _sample(path: Path, head: bytes) -> tuple[int | None, bytes]:
-    """The bytes that speak against UTF-8, wherever in the file they are, and the line of the first.
-
-    Sound UTF-8 is left out, since the detector takes it for something else if it is dense with symbols. An empty
-    sample is UTF-8 to it.
-    """
-    if (word := _WORD.search(head)) and word["wide"]:  # Wide words after a narrow header are only a cell's.
-        return None, head[: word.end() // 4 * 4]  # Never ends inside a character.
-    line, first, sample, sound, damaged = 1, None, b"", 0, 0
-    with open_text(path, "utf-8") as file:
-        while text := file.readline(_SAMPLE_BYTES):
-            if not text.isascii():
-                escaped = len(text.encode("utf-8", "surrogateescape")) - len(text.encode("utf-8", "ignore"))
-                damaged += escaped
-                sound += len(text) - len(text.encode("ascii", "ignore")) - escaped
-                if escaped and len(sample) < _SAMPLE_BYTES and (byte := _ESCAPED_BYTE.search(text)):
-                    excerpt = text[max(0, byte.start() - 40) : byte.end() + 80].rstrip("\n")
-                    first, sample = first or line, sample + excerpt.encode("utf-8", "surrogateescape") + b"\n"
-            line += text.endswith("\n")
-    if sound >= damaged:  # A few damaged bytes must not turn every sound accent of a UTF-8 file into two wrong letters.
-        return None, b""
-    sample += head[:64]  # A word or two alone is too little to judge.
-    return first, sample.ljust(len(sample) | 1)  # Almost any even number of bytes can pass for UTF-16.
+def _sample(path: Path) -> tuple[int | None, bytes]:
+    """The first line that is not ASCII, and what precedes it; or else the start. A whole file may not fit in memory."""
+    with path.open("rb") as file:
+        line = offset = 0
+        while (text := file.readline(4 * _CONTEXT_BYTES)) and text.isascii():
+            line, offset = line + text.endswith(b"\n"), offset + len(text)
+        start = file.seek(max(offset // 4 * 4 - _CONTEXT_BYTES, 0) if text else 0)
+        sample = bytearray(file.read(offset + len(text) - start if text else _CONTEXT_BYTES))
+        while (len(sample) % 4 or not sample[-1:].isascii()) and (more := file.read(1)):  # Never end in a character.
+            sample += more
+    return line + 1 if text else None, bytes(sample)

@@ -1,1 +1,45 @@
-"""One kind of fault a file."""
+"""The guards, in the order in which each point calls them. On a hook that several share, the first is outermost."""
+
+from ..options import Options
+from .base import Guard
+from .checkpoints import Checkpoints
+from .evaluation import EvaluationLoss, EvaluationMemory
+from .log_file import LogRows
+from .loss_scaling import LossScaling
+from .losses import Losses
+from .memory import Memory
+from .optimizer_state import OptimizerState
+from .preflight import Preflight
+from .registered import RegisteredState
+from .replay import Replay
+from .rollbacks import Rollbacks
+from .signals import Signals
+from .spikes import Spikes
+from .stalls import Stalls
+from .steps import Steps
+from .trackers import Trackers
+from .values import Values
+
+GUARDS: tuple[type[Guard], ...] = (
+    Preflight,
+    LossScaling,
+    Values,  # Before anything that reads a logged value.
+    LogRows,
+    Stalls,  # Disarmed before the trackers are closed, which may take long.
+    Trackers,
+    Memory,
+    EvaluationLoss,
+    EvaluationMemory,
+    Steps,  # A step that is not finite is no spike.
+    Spikes,
+    Losses,
+    OptimizerState,
+    RegisteredState,
+    Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
+    Checkpoints,
+    Replay,
+    Signals,
+)
+
+#: What ``disabled_guards`` takes.
+NAMES = sorted({name for guard in GUARDS for name in guard.switches() if not hasattr(Options, name)})

@@ -1,59 +1,68 @@
-"""The logged loss and ``train_loss`` are means over the steps that happened, in every attempt.
-
-Upstream replaces a non-finite loss with a made-up one, and forgets its sums at a resume. Its own figures stand
-wherever they are right.
-"""
+"""The logged loss and ``train_loss`` are means over the steps that happened, in every attempt."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
+from ..formats import Part
+from ..step.runner import Skip, StepStats
+from .base import Boundary, Guard
 
-class Losses:
-    def __init__(self) -> None:
-        self._window: list[float] = [0.0, 0]
-        self._total: list[float] = [0.0, 0]
-        self.skipped = 0
-        self._window_differs = self._total_differs = False
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"window": list(self._window), "total": list(self._total), "skipped": self.skipped}
+class Losses(Guard):
+    """Upstream makes up a loss for a NaN, and forgets its sums at a resume. Its figures stand where they are right."""
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._window, self._total, self.skipped = list(saved["window"]), list(saved["total"]), saved["skipped"]
-        self._window_differs, self._total_differs = bool(self._window[1] or self.skipped), True
+    name, serves = "losses", ("steps", "memory", "checkpoints")
+    _window: Sequence[float] = (0.0, 0)  # A sum and a count, since the last log.
+    _total: Sequence[float] = (0.0, 0)
+    _skipped = 0
+    _window_differs = _total_differs = False
+    _being_logged: torch.Tensor | None = None
 
-    def recall(self, history: list[dict[str, Any]]) -> None:
-        """Rebuild the total from the log of a checkpoint that stock wrote."""
-        self._total_differs, previous = True, 0
-        for entry in history:
-            if isinstance(entry.get("loss"), int | float):
-                steps, previous = entry["step"] - previous, entry["step"]
-                self._total = [self._total[0] + entry["loss"] * steps, self._total[1] + steps]
+    def state_dict(self) -> Part:
+        return {"window": list(self._window), "total": list(self._total), "skipped": self._skipped}
 
-    def add(self, loss: float, skipped: bool, redone: bool) -> None:
-        if skipped:
-            self.skipped += 1
+    def load_state_dict(self, saved: Part) -> None:
+        if saved:
+            self._window, self._total, self._skipped = saved["window"], saved["total"], saved["skipped"]
+        else:  # Stock wrote the checkpoint, so the total is rebuilt from its log.
+            self._total = (0.0, 0)
+            for entry in self.trainer.state.log_history:
+                if isinstance(entry.get("loss"), int | float):
+                    self._total = (self._total[0] + entry["loss"] * (entry["step"] - self._total[1]), entry["step"])
+        self._window_differs, self._total_differs = bool(self._window[1] or self._skipped), True
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        if skip:
+            self._skipped += 1
         else:
-            for sums in (self._window, self._total):
-                sums[0], sums[1] = sums[0] + loss, sums[1] + 1
-        if skipped or redone:
+            self._window, self._total = ((sums[0] + stats.loss, sums[1] + 1) for sums in (self._window, self._total))
+        if skip or stats.redone:
             self._window_differs = self._total_differs = True
 
-    def correct(self, tr_loss: torch.Tensor, steps: int) -> None:
-        """Set upstream's running sum so that dividing it by ``steps`` gives the true mean."""
-        if self._window_differs:
-            tr_loss.fill_(_mean(self._window) * steps)
+    def before_log_save_evaluate(self, boundary: Boundary) -> None:
+        self._being_logged = boundary.call.values["tr_loss"] if boundary.logs else None
+        if self._being_logged is not None and self._window_differs:  # Upstream divides its sum by the steps.
+            self._being_logged.fill_(_mean(self._window) * self.adapter.steps_since_log)
 
-    def logged(self, tr_loss: torch.Tensor) -> None:
-        if self._window_differs:
-            tr_loss.zero_()  # Upstream clears it by subtraction, which a NaN survives.
-        self._window, self.skipped, self._window_differs = [0.0, 0], 0, False
+    def on_log(self, logs: dict[str, float], is_final: bool) -> None:
+        if is_final:
+            logs["train_loss"] = self.mean(logs["train_loss"])
+        elif self._skipped:
+            logs["skipped_steps"] = self._skipped
+
+    def after_log_save_evaluate(self, boundary: Boundary | None = None) -> None:
+        if self._being_logged is not None:
+            if self._window_differs:
+                self._being_logged.zero_()  # Upstream clears it by subtraction, which a NaN survives.
+            self._window, self._skipped, self._window_differs, self._being_logged = (0.0, 0), 0, False, None
+
+    on_failure = after_log_save_evaluate
 
     def mean(self, upstream: float) -> float:
         return _mean(self._total) if self._total_differs else upstream
 
 
-def _mean(sums: list[float]) -> float:
+def _mean(sums: Sequence[float]) -> float:
     return sums[0] / sums[1] if sums[1] else math.nan

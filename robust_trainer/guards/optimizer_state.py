@@ -1,16 +1,22 @@
 """Gradients and optimizer state match their parameter's dtype and device at every step."""
 
-from typing import Any
+import contextlib
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from ..compat.engines import innermost
-from ..record.events import Events
+from ..compat import versions
+from ..compat.hooks import Handler, Hook, Original
+from ..engines import Feature
+from ..engines.tensors import innermost
+from ..phase import Phase
+from ..step.runner import Skip, StepStats
+from .base import Guard
 
 _SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 
 
-def _mirrors_parameters(optimizer: Any) -> bool:
+def _mirrors_parameters(optimizer: torch.optim.Optimizer) -> bool:
     """Only these are known to want a match. Others may keep 8-bit moments or master weights on purpose."""
     home = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
     # torch gives every subclass its own profiled copy of step, which names the module that it came from.
@@ -18,32 +24,51 @@ def _mirrors_parameters(optimizer: Any) -> bool:
     return module.startswith("torch.optim.") or (module, home.__name__) == ("transformers.optimization", "AdamW")
 
 
-def match_parameters(optimizer: Any, events: Events) -> None:
-    inner = innermost(optimizer)
-    if not _mirrors_parameters(inner):
-        return
-    repaired = []
-    for group in inner.param_groups:
-        for parameter in group["params"]:
-            grad = parameter.grad
-            if grad is None:
-                continue
-            dtype, device = parameter.dtype, parameter.device
+class OptimizerState(Guard):
+    """Also cures the usual cause of a mismatch, a step on a backward pass that was not synchronised."""
+
+    name, lasting = "optimizer_state", True
+    _armed: RemovableHandle | None = None
+
+    def inactive_reason(self) -> str | None:
+        return self.session.engine.why_not(Feature.STATE_MATCH)
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.NO_SYNC: self._unless_stepping} if versions.UNSYNCHRONISED_STEP else {}
+
+    def _unless_stepping(self, no_sync: Original, model: torch.nn.Module) -> object:
+        steps = self.session.phase is Phase.TRAINING and self.trainer.accelerator.sync_gradients
+        return contextlib.nullcontext() if steps else no_sync(model)
+
+    def arm(self, optimizer: torch.optim.Optimizer) -> None:
+        """From now on the match is made before each of its updates."""
+        if self._armed is not None:
+            self._armed.remove()
+        if not self.inactive_reason() and _mirrors_parameters(inner := innermost(optimizer)):
+            self._armed = self.adapter.register(Hook.BEFORE_INNER_STEP, self._match, inner)
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        self.arm(self.trainer.optimizer)  # It may not have come from our create_optimizer.
+
+    def _match(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not self.session.options.enabled(self.name):  # It was disabled after it had been armed.
+            return
+        repaired = []
+        for parameter in (one for group in optimizer.param_groups for one in group["params"] if one.grad is not None):
+            grad, dtype, device = parameter.grad, parameter.dtype, parameter.device
             if grad.dtype is not dtype or grad.device != device:
                 repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
                 grad.data = grad.data.to(device, dtype)
-            state = inner.state.get(parameter) or {}
+            state = optimizer.state.get(parameter) or {}
             for name, value in state.items():
                 if name in _SCALAR_STATE or not isinstance(value, torch.Tensor):
                     continue
                 if (value.dtype is not dtype or value.device != device) and value.is_floating_point():
                     repaired.append(f"{name} was {value.dtype} on {value.device}, its parameter {dtype} on {device}")
                     state[name] = value.to(device, dtype)
-    if repaired:
-        events.once(
-            "state_repaired",
-            f"{len(repaired)} optimizer tensors were converted to match their parameters; for one, {repaired[0]}. "
-            "If you didn't mean to cast or move the model after the optimizer was built, look for what did.",
-            key=repaired[0],
-            this_rank=True,
-        )
+        if repaired:
+            message = (
+                f"{len(repaired)} optimizer tensors were converted to match their parameters; for one, {repaired[0]}. "
+                "If you didn't mean to cast or move the model after the optimizer was built, look for what did."
+            )
+            self.events.once("state_repaired", message, key=repaired[0], this_rank=True)

@@ -8,6 +8,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from ..phase import Phase
+from ..ranks import agreed
+from ..step.runner import Skip, StepStats
+from .base import Boundary, Guard
+
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -15,18 +20,23 @@ class StopRequested(BaseException):
     """Unwinds upstream's loop. It is no ``Exception``, so nothing on the way takes it for an error."""
 
 
-class Signals:
-    def __init__(self) -> None:
-        self.received: signal.Signals | None = None
-        self.agreed: signal.Signals | None = None
-        self.impatient = False
-        self._pid = os.getpid()
-        self._earlier: dict[int, Any] = {}
+class Signals(Guard):
+    """``received`` is this rank's signal, and ``agreed`` the one that all ranks know of."""
+
+    name = "signals"
+    received: signal.Signals | None = None
+    agreed: signal.Signals | None = None
+    impatient = False
+
+    def inactive_reason(self) -> str | None:
+        is_main = threading.current_thread() is threading.main_thread()
+        return None if is_main else "only the main thread can handle signals, so they keep their usual effect"
 
     @contextlib.contextmanager
-    def handled(self) -> Iterator[None]:
-        """Only the main thread can handle signals; elsewhere they keep their usual effect."""
-        if threading.current_thread() is threading.main_thread():
+    def hold(self) -> Iterator[None]:
+        self._pid = os.getpid()
+        self._earlier: dict[int, Any] = {}
+        if not self.inactive_reason():
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) is not signal.SIG_IGN:
                     self._replace(number, self._note)
@@ -51,12 +61,35 @@ class Signals:
             # A scheduler signals the loader's workers too, and torch would raise for them in mid-update or mid-save.
             self._replace(signal.SIGCHLD, signal.SIG_DFL)
 
-    def ballot(self) -> dict[str, bool]:
+    def flags(self) -> dict[str, bool]:
         received = self.received
         return {number.name: number is received for number in STOP_SIGNALS}
 
-    def count(self, votes: dict[str, float]) -> None:
-        self.agreed = self.agreed or next((number for number in STOP_SIGNALS if votes[number.name]), None)
+    def agree(self, flags: dict[str, float] | None = None) -> None:
+        """Outside a step, that takes an all-reduce of its own."""
+        flags = flags or self.session.ranks.total(self.flags())
+        self.agreed = self.agreed or next((number for number in STOP_SIGNALS if flags[number.name]), None)
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        self.agree(stats.flags)
+
+    def before_log_save_evaluate(self, boundary: Boundary) -> None:
+        """An evaluation can outlast a scheduler's notice, so it is left for the resume, or broken off."""
+        if self.trainer.control.should_evaluate and self.session.options.enabled("checkpoints"):
+            self._stop_if_asked()
+
+    def on_prediction_step(self) -> None:
+        if self.session.phase is Phase.BOUNDARY and self.session.options.enabled("checkpoints"):
+            self.agree()
+            self._stop_if_asked()
+
+    def on_boundary_end(self, boundary: Boundary) -> None:
+        if not boundary.ends_epoch:
+            self._stop_if_asked()
+
+    def _stop_if_asked(self) -> None:
+        if self.agreed:
+            raise agreed(StopRequested())
 
     def exit(self, number: signal.Signals) -> BaseException:
         """Call the program's own handler, which waited for the save because it may exit, then say how to leave."""

@@ -1,26 +1,32 @@
 """Tells a loss or gradient norm far above the recent ones from ordinary noise."""
 
-from collections import deque
-from typing import Any
+import logging
+import math
+from collections.abc import Sequence
 
-WINDOW = 100
+from ..formats import Part
+from ..step.runner import Skip, StepStats
+from .base import Guard
+from .steps import RECENT_STEPS, Steps
+
 WARM_UP = 10
 # Against the window's 90th percentile, so that a noisy run has a high bar and one spike doesn't hide the next.
 _LOSS_FACTOR, _LOSS_MARGIN = 2.0, 1.0
 _NORM_FACTOR = 10.0
 
 
-def _high(values: deque[float]) -> float | None:
+def _high(values: Sequence[float]) -> float | None:
     return sorted(values)[int(0.9 * (len(values) - 1))] if len(values) >= WARM_UP else None
 
 
-class Spikes:
-    def __init__(self) -> None:
-        self._losses: deque[float] = deque(maxlen=WINDOW)
-        self._norms: deque[float] = deque(maxlen=WINDOW)
+class Spikes(Guard):
+    """Reports a spike, and with ``skip_spikes`` skips it."""
 
-    def describe(self, loss: float, norm: float | None) -> str | None:
-        """What is unusual about this step, if anything."""
+    name, part = "spikes", "steps"
+    _losses: Sequence[float] = ()
+    _norms: Sequence[float] = ()
+
+    def _describe(self, loss: float, norm: float | None) -> str | None:
         usual = _high(self._losses)
         if usual is not None and loss - usual > max((_LOSS_FACTOR - 1) * abs(usual), _LOSS_MARGIN):
             return f"the loss is {loss:.4g}, where recent steps stay under {usual:.4g}"
@@ -29,13 +35,29 @@ class Spikes:
             return f"the gradient norm is {norm:.4g}, where recent steps stay under {usual:.4g}"
         return None
 
-    def learn(self, loss: float, norm: float | None) -> None:
-        self._losses.append(loss)
-        if norm is not None:
-            self._norms.append(norm)
+    def check_step(self, stats: StepStats) -> Skip | None:
+        if not math.isfinite(stats.loss + stats.norm):
+            return None
+        norm = None if stats.norm_is_scaled else stats.norm
+        if finding := self._describe(stats.loss, norm):
+            skips, opening = self.session.options.skip_spikes, self.session.runner.opening_words()
+            outcome = "" if skips else " The update is applied; skip_spikes=True would skip it."
+            message = f"Step {stats.step} is a spike: {finding} (the batch begins {opening!r}).{outcome}"
+            level = logging.INFO if skips else logging.WARNING
+            self.events.report(
+                "spike", message, level, loss=stats.loss, grad_norm=norm, first_tokens=opening, step=stats.step
+            )
+            if skips:
+                return Skip("spike", finding)
+            if steps := self.session.guard(Steps):
+                steps.note_applied_spike(stats.step)
+        self._losses = [*self._losses, stats.loss][-RECENT_STEPS:]
+        self._norms = self._norms if norm is None else [*self._norms, norm][-RECENT_STEPS:]
+        return None
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"losses": list(self._losses), "norms": list(self._norms)}
+    def state_dict(self) -> Part:
+        return {"spikes": {"losses": self._losses, "norms": self._norms}}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._losses, self._norms = deque(saved["losses"], WINDOW), deque(saved["norms"], WINDOW)
+    def load_state_dict(self, saved: Part) -> None:
+        if "spikes" in saved:
+            self._losses, self._norms = saved["spikes"]["losses"], saved["spikes"]["norms"]

@@ -2,125 +2,105 @@
 
 import logging
 import math
-from typing import Any
 
-from ..context import Context
+from ..checkpoints import weights
+from ..compat.adapter import TrainerAdapter
 from ..errors import DivergedError
+from ..formats import Part
 from ..ranks import agreed
-from .gate import Gate, Measure
-from .spikes import WINDOW, Spikes
+from ..step.plan import updates_in_backward
+from ..step.runner import Skip, StepStats
+from .base import Guard
+
+RECENT_STEPS = 100
 
 
-class Steps:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._options = context.options
-        self._spikes = Spikes()
-        self.streak = 0
-        self.updates = 0
-        self._last_update = 0
-        self._first_spike = 0
-        self._finding = ""
+class Steps(Guard):
+    """Skips a step that is not finite or has no labels, and counts every guard's skips."""
 
-    def state_dict(self) -> dict[str, Any]:
-        counts = [self.streak, self.updates, self._last_update, self._first_spike]
-        return {"counts": counts, "finding": self._finding, "spikes": self._spikes.state_dict()}
+    name = "steps"
+    streak = 0
+    _updates = _last_update = _first_spike = 0
+    _finding = ""
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.streak, self.updates, self._last_update, self._first_spike = saved["counts"]
-        self._finding = saved["finding"]
-        self._spikes.load_state_dict(saved["spikes"])
+    def inactive_reason(self) -> str | None:
+        return "this optimizer updates during the backward pass" if updates_in_backward(self.trainer) else None
 
-    def allows(self, measure: Measure, gate: Gate) -> bool:
-        step = self._context.trainer.state.global_step + 1
-        if measure.loss_scale is not None and measure.loss_scale > 1 and math.isfinite(measure.loss):
-            self._finding = f"the fp16 gradient overflowed at loss scale {measure.loss_scale:g}"
-            message = "The fp16 scaler skipped a step to lower its loss scale. That is normal now and then."
-            self._context.events.once("scaler", message, logging.INFO)
-            return True  # The scaler holds it back by itself.
-        reason, finding = self._fault(measure, gate, step) if self._options.enabled("steps") else (None, "")
-        reason, finding = (reason, finding) if reason else self._spike(measure, gate, step)
-        if reason is None:
-            self.streak, self.updates, self._last_update = 0, self.updates + 1, step
+    def state_dict(self) -> Part:
+        return {"counts": [self.streak, self._updates, self._last_update, self._first_spike], "finding": self._finding}
+
+    def load_state_dict(self, saved: Part) -> None:
+        unknown = [0, self.trainer.state.global_step, 0, 0]
+        self.streak, self._updates, self._last_update, self._first_spike = saved.get("counts", unknown)
+        self._finding = saved.get("finding", "")
+
+    def check_step(self, stats: StepStats) -> Skip | None:
+        runner = self.session.runner
+        if stats.is_scalers_own_skip:
+            return None
+        if not stats.labels and not stats.norm > 0:  # A custom loss may well learn without labels.
+            reason, finding = "no_labels", "its rows have no label to learn from"
+        elif math.isfinite(stats.loss) and math.isfinite(stats.norm):
+            return None
         else:
-            self.streak, self._finding = self.streak + 1, finding
-            self._context.events.report(
-                "step_skipped",
-                f"Step {step} is skipped, leaving the weights and the optimizer as they were: {finding}. That makes "
-                f"{self.streak} in a row; at {self._options.max_bad_steps} the run has diverged. Check those rows.",
-                reason=reason,
-                seconds=measure.seconds,
-                step=step,
+            reason, finding = "non_finite", f"the loss is {stats.loss:.4g} and the gradient norm is {stats.norm:.4g}"
+            if not math.isfinite(stats.norm) and not stats.origin_is_lost and (names := runner.bad_parameters()):
+                finding += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
+        return Skip(reason, f"{finding} (the batch begins {runner.opening_words()!r})")
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        limit = self.session.options.max_bad_steps
+        if skip is not None:
+            self.streak, self._finding = self.streak + 1, skip.finding
+            message = (
+                f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: {skip.finding}. "
+                f"That makes {self.streak} in a row; at {limit} the run has diverged. Check those rows."
             )
-        gate.keeps_evidence = self.streak > 0 or self._options.max_bad_steps == 1
-        return reason is None
+            self.events.report("step_skipped", message, reason=skip.reason, seconds=stats.seconds, step=stats.step)
+        elif stats.is_scalers_own_skip:
+            self._finding = f"the fp16 gradient overflowed at loss scale {stats.loss_scale:g}"
+            message = "The fp16 scaler skipped a step to lower its loss scale. That is normal now and then."
+            return self.events.once("scaler", message, logging.INFO)
+        else:
+            self.streak, self._updates, self._last_update = 0, self._updates + 1, stats.step
+        self.session.runner.keeps_evidence = self.streak > 0 or limit == 1
 
-    def _fault(self, measure: Measure, gate: Gate, step: int) -> tuple[str | None, str]:
-        if not measure.labels and not measure.norm > 0:  # A custom loss may well learn without labels.
-            return "no_labels", f"its rows have no label to learn from (the batch begins {self._opening(gate)!r})"
-        if math.isfinite(measure.loss) and math.isfinite(measure.norm):
-            return None, ""
-        finding = f"the loss is {measure.loss:.4g} and the gradient norm is {measure.norm:.4g}"
-        if not math.isfinite(measure.norm) and not measure.origin_is_lost and (names := gate.bad_parameters()):
-            finding += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
-        return "non_finite", f"{finding} (the batch begins {self._opening(gate)!r})"
-
-    def _spike(self, measure: Measure, gate: Gate, step: int) -> tuple[str | None, str]:
-        if not self._options.enabled("spikes") or not math.isfinite(measure.loss + measure.norm):
-            return None, ""
-        norm = None if measure.norm_is_scaled else measure.norm
-        if finding := self._spikes.describe(measure.loss, norm):
-            skip, opening = self._options.skip_spikes, self._opening(gate)
-            outcome = "" if skip else " The update is applied; skip_spikes=True would skip it."
-            self._context.events.report(
-                "spike",
-                f"Step {step} is a spike: {finding} (the batch begins {opening!r}).{outcome}",
-                logging.INFO if skip else logging.WARNING,
-                loss=measure.loss,
-                grad_norm=norm,
-                first_tokens=opening,
-                step=step,
-            )
-            if skip:
-                return "spike", finding
-            if not self._first_spike or step - self._first_spike > WINDOW:
-                self._first_spike = step
-        self._spikes.learn(measure.loss, norm)
-        return None, ""
-
-    def _opening(self, gate: Gate) -> str:
-        ids = gate.first_inputs.get("input_ids") if hasattr(gate.first_inputs, "keys") else None
-        return "" if ids is None else self._context.opening_words(ids)
+    def note_applied_spike(self, step: int) -> None:
+        if not self._first_spike or step - self._first_spike > RECENT_STEPS:
+            self._first_spike = step
 
     def divergence(self) -> str | None:
-        if self.streak < self._options.max_bad_steps:
+        if self.streak < self.session.options.max_bad_steps:
             return None
         return f"{self.streak} steps in a row were skipped. In the last, {self._finding}."
 
     @property
     def suspect_step(self) -> int:
         """Skipped steps change nothing, so any damage came from the last update, or from a spike shortly before."""
-        recent = self._first_spike and self._last_update - self._first_spike <= WINDOW
+        recent = self._first_spike and self._last_update - self._first_spike <= RECENT_STEPS
         return self._first_spike if recent else self._last_update
 
-    def start_over(self) -> None:
-        self.streak, self._first_spike = 0, 0
-        self._last_update = self._context.trainer.state.global_step + 1
+    def on_rollback(self, parts: dict[str, Part]) -> None:
+        self.streak, self._first_spike, self._last_update = 0, 0, self.trainer.state.global_step + 1
 
-    def check_learned(self) -> None:
-        steps = self._context.trainer.state.global_step
-        if steps and not self.updates and self._finding:
-            raise self.error(f"None of its {steps} steps updated the weights. In the last, {self._finding}.")
-
-    def error(self, why: str) -> DivergedError:
-        trainer = self._context.trainer
-        precision = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no mixed precision"
-        attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", "unknown")
-        return agreed(
-            DivergedError(
-                f"The run has diverged at step {trainer.state.global_step}. {why} Likely causes: bad rows; too high a "
-                f"learning rate ({trainer.args.learning_rate:g}); overflow ({precision}, weights in "
-                f"{next(trainer.model.parameters()).dtype}); the attention kernel ({attention}). Every checkpoint "
-                "has finite weights."
+    def on_train_end(self) -> None:
+        steps = self.trainer.state.global_step
+        if steps and not self._updates and self._finding:
+            raise diverged(
+                self.adapter, f"None of its {steps} steps updated the weights. In the last, {self._finding}."
             )
+        if name := self.session.ranks.first(weights.first_non_finite(weights.trainable(self.trainer.model))):
+            raise diverged(self.adapter, f"{name} is not finite after the last update.")
+
+
+def diverged(adapter: TrainerAdapter, why: str) -> DivergedError:
+    trainer = adapter.trainer
+    precision = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no mixed precision"
+    return agreed(
+        DivergedError(
+            f"The run has diverged at step {trainer.state.global_step}. {why} Likely causes: bad rows; too high a "
+            f"learning rate ({trainer.args.learning_rate:g}); overflow ({precision}, weights in "
+            f"{next(trainer.model.parameters()).dtype}); the attention kernel ({adapter.attention}). Every checkpoint "
+            "has finite weights."
         )
+    )

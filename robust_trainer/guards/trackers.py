@@ -6,11 +6,18 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
+
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer_callback import CallbackHandler
 
 from ..compat import reporting
+from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import handles
-from ..record.events import Events
+from .base import Guard
+
+if TYPE_CHECKING:
+    from ..session import Session
 
 _LONGEST_PAUSE_SECONDS = 600.0
 _PAUSE_PER_SECOND_LOST = 20  # So a dead tracker takes at most a twentieth of the run's time.
@@ -18,41 +25,58 @@ _PAUSE_PER_SECOND_LOST = 20  # So a dead tracker takes at most a twentieth of th
 
 @dataclass
 class _Outage:
+    """One tracker's failures in one event."""
+
     failures: int = 0
     missed: int = 0
     retry_at: float = 0.0
 
 
-class Trackers:
-    def __init__(self, events: Events, metadata: dict[str, Any]) -> None:
-        self._events = events
-        self._metadata = metadata
+class Trackers(Guard):
+    """Stands between upstream's dispatch and each tracker."""
+
+    name, lasting = "trackers", True
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
         self._outages: dict[tuple[int, str], _Outage] = {}
-        self._open: list[Any] = []
+        self._open: list[TrainerCallback] = []
 
-    def dispatch(self, handler: Any, call_event: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
-        """Upstream's own dispatch, over a view of the handler in which each tracker is shielded."""
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.CALL_EVENT: self._dispatch}
+
+    def _dispatch(self, call_event: Original, /, *args: object, **kwargs: object) -> object:
+        handler = self.trainer.callback_handler
         if not any(reporting.is_tracker(callback) for callback in handler.callbacks):
-            return call_event(event, *args, **kwargs)
-        view = copy.copy(handler)
-        view.callbacks = [
-            _Shielded(self._deliver, callback) if reporting.is_tracker(callback) else callback
-            for callback in handler.callbacks
-        ]
-        return type(handler).call_event(view, event, *args, **kwargs)
+            return call_event(*args, **kwargs)
+        return call_only(handler, [self.shielded(callback) for callback in handler.callbacks])(*args, **kwargs)
 
-    def _deliver(self, tracker: Any, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    def shielded(self, callback: TrainerCallback) -> TrainerCallback:
+        return _Shielded(functools.partial(self._deliver, callback)) if reporting.is_tracker(callback) else callback
+
+    def _deliver(
+        self,
+        tracker: TrainerCallback,
+        event: str,
+        args: object,
+        state: TrainerState,
+        control: object,
+        /,
+        **kwargs: object,
+    ) -> object:
         if event == "on_train_begin":
             self._outages = {key: outage for key, outage in self._outages.items() if key[0] != id(tracker)}
             self._open.append(tracker)
         elif not handles(tracker, event):
             return None
 
-        def begin() -> Any:
-            shared = {name: value for name, value in kwargs.items() if name not in ("logs", "metrics")}
+        def begin() -> object:
+            shared = {
+                name: value for name, value in kwargs.items() if name not in ("logs", "metrics", "event", "checkpoint")
+            }
             result = tracker.on_train_begin(args, state, control, **shared)
-            if self._metadata and state.is_world_process_zero:
-                reporting.send_metadata(tracker, self._metadata)
+            if (metadata := self.session.options.run_metadata) and state.is_world_process_zero:
+                reporting.send_metadata(tracker, metadata)
             return result
 
         if event == "on_train_begin":
@@ -64,7 +88,7 @@ class Trackers:
             self._attempt(tracker, "on_train_begin", begin)
         return self._attempt(tracker, event, lambda: getattr(tracker, event)(args, state, control, **kwargs))
 
-    def _attempt(self, tracker: Any, event: str, action: Callable[[], Any]) -> Any:
+    def _attempt(self, tracker: TrainerCallback, event: str, action: Callable[[], object]) -> object:
         key, name, started = (id(tracker), event), type(tracker).__name__, time.monotonic()
         outage = self._outages.get(key, _Outage())
         if started < outage.retry_at:
@@ -83,23 +107,32 @@ class Trackers:
                     f"{name} failed in {event}: {type(error).__name__}: {error}. The run goes on, and the tracker is "
                     "tried again after growing pauses. Check its service; trainer_log.jsonl has every row."
                 )
-                self._events.report("tracker_error", message, this_rank=True, tracker=name, seconds=seconds)
+                self.events.report("tracker_error", message, this_rank=True, tracker=name, seconds=seconds)
             return None
         if self._outages.pop(key, None):
             message = f"{name} works again in {event}, after missing {outage.missed} calls."
-            self._events.report("tracker_recovered", message, logging.INFO, this_rank=True, tracker=name)
+            self.events.report("tracker_recovered", message, logging.INFO, this_rank=True, tracker=name)
         return result
 
-    def close_as_failed(self, trainer: Any, interrupted: bool) -> None:
+    def after_failure(self, interrupted: bool) -> None:
         """Upstream tells callbacks only of a normal end, which leaves a dead run showing as alive."""
         opened, self._open = self._open, []
         for tracker in opened:
-            self._attempt(tracker, "closing", functools.partial(reporting.close, tracker, trainer, interrupted))
+            self._attempt(tracker, "closing", functools.partial(reporting.close, tracker, self.trainer, interrupted))
+
+
+def call_only(handler: CallbackHandler, callbacks: list[TrainerCallback]) -> Original:
+    """Upstream's own dispatch, over a view of the handler that has these callbacks."""
+    view = copy.copy(handler)
+    view.callbacks = callbacks
+    return functools.partial(type(handler).call_event, view)
 
 
 class _Shielded:
-    def __init__(self, deliver: Callable[..., Any], tracker: Any) -> None:
-        self._deliver = functools.partial(deliver, tracker)
+    """Takes a tracker's place, and passes every event to ``deliver``."""
 
-    def __getattr__(self, event: str) -> Callable[..., Any]:
+    def __init__(self, deliver: Callable[..., object]) -> None:
+        self._deliver = deliver
+
+    def __getattr__(self, event: str) -> Callable[..., object]:
         return functools.partial(self._deliver, event)

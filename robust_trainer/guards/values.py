@@ -4,24 +4,24 @@ import enum
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..compat import seams
-from ..record.events import Events
+from ..compat.hooks import Handler, Hook, Original, ignore
+from .base import Boundary, Guard
 
 MAX_DEPTH = 32
 MAX_ELEMENTS = 100_000
 
 
 class _Unconvertible(Exception):
-    pass
+    """Says why, where the type alone doesn't."""
 
 
-def plain_json(value: Any, replaced: Callable[[str], None], within: tuple[int, ...] = ()) -> Any:
+def plain_json(value: object, replaced: Callable[[str], None], within: tuple[int, ...] = ()) -> object:
     """``replaced`` is told of each part that had to become a description of itself."""
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -38,11 +38,11 @@ def plain_json(value: Any, replaced: Callable[[str], None], within: tuple[int, .
         return description
 
 
-def _container(value: Any, replaced: Callable[[str], None], within: tuple[int, ...]) -> Any:
+def _container(value: Any, replaced: Callable[[str], None], within: tuple[int, ...]) -> object:
     if len(value) > MAX_ELEMENTS:
         raise _Unconvertible(f"over {MAX_ELEMENTS:,} elements")
 
-    def convert(item: Any) -> Any:
+    def convert(item: object) -> object:
         return plain_json(item, replaced, within)
 
     if isinstance(value, Mapping):
@@ -50,7 +50,7 @@ def _container(value: Any, replaced: Callable[[str], None], within: tuple[int, .
     return [convert(item) for item in value]
 
 
-def _simpler(value: Any) -> Any:
+def _simpler(value: object) -> object:
     if isinstance(value, torch.Tensor | np.ndarray):
         size = math.prod(value.shape)
         if size > MAX_ELEMENTS:
@@ -67,7 +67,7 @@ def _simpler(value: Any) -> Any:
     raise _Unconvertible
 
 
-_SCALARS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
+_SCALARS: tuple[tuple[type, Callable[..., object]], ...] = (
     (np.bool_, bool),
     (numbers.Integral, int),
     (numbers.Real, float),
@@ -76,23 +76,43 @@ _SCALARS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
 )
 
 
-class Values:
-    def __init__(self, trainer: Any, events: Events) -> None:
-        self._trainer = trainer
-        self._events = events
-        self._history: list[Any] = []
-        self._cleaned = 0
-        seams.wrap(trainer, "evaluation_loop", self._evaluation)
+class Values(Guard):
+    """Everything here can be applied twice."""
 
-    def clean(self, logs: dict[Any, Any]) -> None:
+    name, lasting = "values", True
+    _history: Sequence[dict[str, object]] = ()
+    _cleaned = 0
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.EVALUATION_LOOP: self._evaluation, Hook.ON_LOG: self._on_log, Hook.SAVE_CHECKPOINT: self._save}
+
+    def before_log_save_evaluate(self, boundary: Boundary) -> None:
+        boundary.call = boundary.call.changed("grad_norm", self.grad_norm(boundary.call.values["grad_norm"]))
+
+    def grad_norm(self, norm: object) -> object:
+        """Reading it waits for the device, so it stays a tensor on the steps that don't log it."""
+        return plain_json(norm, ignore) if self.trainer.control.should_log else norm
+
+    def _on_log(
+        self, on_log: Original, args: object, state: object, control: object, logs: dict[str, object], **kwargs: object
+    ) -> object:
+        self.clean(logs)
+        self.clean_state()
+        return on_log(args, state, control, logs, **kwargs)
+
+    def _save(self, save_checkpoint: Original, /, *args: object, **kwargs: object) -> object:
+        self.clean_state()
+        return save_checkpoint(*args, **kwargs)
+
+    def clean(self, logs: dict[str, object]) -> None:
         """In place, because upstream hands the same mapping to callbacks and returns it to the caller."""
         for name in list(logs):
             if type(name) is not str or type(logs[name]) not in (bool, int, float, str):
                 value = logs.pop(name) if type(name) is not str else logs[name]
                 logs[str(name)] = plain_json(value, lambda what, name=name: self._warn(name, what))  # type: ignore[misc]
 
-    def _warn(self, name: Any, description: str) -> None:
-        self._events.once(
+    def _warn(self, name: object, description: str) -> None:
+        self.events.once(
             "value_replaced",
             f"The logged value {name!r} holds {description}, which can't be written as JSON, so that text stands in "
             "for it. Log numbers, strings, or lists and mappings of them.",
@@ -101,26 +121,24 @@ class Values:
 
     def clean_state(self) -> None:
         """Also covers entries that a subclass or callback appended to the history itself."""
-        state = self._trainer.state
+        state = self.trainer.state
         if state.log_history is not self._history:
             self._history, self._cleaned = state.log_history, 0
         for entry in self._history[min(self._cleaned, len(self._history) - 1) :]:
             self.clean(entry)
         self._cleaned = len(self._history)
-        state.best_metric = plain_json(state.best_metric, seams.ignore)
+        state.best_metric = plain_json(state.best_metric, ignore)
 
-    def _evaluation(self, evaluation_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
-
+    def _evaluation(self, evaluation_loop: Original, /, *args: object, **kwargs: object) -> object:
         # Upstream's own conversion comes first, and fails on what it doesn't know.
-        def compute_metrics(*inner_args: Any, **inner_kwargs: Any) -> Any:
+        def compute_metrics(*inner_args: object, **inner_kwargs: object) -> object:
             metrics = users(*inner_args, **inner_kwargs)
             if isinstance(metrics, Mapping):
                 self.clean(metrics := dict(metrics))
             return metrics
 
-        users = trainer.compute_metrics
-        with seams.assigned(trainer, "compute_metrics", users and compute_metrics):
+        users = self.trainer.compute_metrics
+        with self.adapter.assign(Hook.COMPUTE_METRICS, users and compute_metrics):
             output = evaluation_loop(*args, **kwargs)
         self.clean(output.metrics or {})
         return output

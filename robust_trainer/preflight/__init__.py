@@ -1,97 +1,45 @@
-"""What can be known before step 1. Nothing here changes the run, or talks to another rank."""
+"""What can be known before step 1. Nothing here changes the run."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import torch
 from accelerate.utils import extract_model_from_parallel
+from transformers import Trainer
 
 from .. import randomness
-from ..compat.engines import uncompiled
-from ..compat.preparation import Preparation
-from . import batches, child, rows
-from . import model as model_checks
-from .findings import CannotJudge, Findings, Note, Source
-from .isolation import overrides
-from .sample import collate, size
+from ..engines.tensors import uncompiled
+from .findings import Findings
+from .model import check_best_metric, check_generation_config, check_weights
 
-__all__ = ["Findings", "Note", "Source", "examine"]
+Check = Callable[[Findings, Trainer, torch.nn.Module], None]
+AddedCheck = Callable[[Trainer], str | bool | None]
 
-_MASKED = "Check the labels or masks in the data, the collator's response template, and that max_length leaves room."
+CHECKS = {"weights": check_weights, "generation config": check_generation_config, "best metric": check_best_metric}
 
 
-def examine(trainer: Any, source: Source) -> Findings:
+def examine(trainer: Trainer, more: Sequence[Check]) -> Findings:
     """Judge a constructed trainer. Raises nothing: a refusal is a note of level ``error``."""
     found = Findings()
     with randomness.preserved(), found.checking("run"):
         model = uncompiled(extract_model_from_parallel(trainer.model))
-        with found.checking("weights"):
-            model_checks.check_weights(found, trainer, model)
-        with found.checking("generation config"):
-            model_checks.check_generation_config(found, trainer, model)
-        with found.checking("best metric"):
-            model_checks.check_best_metric(found, trainer)
-        first = len(found.notes)
-        with found.checking("data"):
-            _examine_data(found, trainer, model, source)
-        if overrides(trainer, "get_train_dataloader", "_prepare_inputs"):
-            found.notes[first:] = map(_doubted, found.notes[first:])
+        for what, check in [*CHECKS.items(), *(("data", check) for check in more)]:
+            with found.checking(what):
+                check(found, trainer, model)
     return found
 
 
-def _doubted(note: Note) -> Note:
-    message = f"{note.message} Your trainer builds its own batches, which preflight did not see."
-    return dataclasses.replace(note, level="warning", message=message) if note.level == "error" else note
-
-
-def _examine_data(found: Findings, trainer: Any, model: Any, source: Source) -> None:
-    if trainer.train_dataset is None:
-        raise CannotJudge("there is no train_dataset.")
-    how = Preparation(trainer, source.settings)
-    read, kept = size(source.dataset), size(trainer.train_dataset)  # here, as a length may need an open file
-    found.summary["rows_read"] = kept if source.dataset is None and not how.packs else read
-    if read is not None and kept is not None and kept <= read and not how.packs:
-        found.summary["rows_dropped"] = read - kept
-
-    with found.checking("rows and batches"):
-        child.run(found, lambda: _check_data(found, trainer, model, source, how, kept, in_child=True))
-        return
-    _check_data(found, trainer, model, source, how, kept, in_child=False)
-
-
-def _check_data(
-    found: Findings, trainer: Any, model: Any, source: Source, how: Preparation, kept: int | None, in_child: bool
-) -> None:
-    """Outside the child, only stored columns are read."""
-    read = found.summary["rows_read"]
-    remedy = sample = None
-    with found.checking("truncation"):
-        remedy = None if how.in_collator else rows.check_truncation(found, trainer, source, how, in_child)
-    if in_child:
-        with found.checking("conversations"):
-            rows.check_conversations(found, trainer, source, how)
-    if kept == 0:
-        cause = f"All {read:,} rows were dropped, so there is" if read else "The train dataset is empty, so there is"
-        advice = (remedy or _MASKED) if read else "Check its path and its filters."
-        found.add("no_labels", "error", f"{cause} no label to learn from. {advice}")
-        return
-    if found.summary["rows_dropped"] and not remedy and rows.drops_unlabelled(trainer.train_dataset):
-        message = f"{found.summary['rows_dropped']:,} of {read:,} rows were dropped for having no label. {_MASKED}"
-        found.add("rows_dropped", "warning", message)
-
-    with found.checking("batches"):
-        sample = collate(trainer, getattr(how.tokenizer, "pad_token_id", None)) if in_child else None
-    with found.checking("token ids"):
-        batches.check_token_ids(found, sample, trainer, model)
-    with found.checking("attention"):
-        batches.check_attention(found, sample, trainer, model, how)
-    if sample is None:
-        return
-    with found.checking("labels"):
-        batches.check_labels(found, sample, trainer, how, remedy or _MASKED)
-    with found.checking("special tokens"):
-        batches.check_special_tokens(found, sample, model, how.tokenizer)
-    with found.checking("summary"):
-        batches.describe(found, sample, trainer, how)
-        batches.suggest_less_padding(found, sample, trainer, model)
-        if how.in_collator:
-            rows.check_collator_truncation(found, sample, kept, how)
+def run_added(found: Findings, trainer: Trainer, checks: Sequence[AddedCheck]) -> Exception | None:
+    """The user's own checks. Returns the first error that one raised, which is to come out unchanged."""
+    for check in checks:
+        name = getattr(check, "__name__", type(check).__name__)
+        try:
+            with randomness.preserved():
+                answer = check(trainer)
+            if isinstance(answer, str) and answer:
+                found.add(name, "warning", answer)
+            elif answer not in (None, "") and not answer:
+                found.add(name, "error", f"Your preflight check {name} returned {answer}.")
+        except Exception as error:
+            found.add(name, "error", f"Your preflight check {name} raised {type(error).__name__}: {error}.")
+            return error
+    return None

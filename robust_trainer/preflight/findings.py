@@ -1,9 +1,9 @@
-"""What preflight is given, and what it hands back."""
+"""What preflight hands back."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict, cast, get_args
+from typing import Literal, TypedDict, cast, get_args
 
 Level = Literal["info", "warning", "error"]
 Figure = Literal["rows_read", "rows_dropped", "rows_truncated", "rows_sampled", "trained_share", "padding_share"]
@@ -21,15 +21,6 @@ class Summary(TypedDict):
     padding_share: float | None
     estimated: list[Figure]  # those that come from a sample
     example: list[list[str | bool]]  # pairs of a text and whether it is trained on
-
-
-@dataclass
-class Source:
-    """What ``SFTTrainer``'s constructor was given. ``settings`` stands in for a config that lacks trl's fields."""
-
-    dataset: Any = None
-    formatting_func: Callable[..., str | list[str]] | None = None
-    settings: Any = None
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """Checks on the model and the arguments. None runs the model or reads a weight, which may be sharded."""
 
 import tempfile
-from typing import Any
 
 import torch
 from peft import PeftModel
+from transformers import PreTrainedModel, Trainer
 
 from ..compat import preparation as upstream
+from ..compat.adapter import TrainerAdapter
+from ..compat.overrides import overrides
+from ..engines import engine_of
 from .findings import Findings, Level
-from .isolation import overrides
 
 _METRIC_SOURCES = (
     *("evaluate", "_evaluate", "evaluation_loop", "prediction_loop", "log"),
@@ -16,7 +18,7 @@ _METRIC_SOURCES = (
 )
 
 
-def check_weights(found: Findings, trainer: Any, model: Any) -> None:
+def check_weights(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:
         # Only the user's optimizer can hold frozen weights, for a callback to thaw later.
@@ -26,7 +28,7 @@ def check_weights(found: Findings, trainer: Any, model: Any) -> None:
 
     scaler = getattr(trainer.accelerator, "scaler", None)
     scales = trainer.args.fp16 or (scaler is not None and scaler.is_enabled())
-    own_master_weights = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    own_master_weights = engine_of(TrainerAdapter(trainer)).keeps_master_weights
     halves = [name for name, weight in trainable.items() if weight.dtype == torch.float16]
     if halves and scales and not own_master_weights:
         message = (
@@ -36,7 +38,7 @@ def check_weights(found: Findings, trainer: Any, model: Any) -> None:
         found.add("fp16_weights", "error", message)
 
 
-def check_generation_config(found: Findings, trainer: Any, model: Any) -> None:
+def check_generation_config(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
     if isinstance(model, PeftModel) or not getattr(model, "can_generate", bool)():
         return  # an adapter is saved without one
     config = upstream.generation_config_as_saved(model)
@@ -50,13 +52,13 @@ def check_generation_config(found: Findings, trainer: Any, model: Any) -> None:
             found.add("generation_config", level, f"The first save would fail. {remedy} transformers says: {reason}")
 
 
-def check_best_metric(found: Findings, trainer: Any) -> None:
+def check_best_metric(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
     wanted = trainer.args.metric_for_best_model
     if wanted is None or not upstream.consults_best_metric(trainer) or trainer.compute_metrics is not None:
         return
     if overrides(trainer, *_METRIC_SOURCES) or _callbacks_with(trainer, "on_evaluate", "on_log"):
         return
-    if hasattr(trainer, "_metrics") and overrides(trainer, "compute_loss", "prediction_step"):
+    if TrainerAdapter(trainer).collects_metrics and overrides(trainer, "compute_loss", "prediction_step"):
         return  # trl reports whatever these add to its table
     sets = [f"{name}_" for name in trainer.eval_dataset] if isinstance(trainer.eval_dataset, dict) else [""]
     names = [prefix + name for name in upstream.built_in_metrics() for prefix in sets]
@@ -69,5 +71,5 @@ def check_best_metric(found: Findings, trainer: Any) -> None:
         found.add("best_metric", "error", message)
 
 
-def _callbacks_with(trainer: Any, *events: str) -> bool:
+def _callbacks_with(trainer: Trainer, *events: str) -> bool:
     return any(overrides(callback, *events) for callback in trainer.callback_handler.callbacks)

@@ -8,7 +8,7 @@ from ..record.events import Events
 from .findings import Findings
 
 
-def announce(findings: Findings, ranks: Ranks, events: Events, summary_level: int) -> None:
+def announce(findings: Findings, ranks: Ranks, events: Events, summary_level: int, own_error: Exception | None) -> None:
     """Raises on every rank if any rank found a reason to refuse."""
     everyone = ranks.gather(findings.notes)
     notes = list(everyone[0])
@@ -20,5 +20,7 @@ def announce(findings: Findings, ranks: Ranks, events: Events, summary_level: in
         if note.level != "error":
             level = logging.WARNING if note.level == "warning" else summary_level
             events.report("preflight_finding", note.message, level, finding=note.name)
+    if own_error is not None:
+        raise agreed(own_error)
     if refusals := [note.message for note in notes if note.level == "error"]:
         raise agreed(PreflightError(" ".join([*refusals, "If this is wrong, set disabled_guards=['preflight']."])))

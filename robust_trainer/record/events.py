@@ -1,13 +1,15 @@
 """Every intervention, said once on the logger and kept in ``_robust/events.jsonl``."""
 
 import contextlib
+import json
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from .files import EVENTS_FILE, FORMAT_VERSION, append_row, read_rows
+from ..formats import EVENTS_FILE, FORMAT_VERSION, Event
+from ..storage.files import append_row, read_rows, strict_json
 from .messages import logger
 
 # The kinds that count as interventions, and what the summary calls them.
@@ -45,44 +47,55 @@ class Events:
         self.speaks = True
         self.step = 0
         self.counts: Counter[str] = Counter()
+        # For the user's callbacks, as (method, keyword, value). Any thread adds, and the training thread takes.
+        self.notices: deque[tuple[str, str, object]] = deque()
         self._path: Path | None = None
         self._attempt = 0
-        self._waiting: list[dict[str, Any]] = []
+        self._waiting: list[Event] = []
         self._said: set[tuple[str, str]] = set()
 
-    def open(self, run_dir: Path, attempt: int, fresh: bool, **details: Any) -> None:
+    def open(self, run_dir: Path, attempt: int, fresh: bool, versions: dict[str, str]) -> None:
         self._path, self._attempt = run_dir / EVENTS_FILE, attempt
         self.counts = Counter() if fresh else count_events(run_dir)
-        self.report("started", f"Attempt {attempt} started.", logging.INFO, fresh=fresh, **details)
+        self.report("started", f"Attempt {attempt} started.", logging.INFO, fresh=fresh, versions=versions)
         waiting, self._waiting = self._waiting, []
         for row in waiting:
             self._keep(row)
+
+    @property
+    def is_open(self) -> bool:
+        return self._path is not None
 
     def close(self) -> None:
         self._path = None
 
     def report(
-        self, kind: str, message: str, level: int = logging.WARNING, *, this_rank: bool = False, **details: Any
+        self, kind: str, message: str, level: int = logging.WARNING, *, this_rank: bool = False, **details: object
     ) -> None:
         """One rank per folder speaks for all, unless only ``this_rank`` knows of the event."""
         if not (self.speaks or this_rank):
             return
         logger.log(logging.DEBUG if kind in _ROUTINE else level, message)
         head = {"time": time.time(), "step": self.step, "kind": kind, "level": logging.getLevelName(level).lower()}
-        self._keep({**head, "message": message, **details})
+        self._keep(cast(Event, {**head, "message": message, **details}))
 
-    def once(self, kind: str, message: str, level: int = logging.WARNING, *, key: str = "", **details: Any) -> None:
+    def once(
+        self, kind: str, message: str, level: int = logging.WARNING, key: str = "", this_rank: bool = False
+    ) -> None:
         if (kind, key or message) not in self._said:
             self._said.add((kind, key or message))
-            self.report(kind, message, level, **details)
+            self.report(kind, message, level, this_rank=this_rank)
 
-    def _keep(self, row: dict[str, Any]) -> None:
+    def _keep(self, row: Event) -> None:
         if self._path is None:
             self._waiting.append(row)
             return
         self.counts[row["kind"]] += 1
+        row = {"format_version": FORMAT_VERSION, "attempt": self._attempt, **row}
         with contextlib.suppress(OSError):  # The logger has it, and a full disk is reported where it matters.
-            append_row(self._path, {"format_version": FORMAT_VERSION, "attempt": self._attempt, **row})
+            append_row(self._path, row)
+        if row["kind"] in INTERVENTIONS:
+            self.notices.append(("on_intervention", "event", json.loads(strict_json(row))))
 
     def interventions(self) -> dict[str, int]:
         return {kind: self.counts[kind] for kind in INTERVENTIONS if self.counts[kind]}

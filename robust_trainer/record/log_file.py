@@ -1,7 +1,5 @@
 """``trainer_log.jsonl``, in LLaMA-Factory's row format."""
 
-import os
-import shutil
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,8 +7,9 @@ from typing import Any
 
 import xxhash
 
+from ..formats import LOG_FILE, OWN_FOLDER, LogPlace
+from ..storage.files import append_row, cut, read_rows
 from .events import Events
-from .files import LOG_FILE, OWN_FOLDER, append_row, read_rows
 
 _TAIL_BYTES = 256
 
@@ -21,14 +20,16 @@ def _clock(seconds: float) -> str:
 
 
 class LogFile:
-    def __init__(self, run_dir: Path, events: Events, writes: bool) -> None:
+    """Holds each step once, however often the run restarts."""
+
+    def __init__(self, run_dir: Path, events: Events) -> None:
         self.run_dir = run_dir
         self._events = events
-        self._writes = writes
+        self.writes = False
         self._started = time.monotonic()
         self._size = 0
         # Rows from an evaluate() before the first train(), which belong to the run that follows.
-        self._early: list[dict[str, Any]] | None = []
+        self._early: list[dict[str, object]] | None = []
 
     @property
     def _path(self) -> Path:
@@ -38,7 +39,7 @@ class LogFile:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
-    def write(self, step: int, total: int, logs: Mapping[str, Any]) -> None:
+    def write(self, step: int, total: int, logs: Mapping[str, object]) -> None:
         elapsed = self.elapsed
         row = {
             **logs,
@@ -52,20 +53,19 @@ class LogFile:
             self._early.append(row)
         self._append([row])
 
-    def _append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def _append(self, rows: Iterable[Mapping[str, object]]) -> None:
         try:
-            for row in rows if self._writes else ():
+            for row in rows if self.writes else ():
                 append_row(self._path, row)
                 self._size = self._path.stat().st_size
         except OSError as error:
             message = f"{self._path} can't be written ({error}). Training goes on without some rows; free disk space."
             self._events.once("log_file", message, key="write")
 
-    def place(self) -> dict[str, Any]:
+    def place(self) -> LogPlace:
         return {"size": self._size, "elapsed": self.elapsed}
 
-    def signed(self, place: Mapping[str, Any]) -> dict[str, Any]:
-        """The place with a digest of what precedes it, to recognise the file by."""
+    def signed(self, place: LogPlace) -> LogPlace:
         return {**place, "tail": self._tail(place["size"])}
 
     def _tail(self, size: int) -> str | None:
@@ -82,7 +82,7 @@ class LogFile:
         self._cut(0, f"earlier/{LOG_FILE}", keep_unless_rows=len(early))
         self._append(early)
 
-    def go_back(self, place: Mapping[str, Any] | None, history: list[dict[str, Any]], total: int) -> int:
+    def go_back(self, place: LogPlace | None, history: list[dict[str, Any]], total: int) -> int:
         """Continue from a checkpoint. Where this isn't the file that it knew, its history fills a new one.
 
         Returns the last step that the abandoned rows had reached.
@@ -100,14 +100,6 @@ class LogFile:
 
     def _cut(self, size: int, keep_in: str, keep_unless_rows: int = 0) -> None:
         self._size = size
-        if not self._writes or not self._path.is_file() or self._path.stat().st_size <= size:
-            return
-        kept = self.run_dir / OWN_FOLDER / keep_in
-        with self._path.open("rb") as source:
-            if not keep_unless_rows or sum(1 for _ in source) > keep_unless_rows:
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                source.seek(size)
-                with kept.open("ab") as target:
-                    target.write(b"\n" if target.tell() else b"")
-                    shutil.copyfileobj(source, target)
-        os.truncate(self._path, size)
+        if self.writes and self._path.is_file() and self._path.stat().st_size > size:
+            keeps = not keep_unless_rows or sum(1 for _ in read_rows(self._path)) > keep_unless_rows
+            cut(self._path, size, self.run_dir / OWN_FOLDER / keep_in if keeps else None)

@@ -9,12 +9,13 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any
 
 import psutil
+from typing_extensions import Unpack
 
 from ..errors import RobustTrainerError
-from .files import FORMAT_VERSION, STATUS_FILE, write_json
+from ..formats import FORMAT_VERSION, STATUS_FILE, Failure, Status
+from ..storage.files import write_json
 from .messages import logger
 
 HEARTBEAT_SECONDS = 5.0
@@ -22,12 +23,12 @@ _PRESUMED_DEAD_SECONDS = 60.0
 _SECRET_OPTION = re.compile(r"--?[\w-]*(hub[_-]token|auth[_-]token|hf[_-]token|password|secret|api[_-]?key)|--token")
 
 
-def read_status(run_dir: Path) -> dict[str, Any] | None:
+def read_status(run_dir: Path) -> Status | None:
     """The status, or None if there is none. A run that died without a word has the state ``killed``."""
     path = run_dir / STATUS_FILE
     remedy = "The next launch writes it anew; the checkpoints don't depend on it."
     try:
-        status = json.loads(path.read_bytes())
+        status: Status = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
@@ -44,13 +45,13 @@ def read_status(run_dir: Path) -> dict[str, Any] | None:
     return status
 
 
-def _alive(status: dict[str, Any]) -> bool:
+def _alive(status: Status) -> bool:
     if status.get("host") == socket.gethostname() and not psutil.pid_exists(int(status["pid"])):
         return False
     return time.time() - status["heartbeat"] < _PRESUMED_DEAD_SECONDS
 
 
-def describe_error(error: BaseException, rank: int) -> dict[str, Any]:
+def describe_error(error: BaseException, rank: int) -> Failure:
     trace = "".join(traceback.format_exception(error))
     return {"type": type(error).__name__, "message": str(error)[:10_000], "traceback": trace[-50_000:], "rank": rank}
 
@@ -67,8 +68,8 @@ def _command() -> list[str]:
     return words
 
 
-class Status:
-    """The writer, shared by the training thread and the background ones. Only a folder's owner writes."""
+class StatusFile:
+    """Its writer, shared by the training thread and the background ones. Only a folder's owner writes."""
 
     def __init__(self, run_dir: Path, writes: bool) -> None:
         self._path = run_dir / STATUS_FILE
@@ -76,11 +77,11 @@ class Status:
         self._lock = threading.RLock()
         self._complained = False
         try:
-            self.previous = read_status(run_dir) or {}
+            self.previous: Status = read_status(run_dir) or {}
         except RobustTrainerError as error:
             logger.warning(str(error))
             self.previous = {}
-        self.fields: dict[str, Any] = {
+        self.fields: Status = {
             "format_version": FORMAT_VERSION,
             "state": "running",
             "started": time.time(),
@@ -94,12 +95,15 @@ class Status:
             "pid": os.getpid(),
             # These stay as the last attempt left them until this one has begun to train.
             "step": self.previous.get("step", 0),
-            **{key: self.previous.get(key) for key in ("max_steps", "last_checkpoint", "best_checkpoint", "run")},
+            "max_steps": self.previous.get("max_steps"),
+            "last_checkpoint": self.previous.get("last_checkpoint"),
+            "best_checkpoint": self.previous.get("best_checkpoint"),
+            "run": self.previous.get("run"),
         }
 
-    def write(self, **changes: Any) -> None:
+    def write(self, **changes: Unpack[Status]) -> None:
         with self._lock:
-            self.fields.update(changes, heartbeat=time.time())
+            self.fields.update({**changes, "heartbeat": time.time()})
             try:
                 if self._writes:
                     write_json(self._path, self.fields)

@@ -10,6 +10,7 @@ from transformers import EarlyStoppingCallback
 
 from robust_trainer import CheckpointError
 from robust_trainer.checkpoints import manifest, verify
+from robust_trainer.storage import storage_at
 from tests import faults, tiny
 from tests.checkpoints.test_save import by_metric
 
@@ -57,6 +58,10 @@ def test_the_configs_field_is_honoured(folder, unbroken, value):
     assert faults.events(folder, "resumed")[0]["checkpoint"] == "checkpoint-4"
 
 
+def rewrite_manifest(folder, content):
+    storage_at(folder).commit("checkpoint-4", manifest.signed(content))
+
+
 def damage(path, how, where=0.5):
     content = path.read_bytes()
     at = min(int(len(content) * where), len(content) - 2)
@@ -91,12 +96,12 @@ def test_a_malformed_manifest_is_damage(folder, text):
 @pytest.mark.parametrize("name", ["../checkpoint-2/config.json", "/etc/hostname", "..\\x", "C:x", "a/../../x"])
 def test_a_manifest_may_not_name_paths_outside_its_folder(folder, name):
     content = manifest.read(folder / "checkpoint-4")
-    manifest.write(folder / "checkpoint-4", {**content, "files": {name: content["files"]["config.json"]}})
+    rewrite_manifest(folder, {**content, "files": {name: content["files"]["config.json"]}})
     assert "outside its folder" in verify.examine(folder / "checkpoint-4").problems[0]
 
 
 def test_a_newer_format_is_not_taken_for_damage(folder):
-    manifest.write(folder / "checkpoint-4", {**manifest.read(folder / "checkpoint-4"), "format_version": 99})
+    rewrite_manifest(folder, {**manifest.read(folder / "checkpoint-4"), "format_version": 99})
     with pytest.raises(CheckpointError, match="Upgrade"):
         resumed(folder)
     assert faults.checkpoints(folder) == [2, 4]

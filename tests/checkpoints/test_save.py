@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 
 from robust_trainer import CheckpointError, RobustSFTTrainer
 from robust_trainer.checkpoints import lock, verify
-from robust_trainer.record import files
+from robust_trainer.formats import STATUS_FILE
+from robust_trainer.storage import files
 from tests import faults, processes, tiny
 
 
@@ -241,7 +242,7 @@ def test_a_job_on_another_host_is_known_by_its_heartbeat(tmp_path, monkeypatch, 
 
     def beat():
         files.write_json(
-            tmp_path / files.STATUS_FILE, {**status, "host": f"not-{socket.gethostname()}", "heartbeat": time.time()}
+            tmp_path / STATUS_FILE, {**status, "host": f"not-{socket.gethostname()}", "heartbeat": time.time()}
         )
 
     beat()

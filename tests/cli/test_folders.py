@@ -57,7 +57,7 @@ def test_a_run_that_died_without_a_word_is_killed(failed, tmp_path):
 
 def test_the_status_holds_no_secret(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["sft", "--hub_token", "hf_a", "--hub-token=hf_b", "--eos_token", "<eos>"])
-    assert status.Status(tmp_path, False).fields["command"][1:] == [
+    assert status.StatusFile(tmp_path, False).fields["command"][1:] == [
         "--hub_token",
         "***",
         "--hub-token=***",

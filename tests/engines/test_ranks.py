@@ -1,5 +1,7 @@
 """Several ranks: separate disks, another world size, memory and trimming under DDP, and the count of collectives."""
 
+import contextlib
+import functools
 import json
 import math
 import os
@@ -8,14 +10,16 @@ from collections import Counter
 import pytest
 import torch
 
-from robust_trainer.checkpoints import manifest
+from robust_trainer import PreflightError
+from robust_trainer.checkpoints import commit, manifest
 from tests import faults, processes, tiny
 from tests.checkpoints.test_exact_resume import NoisyCollator
 from tests.checkpoints.test_resume import rows_seen
-from tests.compat.test_loss_scaling import OldMean
 from tests.engines.engine import ENGINES, build, forget, keep, kept, needs, rank, same
 from tests.engines.test_engines import meet_nans
-from tests.test_batches import ragged
+from tests.guards.test_loss_scaling import OldMean
+from tests.step.test_plan import ragged
+from tests.test_mixin import Listens, Ramped
 
 pytestmark = pytest.mark.engines
 
@@ -107,8 +111,8 @@ def test_zero_refuses_another_world_size(tmp_path):
 
 
 def count_collectives(folder):
-    counts, hashed, checksum = [], [], manifest.checksum
-    manifest.checksum = lambda path, progress: (hashed.append(path.name), checksum(path, progress))[1]
+    counts, hashed, checksum = [], [], commit.checksum
+    commit.checksum = lambda path, progress: (hashed.append(path.name), checksum(path, progress))[1]
     for kind in (tiny.stock, tiny.ours):
         marks = []
 
@@ -269,3 +273,41 @@ def test_stock_resumes_fsdp1_with_a_fresh_adapter(tmp_path):
     assert ran(tiny.stock, "fsdp1-lora", tmp_path, "whole", save_steps=4)
     assert ran(tiny.stock, "fsdp1-lora", tmp_path, "resumed", str(tmp_path / "stock/checkpoint-4"))
     assert not same(kept(tmp_path, "resumed"), kept(tmp_path, "whole"))
+
+
+def use_the_public_hooks(folder):
+    def run(name, crash_at=None, resume=None):
+        kind = functools.partial(tiny.build, Ramped)
+        trainer = build(kind, "ddp", folder / name, save_steps=2, callbacks=[heard := Listens()])
+        trainer.seen.count += 0 if resume else 100 * rank()
+        trainer.crash_at = crash_at and crash_at + 100 * rank()
+        with contextlib.suppress(faults.Boom):
+            trainer.train(resume_from_checkpoint=resume)
+        keep(trainer, folder, name)
+        return int(trainer.seen.count), [name for name, _ in heard.checkpoints]
+
+    assert run("whole") == (12 + 100 * rank(), ["checkpoint-2", "checkpoint-4", "checkpoint-6"])
+    assert run("broken", crash_at=6) == (6 + 100 * rank(), ["checkpoint-2", "checkpoint-3"])
+    assert run("broken", resume=True) == (12 + 100 * rank(), ["checkpoint-4", "checkpoint-6"])
+    trainer = build(tiny.ours, "ddp", folder / "refused")
+    trainer.add_preflight_check(lambda _: faults.boom() if rank() else None)
+    with pytest.raises(faults.Boom if rank() else PreflightError, match="injected"):
+        trainer.train()
+
+
+@needs("ddp")
+def test_each_rank_keeps_its_own_state_and_hears_of_every_commit(tmp_path):
+    assert processes.run_ranks(use_the_public_hooks, tmp_path) == [0, 0]
+    assert same(kept(tmp_path, "broken"), kept(tmp_path, "whole"))
+
+
+def train_with_an_own_mean(folder):
+    options = {"optim": "sgd", "max_grad_norm": 0.0, "max_steps": 2, "learning_rate": 0.5}
+    for name, kind in (("stock", tiny.stock), ("ours", ours_with_own_loss)):
+        keep(tiny.trained(build(kind, "zero2", folder / name, model=tiny.model(), **options)), folder, name)
+
+
+@needs("zero2", (4, 38))
+def test_an_own_mean_has_stocks_scale_under_zero(tmp_path):
+    assert processes.run_ranks(train_with_an_own_mean, tmp_path) == [0, 0]
+    torch.testing.assert_close(kept(tmp_path, "ours"), kept(tmp_path, "stock"))

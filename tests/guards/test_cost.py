@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 
 from robust_trainer import RobustSFTTrainer
 from tests import faults, tiny
-from tests.compat.test_loss_scaling import DividesByTheCount
+from tests.guards.test_loss_scaling import DividesByTheCount
 
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"}
 

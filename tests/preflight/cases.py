@@ -1,16 +1,24 @@
 """Data, and a way to examine stock's trainer, for the tests of this folder."""
 
+import functools
+
 import pytest
 import torch
 from datasets import Dataset
 from tokenizers.processors import TemplateProcessing
 
-from robust_trainer.preflight import Source, examine
+from robust_trainer import preflight
+from robust_trainer.sft.checks import check_data
+from robust_trainer.sft.rows import Source
 from tests import tiny
 
 
 def needs(field):
     return pytest.mark.skipif(field not in tiny.STOCK_FIELDS, reason=f"this trl has no {field}")
+
+
+def examine(trainer, source):
+    return preflight.examine(trainer, [functools.partial(check_data, source)])
 
 
 def judge(folder, **options):

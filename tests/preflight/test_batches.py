@@ -7,8 +7,8 @@ import trl
 from datasets import Dataset
 
 from robust_trainer.compat.versions import PADDING_FREE_RESCALES
-from robust_trainer.preflight import Source, examine
 from tests import tiny
+from tests.preflight.cases import Source, examine
 
 from .cases import alarms, first_batch, judge, message, needs, pad, tokenized, tokenizer_with_bos, unchecked, words
 

@@ -17,8 +17,9 @@ import psutil
 import pytest
 import torch
 
-from robust_trainer.preflight import Source, child, examine
+from robust_trainer.preflight import child
 from tests import tiny
+from tests.preflight.cases import Source, examine
 
 from .cases import alarms, judge, message, pad, unchecked
 from .test_ordinary import streamed_file

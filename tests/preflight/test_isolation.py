@@ -9,8 +9,8 @@ import pytest
 import torch
 from datasets import IterableDataset
 
-from robust_trainer.preflight import Source, examine
 from tests import tiny
+from tests.preflight.cases import Source, examine
 
 from .cases import alarms, judge, needs, pad, unchecked
 

@@ -4,8 +4,8 @@ import transformers
 import trl
 
 from robust_trainer.compat.versions import OWN_METRICS_ONLY_LOGGED
-from robust_trainer.preflight import Source, examine
 from tests import tiny
+from tests.preflight.cases import Source, examine
 
 from .cases import alarms, judge, message, unchecked
 

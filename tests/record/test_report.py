@@ -13,13 +13,14 @@ import pytest
 from PIL import Image
 
 from robust_trainer import ConfigError, RobustTrainerError
-from robust_trainer.record.files import EVENTS_FILE, LOG_FILE, STATUS_FILE, append_row, write_json
+from robust_trainer.formats import EVENTS_FILE, LOG_FILE, STATUS_FILE
 from robust_trainer.record.report import write_loss_plots, write_report
 from robust_trainer.record.report.answers import did_it_finish, is_it_sound, what_happened, what_next
 from robust_trainer.record.report.page import MARKS
 from robust_trainer.record.report.plots import draw
 from robust_trainer.record.report.run import read_run
-from robust_trainer.record.status import Status, describe_error
+from robust_trainer.record.status import StatusFile, describe_error
+from robust_trainer.storage.files import append_row, write_json
 
 MARKUP = "</pre></title><b id=leak>bold</b> {{ 7 * 7 }} & $\\oops$"
 COMMAND = ["python", "my script.py", "--note", "it's $HOME; *", "--hub_token", "***"]
@@ -41,7 +42,7 @@ def checkpoint(step, verdict="verified", finite=True, problems=()):
 
 def our_run(folder, steps=20, **status):
     fields = {"state": "finished", "step": steps, "max_steps": 20, "command": COMMAND, "versions": {"trl": "0.12.1"}}
-    Status(folder, writes=True).write(**{**fields, **status})
+    StatusFile(folder, writes=True).write(**{**fields, **status})
     event(folder, "started", fresh=True, versions={"trl": "0.11.4"})
     for step in range(1, steps + 1):
         log(folder, step, loss=4 - step / 10, grad_norm=1.5, learning_rate=1e-4 / step)

@@ -1,12 +1,11 @@
 """One HTML page about a run, and the loss plots, made from nothing but the run's folder."""
 
-import uuid
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
 from ...errors import ConfigError, RobustTrainerError
-from ..files import rename
+from ...storage.files import replacing
 from ..messages import logger
 from .page import render
 from .run import read_run
@@ -23,7 +22,7 @@ def require_plotting() -> None:
 
 
 def write_report(run_dir: Path, checkpoints: Sequence[Mapping[str, object]], target: Path | None = None) -> Path:
-    """Each checkpoint has the keys of ``run.Checkpoint``."""
+    """Each checkpoint has the keys of ``formats.Checkpoint``."""
     run = read_run(run_dir, checkpoints)
     try:
         require_plotting()
@@ -48,14 +47,9 @@ def write_loss_plots(run_dir: Path) -> list[Path]:
 
 
 def _replace(path: Path, content: bytes) -> Path:
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as draft:
             draft.write_bytes(content)
-            rename(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise RobustTrainerError(f"{path} can't be written ({error}). Free some space, or name another file.") from None
     return path

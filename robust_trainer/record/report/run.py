@@ -7,24 +7,14 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from ...errors import ConfigError, RobustTrainerError
-from ..files import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, read_rows
+from ...formats import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, Checkpoint
+from ...storage.files import read_rows
 from ..status import read_status
 from .curves import Curve, number, read_history, read_log
 
 _STATE_FILE = "trainer_state.json"
 _NEWER = f"{EVENTS_FILE} is of a newer format, and may be misread. Upgrade robust_trainer."
 _ENDINGS = ("finished", "interrupted", "failed")
-
-
-class Checkpoint(TypedDict):
-    """One checkpoint's verdict, as ``robust-trainer verify`` gives it."""
-
-    name: str
-    step: int
-    verdict: str
-    problems: list[str]
-    bytes: int | None
-    weights_finite: bool | None
 
 
 class Event(TypedDict):
@@ -43,7 +33,7 @@ class RunRecord:
     folder: Path
     checkpoints: list[Checkpoint]
     ours: bool
-    status: dict[str, object] = field(default_factory=dict)
+    status: Mapping[str, object] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
     versions: dict[str, object] = field(default_factory=dict)

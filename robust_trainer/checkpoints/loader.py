@@ -1,0 +1,243 @@
+"""Where training stands in the data, and the way back to exactly that place.
+
+A loader runs ahead of training, and its sampler, workers and collator may all draw random numbers. So the position
+holds the random state at each epoch's start and before each of the last few fetches, and a resume repeats those
+fetches under the same states.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate import skip_first_batches
+
+from .. import randomness
+from ..compat import loop
+from ..compat.adapter import Batch
+from ..compat.hooks import Original
+from ..compat.overrides import overrides
+from ..errors import ConfigError
+from ..formats import EpochStart, Part, Position, RandomState
+from ..ranks import agreed
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
+_ANNOUNCE_REPLAY_FROM = 1000
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _misled(what: str) -> ConfigError:
+    way_out = "Use a supported version, or leave resuming to stock with disabled_guards=['checkpoints']."
+    return agreed(ConfigError(f"The checkpoints guard can't resume exactly on this transformers: {what}. {way_out}"))
+
+
+def position_at(epoch: int, trained: int) -> Position:
+    """A position known only by its counts, as in stock's checkpoints."""
+    return {"epoch": epoch, "trained": trained, "window": trained, "fetched": trained, "starts": [], "trail": {}}
+
+
+class ResumableLoader:
+    """Stands in for the training loader, which it leaves to do all the work."""
+
+    def __init__(
+        self, loader: Any, session: "Session", resume_at: Position | None, replays: Callable[[], bool]
+    ) -> None:
+        self.loader = loader
+        self._session, self._replays = session, replays
+        self._collator = session.trainer.data_collator
+        self._at: Position = (
+            position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
+        )
+        self._resumed_at, self._accumulation = self._at["trained"], session.trainer.args.gradient_accumulation_steps
+        self._in_epoch = self._entered = False
+        self._already_trained = 0
+        self._random_state: RandomState | None = None
+        self.resuming = resume_at is not None
+        self.nothing_left = self.epoch_was_stopped = self.has_trained = self.owes_step = False
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["loader"], name)
+
+    def __len__(self) -> int:
+        return self.length_of_rest if self.resuming and self._entered else len(self.loader)
+
+    @property
+    def batches(self) -> int | None:
+        return length_of(self.loader)
+
+    @property
+    def length_of_rest(self) -> int:
+        return loop.length_of_rest(len(self.loader), self._at["trained"])
+
+    @property
+    def epoch(self) -> int:
+        return self._at["epoch"]
+
+    @property
+    def epochs_done(self) -> float:
+        args = self._session.trainer.args
+        return self.epoch + self._at["trained"] / (self.batches or args.max_steps * args.gradient_accumulation_steps)
+
+    def position(self) -> Position:
+        return {**self._at, "trail": dict(self._at["trail"])}
+
+    def begin_epoch(self) -> None:
+        self._in_epoch = True
+
+    def end_epoch(self) -> None:
+        self._check_stepped()
+        self._in_epoch = self.resuming = False
+
+    def set_epoch(self, epoch: int) -> None:
+        self._entered = True
+        if not self.resuming:
+            self._at["epoch"] = epoch
+        elif epoch != self.epoch:
+            raise _misled(f"it went on in epoch {epoch} instead of {self.epoch}")
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(epoch)
+
+    def count_trained(self) -> None:
+        self._check_stepped()
+        self._at["trained"], self.has_trained = self._at["trained"] + 1, True
+        if self.resuming and self._accumulation == self._session.trainer.args.gradient_accumulation_steps:
+            self.owes_step = loop.ends_step(self._at["trained"], self._resumed_at, self.batches, self._accumulation)
+
+    def _check_stepped(self) -> None:
+        """Every hook may be there, and upstream still count a resumed epoch's batches in a new way."""
+        if self.owes_step:
+            raise _misled(f"it took no step after batch {self._at['trained']}, where the unbroken run takes one")
+
+    def continue_with(self, random_state: RandomState) -> None:
+        self._random_state = random_state
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self._in_epoch:
+            # transformers 4.38 opens the loader once per past epoch, which our replay does properly.
+            return iter(()) if self.resuming and self._random_state else iter(self.loader)
+        if self.nothing_left:
+            return iter(())
+        if self.resuming:
+            batches = self._resumed()
+            return iter(()) if self.epoch_was_stopped else batches
+        start: EpochStart = {
+            "epoch": self.epoch,
+            "random": randomness.capture(self._collator),
+            "sampler": _sampler_state(self.loader),
+        }
+        earlier = self._at["starts"] if self._replays_past_epochs() else []
+        earlier = [*earlier[:-1], {**earlier[-1], "fetched": self._at["fetched"]}] if earlier else []
+        self._at = {**position_at(self.epoch, 0), "starts": [*earlier, start]}
+        return self._tracked(iter(self.loader))
+
+    def _tracked(self, batches: Iterator[Batch], limit: int | None = None) -> Iterator[Batch]:
+        at, remembered = self._at, self._session.trainer.args.gradient_accumulation_steps + 2
+        while limit is None or at["fetched"] < limit:
+            at["trail"][at["fetched"]] = randomness.capture(self._collator)
+            at["trail"].pop(at["fetched"] - remembered, None)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            at["fetched"] += 1
+            yield batch
+
+    def fetch_window(self, get_batch_samples: Original, /, *args: object, **kwargs: object) -> object:
+        self._at["window"] = self._at["fetched"]
+        batches, count = get_batch_samples(*args, **kwargs)
+        if self._already_trained and self._random_state:
+            batches, self._already_trained = batches[self._already_trained :], 0
+            randomness.restore(self._random_state, self._collator)
+        return batches, count
+
+    def _resumed(self) -> Iterator[Batch]:
+        at, random_state = self._at, self._random_state or randomness.capture(self._collator)
+        inside_window = loop.resumes_inside_windows(self._session.adapter) and at["fetched"] > at["trained"]
+        first = at["window"] if inside_window else at["trained"]
+        batches = self._replay(first)
+        randomness.restore(at["trail"][first] if inside_window else random_state, self._collator)
+        at["fetched"], self._already_trained = first, at["trained"] - first
+        return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._session.trainer, self.loader))
+
+    def _replay(self, count: int) -> Iterator[Batch]:
+        """An iterator of this epoch that has already given ``count`` batches."""
+        at, loader = self._at, self.loader
+        if not at["starts"]:
+            at["starts"] = [
+                {"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": {"epoch": self.epoch}}
+            ]
+        *earlier, current = at["starts"]
+        skipped = 0 if self._may_hold_state() else max(count - 2, 0)
+        if (total := count - skipped + sum(start["fetched"] for start in earlier)) >= _ANNOUNCE_REPLAY_FROM:
+            self._session.events.report(
+                "replay",
+                f"Reading {total:,} batches again without training, because the dataset or collator may hold state. "
+                "If neither does, disabled_guards=['replay'] skips that.",
+                logging.INFO,
+            )
+        for start in earlier:
+            self._rewind(start)
+            for _ in itertools.islice(loader, start["fetched"]):
+                self._session.tick()
+        self._rewind(current)
+        if skipped:
+            loader = skip_first_batches(loader, skipped)
+            loader.iteration = self.epoch  # Old accelerate forgets it, and would shuffle as for epoch 0.
+        batches = iter(loader)
+        for index in range(skipped, count):
+            if index > skipped and index in at["trail"]:
+                randomness.restore(at["trail"][index], self._collator)
+            next(batches, None)
+            self._session.tick()
+        return batches
+
+    def _rewind(self, start: EpochStart) -> None:
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(start["epoch"])
+        _restore_sampler(self.loader, start["sampler"])
+        randomness.restore(start["random"], self._collator)
+
+    def _may_hold_state(self) -> bool:
+        is_plain = isinstance(self.loader, torch.utils.data.DataLoader)
+        return not is_plain or getattr(self.loader, "persistent_workers", False) or self._replays()
+
+    def _replays_past_epochs(self) -> bool:
+        """Workers that end with their epoch take all state with them."""
+        forgets = getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "persistent_workers", False)
+        return self._may_hold_state() and (bool(overrides(self._session.trainer, *LOADER_METHODS)) or not forgets)
+
+
+def _sampler(loader: object) -> object:
+    found = loader
+    while (inner := getattr(found, "batch_sampler", None)) is not None or (
+        inner := getattr(found, "sampler", None)
+    ) is not None:
+        found = inner
+    return None if found is loader else found
+
+
+def _sampler_state(loader: object) -> Part:
+    sampler = _sampler(loader)
+    state = {name: value for name in ("epoch", "initial_seed") if type(value := getattr(sampler, name, None)) is int}
+    generator = getattr(sampler, "generator", None)
+    return state | ({"generator": generator.get_state()} if isinstance(generator, torch.Generator) else {})
+
+
+def _restore_sampler(loader: object, state: Part) -> None:
+    sampler = _sampler(loader)
+    for name, value in state.items():
+        held = getattr(sampler, name, None)
+        if isinstance(held, torch.Generator):
+            held.set_state(value)
+        elif type(held) is int:
+            setattr(sampler, name, value)

@@ -1,0 +1,51 @@
+"""A resume point is taken at every step, so that a failure at any later moment can still save that step exactly."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import EarlyStoppingCallback, Trainer
+
+from .. import randomness
+from ..formats import ResumePoint
+from .manifest import resume_file
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+
+def early_stoppers(trainer: Trainer) -> list[EarlyStoppingCallback]:
+    return [one for one in trainer.callback_handler.callbacks if isinstance(one, EarlyStoppingCallback)]
+
+
+def take(session: "Session", stopped_early: bool) -> ResumePoint:
+    trainer, (of_state, of_trainer) = session.trainer, session.adapter.counters()
+    return {
+        "step": trainer.state.global_step,
+        "random": randomness.capture(trainer.data_collator),
+        "history": len(trainer.state.log_history),
+        "log": session.log_file.place(),
+        "state": of_state,
+        "trainer": of_trainer,
+        "metrics": session.adapter.running_metrics(),
+        "patience": [one.early_stopping_patience_counter for one in early_stoppers(trainer)],
+        "patience_limits": [one.early_stopping_patience for one in early_stoppers(trainer)],
+        "stopped_early": stopped_early,
+        "parts": session.state_dict(),
+    }
+
+
+def restore(session: "Session", point: ResumePoint) -> None:
+    """All but the random state and the data position, which have to be restored together."""
+    session.adapter.restore_counters(point["state"], point["trainer"])
+    session.adapter.restore_running_metrics(point["metrics"])
+    for stopper, counter in zip(early_stoppers(session.trainer), point["patience"], strict=False):
+        stopper.early_stopping_patience_counter = counter
+    session.load_state_dict(point["parts"])
+
+
+def read(checkpoint: Path, rank: int) -> ResumePoint | None:
+    """This rank's own, or if it is new to the job another's. None in a checkpoint that stock wrote."""
+    own = checkpoint / resume_file(rank)
+    source = own if own.is_file() else min(checkpoint.glob(resume_file("*")), default=None)
+    return None if source is None else torch.load(source, "cpu", weights_only=True)

@@ -1,0 +1,218 @@
+"""Follows upstream's loop, so that the last completed step can be saved at any moment and re-entered later."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import TrainerControl, TrainerState
+
+from .. import randomness
+from ..compat import loop, versions
+from ..compat.hooks import Handler, Hook, Original
+from ..compat.overrides import Call
+from ..formats import ResumePoint
+from . import resume_point
+from .loader import ResumableLoader, length_of
+from .resume import Resume
+from .resume_point import early_stoppers
+from .save import Saver
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+_FLAGS = ("should_log", "should_evaluate", "should_save")
+
+
+class ResumeTracker:
+    """Keeps the resume point of the last optimizer step. Its hooks lead a resumed loop back to that moment."""
+
+    loader: ResumableLoader
+
+    def __init__(self, session: "Session", saver: Saver, resume: Resume | None, replays: Callable[[], bool]) -> None:
+        self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
+        self._saver, self._resume, self._replays = saver, resume, replays
+        self._begun = self._reentered = self._stopped_early = False
+        self._first_epoch, self._loaders = contextlib.ExitStack(), contextlib.ExitStack()
+        self._point: ResumePoint | None = None
+
+    def hooks(self) -> dict[Hook, Handler]:
+        hooks: dict[Hook, Handler] = {
+            Hook.LOADER: self._loader,
+            Hook.WINDOW: lambda *args, **kwargs: self.loader.fetch_window(*args, **kwargs),
+            Hook.STEP_END: self._step_end,
+            Hook.ON_EVALUATE: self._on_evaluate,
+            Hook.EPOCH_END: self._epoch_end,
+        }
+        if self._resume:
+            hooks |= {**self._resume.hooks(), Hook.STATE_REPLACED: self._place_state, Hook.EVALUATE: self._evaluate}
+        return hooks | ({Hook.RUN_EPOCH: self._run_epoch} if self._resume and versions.EPOCH_LENGTH_READ_ONCE else {})
+
+    def close(self) -> None:
+        self._first_epoch.close()
+        self._loaders.close()
+
+    def _loader(self, get_train_dataloader: Original) -> object:
+        restarts = self._trainer.args.auto_find_batch_size
+        if not restarts:
+            self._adapter.keep_batch_size()
+        loader = get_train_dataloader()
+        if self._begun and not restarts:
+            return loader  # A callback's own call.
+        self._session.index_weights()
+        position = self._resume.position(length_of(loader)) if self._resume and self._resume.keeps_place else None
+        self.loader = ResumableLoader(loader, self._session, position, self._replays)
+        self._loaders.callback(self._adapter.end_workers, loader)
+        return self.loader
+
+    def _place_state(self, _: Original, state: TrainerState) -> None:
+        if state.global_step and self.loader.resuming:
+            state.global_step = loop.StepInEpoch(state.global_step)
+            state.global_step.epoch = self.loader.epoch
+
+    def _evaluate(self, evaluate: Original, /, *args: object, **kwargs: object) -> object:
+        """The first attempt has done ``eval_on_start``."""
+        return None if kwargs.get("skip_scheduler") else evaluate(*args, **kwargs)
+
+    def _run_epoch(self, run_epoch: Original, /, *args: object, **kwargs: object) -> object:
+        if self.loader.resuming and self.loader.batches and "steps_in_epoch" in kwargs:
+            kwargs["steps_in_epoch"] = self.loader.length_of_rest
+        return run_epoch(*args, **kwargs)
+
+    def _on_evaluate(self, on_evaluate: Original, /, *args: object, **kwargs: object) -> TrainerControl:
+        """A stop that follows from an evaluation is final. Any other, such as a time limit, is a pause."""
+        was_stopping = self._trainer.control.should_training_stop
+        control = on_evaluate(*args, **kwargs)
+        self._stopped_early |= control.should_training_stop and not was_stopping
+        return control
+
+    def train_begins(self) -> None:
+        trainer, state, resume = self._trainer, self._trainer.state, self._resume
+        if trainer.callback_handler.train_dataloader is self.loader:
+            trainer.callback_handler.train_dataloader = self.loader.loader
+        self._begun = True
+        if resume is None:
+            return
+        self._adapter.start_counting_steps()
+        latest = resume.restore_counters()
+        if resume.point is not None:
+            self._point = {**resume.point, "position": self.loader.position()}
+            self.loader.continue_with(resume.point["random"])
+            self.loader.epoch_was_stopped = resume.point["ends_epoch"]
+            self._saver.best.last_scheduled = resume.point["last_scheduled"]
+        resume.repair_state(state, self._saver.lineage.ignores)
+        self._saver.best.committed = self._saver.best.current()
+        reached = self._session.log_file.go_back(latest["log"] if latest else None, state.log_history, state.max_steps)
+        stoppers = early_stoppers(trainer)
+        if latest:
+            patience = [one.early_stopping_patience for one in stoppers]
+            early = latest["stopped_early"] and patience <= latest["patience_limits"]
+        else:
+            early = any(one.early_stopping_patience_counter >= one.early_stopping_patience for one in stoppers)
+        self._stopped_early = early and state.max_steps <= resume.saved_state["max_steps"]
+        self.loader.nothing_left = self._stopped_early or state.global_step >= state.max_steps
+        if not self.loader.nothing_left:
+            resume.require_optimizer()
+            if self.loader.batches and not loop.step_boundaries_survive_resume(trainer, self.loader.batches):
+                message = "An epoch is shorter than a step, so on this transformers the resume isn't exact. Upgrade it."
+                self._session.events.report("inexact_resume", message)
+        self._report_resume(resume, reached)
+
+    def _report_resume(self, resume: Resume, reached: int) -> None:
+        session, last = self._session, resume.path.name if self._saver.last_step else None
+        session.status.write(last_checkpoint=last, best_checkpoint=self._saver.best.name)
+        if self.loader.nothing_left:
+            limit = "the patience or max_steps" if self._stopped_early else "max_steps or num_train_epochs"
+            message = f"The run in {resume.path} has already ended, so nothing is trained. To go on, raise {limit}."
+            return session.events.report("already_finished", message, logging.INFO)
+        # After a kill both the heartbeat and the log lag behind, so the later of the two is taken.
+        lost = max(session.status.previous.get("step", 0), reached, resume.step) - resume.step
+        message = f"Resuming from {resume.path}, at step {resume.step} of {self._trainer.state.max_steps}."
+        seconds = lost * session.log_file.elapsed / max(resume.step, 1)
+        session.events.report(
+            "resumed", message, logging.INFO, checkpoint=resume.path.name, steps_lost=lost, seconds=seconds
+        )
+
+    def epoch_begins(self) -> None:
+        """In the epoch that a resume re-enters, first do what the saved step still owed."""
+        session, trainer, point = self._session, self._trainer, self._point
+        self.loader.begin_epoch()
+        if self._resume is None or self._reentered:
+            return
+        self._reentered = True
+        self._first_epoch.enter_context(loop.empty_epoch_expected(self._adapter))
+        for guard in session.guards:
+            guard.on_resume(point["parts"] if point else {})
+        if point and (due := point["due"]):
+            randomness.restore(point["random"], trainer.data_collator)
+            for flag in _FLAGS:
+                setattr(trainer.control, flag, due[flag])
+            values = {"grad_norm": None, **due, "tr_loss": torch.zeros((), device=trainer.args.device)}
+            values |= {"trial": session.trial, "ignore_keys_for_eval": session.ignore_keys_for_eval}
+            self._adapter.call(Hook.BOUNDARY, **values, epoch=self.loader.epoch, start_time=time.time())
+            self.loader.continue_with(randomness.capture(trainer.data_collator))
+            self.loader.nothing_left |= trainer.control.should_training_stop
+
+    def _step_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        self.loader.owes_step = False
+        if self.loader.resuming:
+            self._trainer.state.epoch = self.loader.epochs_done
+        return callbacks(*args, **kwargs)
+
+    def _epoch_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        """If an earlier attempt has already ended this epoch, that is restored instead of repeated."""
+        trainer, resume, point, loader = self._trainer, self._resume, self._point, self.loader
+        was_resumed, trained = loader.resuming, loader.position()["trained"]
+        loader.end_epoch()
+        self._first_epoch.close()
+        if self._reentered and not loader.has_trained and (was_resumed or loader.nothing_left):
+            trainer.control.should_training_stop = loader.nothing_left  # Upstream takes an empty epoch for the end.
+        if resume is None or not was_resumed or trainer.state.global_step != resume.step:
+            return callbacks(*args, **kwargs)
+        closed = point["closed"] if point else None
+        if closed and (loader.nothing_left or closed["trained"] == trained):
+            resume_point.restore(self._session, closed)
+            randomness.restore(closed["random"], trainer.data_collator)
+        elif point or trainer.args.save_strategy != "epoch":
+            return callbacks(*args, **kwargs)
+        for flag in _FLAGS:
+            setattr(trainer.control, flag, False)
+        return trainer.control
+
+    def take_point(self, settled: bool = False) -> ResumePoint:
+        flags = {flag: getattr(self._trainer.control, flag) for flag in _FLAGS}
+        point = resume_point.take(self._session, self._stopped_early)
+        point["position"], point["ends_epoch"] = self.loader.position(), self._trainer.control.should_epoch_stop
+        point["due"], point["closed"] = flags if any(flags.values()) and not settled else None, None
+        self._point = point
+        return point
+
+    def take_epoch_point(self) -> None:
+        if self._point is not None and self._point["position"]["epoch"] == self.loader.epoch:
+            closed = resume_point.take(self._session, self._stopped_early)
+            self._point = {**self._point, "closed": {**closed, "trained": self.loader.position()["trained"]}}
+
+    def note_owed_log(self, call: Call) -> None:
+        """If the log has to be repeated after a resume, it is with these."""
+        if self._point and (due := self._point["due"]):
+            for name in ("grad_norm", "learning_rate"):
+                due[name] = None if call.values.get(name) is None else float(call.values[name])
+
+    def point_to_save(self) -> ResumePoint:
+        point, signed = self._point, self._session.log_file.signed
+        if point is None or point["step"] != self._trainer.state.global_step:
+            point = self.take_point()
+        closed = point["closed"]
+        return {**point, "log": signed(point["log"]), "closed": closed and {**closed, "log": signed(closed["log"])}}
+
+    def go_back_to_point(self) -> bool:
+        """Undo what was counted and logged since the last step. False if that step can't or needn't be saved."""
+        point, state = self._point, self._trainer.state
+        saved = (self._saver.last_step, self._resume and self._resume.step)
+        if point is None or point["step"] != state.global_step or point["step"] in saved:
+            return False
+        resume_point.restore(self._session, latest := point["closed"] or point)
+        del state.log_history[latest["history"] :]
+        return True

@@ -1,0 +1,138 @@
+"""The only reader of the private names of upstream's trainer and of the objects that it holds."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+
+from ..formats import Part
+from .attacher import Attacher
+from .hooks import Hook, Original
+from .overrides import installed_call
+
+Batch = Any  # Whatever the collator returns; usually a mapping of tensors.
+
+_STATE_COUNTERS = ("total_flos", "num_input_tokens_seen", "best_metric", "best_global_step")
+_TRAINER_COUNTERS = ("current_flos", "_globalstep_last_logged")
+
+
+class TrainerAdapter(Attacher):
+    """Calls go through the instance, and so through the user's overrides and our hooks."""
+
+    def run_dir(self, trial: object) -> Path:
+        return Path(self.trainer._get_output_dir(trial))
+
+    def call(self, hook: Hook, **values: object) -> None:
+        """Call an overridable method as upstream's loop would, with those of the values that it passes."""
+        values = {"model": self.trainer.model_wrapped, **values}
+        installed_call(self.base, hook.attribute, values).to(getattr(self.trainer, hook.attribute))
+
+    def push(self, checkpoint: Path) -> None:
+        self.trainer._push_from_checkpoint(str(checkpoint))
+
+    def load_weights(self, checkpoint: Path) -> None:
+        self.trainer._load_from_checkpoint(str(checkpoint))
+
+    def load_optimizer(self, checkpoint: Path) -> None:
+        self.trainer._load_optimizer_and_scheduler(str(checkpoint))
+
+    def loadable_device(self) -> contextlib.AbstractContextManager[None]:
+        """CPU ranks get the device ``cpu:0``, to which ``torch.load`` can't map an optimizer."""
+        args = self.trainer.args
+        if args.device.type != "cpu" or args.device.index is None:
+            return contextlib.nullcontext()
+        cache = Hook.OLD_DEVICE if Hook.OLD_DEVICE.attribute in vars(args) else Hook.DEVICE
+        return self.assign(cache, torch.device("cpu"))
+
+    def keep_batch_size(self) -> None:
+        """Old stacks silently take the checkpoint's."""
+        self.trainer._train_batch_size = self.trainer.args.train_batch_size
+
+    def start_counting_steps(self) -> None:
+        """After a resume, when upstream has found its place and ``global_step`` can be a plain number again."""
+        state = self.trainer.state
+        state.global_step, state.train_batch_size = int(state.global_step), self.trainer._train_batch_size
+        if hasattr(self.trainer, "_initial_global_step"):
+            self.trainer._initial_global_step = state.global_step
+
+    @property
+    def steps_since_log(self) -> int:
+        return self.trainer.state.global_step - self.trainer._globalstep_last_logged
+
+    def counters(self) -> tuple[Part, Part]:
+        """Those of the state, and those of the trainer."""
+        state = self.trainer.state
+        found = {name: getattr(state, name) for name in _STATE_COUNTERS if hasattr(state, name)}
+        return found, {name: getattr(self.trainer, name) for name in _TRAINER_COUNTERS}
+
+    def restore_counters(self, of_state: Part, of_trainer: Part) -> None:
+        for owner, values in ((self.trainer.state, of_state), (self.trainer, of_trainer)):
+            for name, value in values.items():
+                if hasattr(owner, name):
+                    setattr(owner, name, value)
+
+    def running_metrics(self, mode: str = "train") -> Part:
+        """What trl has collected since it last logged."""
+        lists = getattr(self.trainer, "_metrics", {}).get(mode, {})
+        tokens = getattr(self.trainer, "_total_train_tokens", 0)
+        return {"lists": {name: list(values) for name, values in lists.items()}, "tokens": tokens}
+
+    def restore_running_metrics(self, saved: Part, mode: str = "train") -> None:
+        if hasattr(self.trainer, "_total_train_tokens"):
+            self.trainer._total_train_tokens = saved["tokens"]
+            self.trainer._metrics[mode].clear()
+            self.trainer._metrics[mode].update({name: list(values) for name, values in saved["lists"].items()})
+
+    def forget_unscaling(self) -> None:
+        """The fp16 scaler remembers having unscaled a gradient, which is now thrown away."""
+        if self.trainer.accelerator.scaler is not None:
+            self.trainer.accelerator.scaler._per_optimizer_states.clear()
+            self.trainer.optimizer._is_overflow = False
+
+    def end_workers(self, loader: Any) -> None:
+        """Left to the cycle collector, each persistent worker would hold it up for five seconds."""
+        loader = getattr(loader, "base_dataloader", loader)
+        if getattr(loader, "_iterator", None) is not None:
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
+
+    def without_unused_columns(self) -> tuple[Any, Original]:
+        """The training set and the collator, as the loader would get them."""
+        dataset, collator = self.trainer.train_dataset, self.trainer.data_collator
+        if isinstance(dataset, datasets.Dataset):
+            return self.trainer._remove_unused_columns(dataset, description="training"), collator
+        return dataset, self.trainer._get_collator_with_removed_columns(collator, description="training")
+
+    @property
+    def collects_metrics(self) -> bool:
+        return hasattr(self.trainer, "_metrics")
+
+    @property
+    def prepares_in_collator(self) -> bool:
+        return bool(getattr(self.trainer, "_is_vision_dataset", False))
+
+    @property
+    def ranks_without_saving(self) -> bool:
+        return hasattr(self.base, "_determine_best_metric")
+
+    @property
+    def attention(self) -> str:
+        return getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", "unknown")
+
+    def opening_words(self, inputs: Batch) -> str:
+        """The start of a batch, for a person to find it by."""
+        if not isinstance(inputs, Mapping) or inputs.get("input_ids") is None:
+            return ""
+        ids = inputs["input_ids"].reshape(-1, inputs["input_ids"].shape[-1])[0, :32].tolist()
+        try:
+            return self.trainer.processing_class.decode(ids)
+        except Exception:  # Ids that can't be decoded may be the very fault that is being reported.
+            return str(ids)
+
+
+def row_order(dataset: datasets.Dataset) -> Any:
+    """A filtered or shuffled ``Dataset`` is a list of indices into the table that it came from."""
+    return slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()

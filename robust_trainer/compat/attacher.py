@@ -1,0 +1,162 @@
+"""The only way to attach a row of the hook table, and the checks that make a lost one an error."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from transformers import Trainer, TrainerState
+
+from ..errors import ConfigError
+from ..options import Options
+from ..ranks import agreed
+from .hooks import Due, Handler, Hook, Original, Owner
+from .versions import installed
+
+
+class Wrapper:
+    """Stands in an instance's ``__dict__``, and so outside every override. The last handler is the outermost."""
+
+    def __init__(self, hook: Hook, original: Original, fired: set[Hook], was_assigned: bool) -> None:
+        functools.update_wrapper(self, original)
+        self.hook, self.original, self.fired, self.was_assigned = hook, original, fired, was_assigned
+        self.handlers: list[Handler] = []
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self.fired.add(self.hook)
+        call = self.original
+        for handler in self.handlers:
+            call = functools.partial(handler, call)
+        return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    """For our own attributes. Upstream's go through ``Attacher.assign``."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+class Attacher:
+    """``base`` is the upstream class that the trainer derives from."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.base = next(cls for cls in type(trainer).__mro__ if cls.__module__.startswith(("trl.", "transformers.")))
+        self.needs: dict[Hook, list[str]] = {}  # The guards that asked for each hook.
+        self.fired: set[Hook] = set()
+        self._attached: set[Hook] = set()
+        self._on_callbacks: list[tuple[Hook, Handler]] = []
+
+    def _owner(self, hook: Hook, on: object = None) -> Any:
+        if on is not None or hook.owner is Owner.GIVEN:
+            return on
+        if hook.owner in (Owner.TRAINER, Owner.ADAPTER):
+            return self.trainer if hook.owner is Owner.TRAINER else self
+        return getattr(self.trainer, hook.owner.value)
+
+    def require(self, hook: Hook, on: object = None) -> bool:
+        """Whether the hook's target is there. Raises if it isn't and no quirk excuses that."""
+        owner = self._owner(hook, on)
+        if owner is self.trainer and callable(getattr(type(owner), hook.attribute, None)):
+            owner = self.base  # Our own override, or a subclass's, says nothing about upstream.
+        if (is_there := hasattr(owner, hook.attribute)) or hook.absent_when:
+            return is_there
+        raise self.lost(hook, "is missing")
+
+    def attach(self, hook: Hook, handler: Handler, on: object = None) -> contextlib.ExitStack:
+        """From now on the method calls ``handler(original, ...)``. Leaving the returned context undoes that."""
+        undo, owner = contextlib.ExitStack(), self._owner(hook, on)
+        if self.require(hook, on):
+            wrapper = vars(owner).get(hook.attribute)
+            if not (isinstance(wrapper, Wrapper) and wrapper.fired is self.fired):
+                wrapper = Wrapper(hook, getattr(owner, hook.attribute), self.fired, hook.attribute in vars(owner))
+                vars(owner)[hook.attribute] = wrapper
+            wrapper.handlers.append(handler)
+            self._attached.add(hook)
+            undo.callback(_detach, owner, wrapper, handler)
+        return undo
+
+    def attach_lasting(self, hook: Hook, handler: Handler) -> None:
+        """Such a hook also follows the callback handler, which upstream builds late and users may replace."""
+        if hook.owner is Owner.CALLBACKS:
+            self._on_callbacks.append((hook, handler))
+        if hook.owner is not Owner.CALLBACKS or hook.owner.value in vars(self.trainer):
+            self.attach(hook, handler)
+
+    def detach_lasting(self, hook: Hook, handler: Handler) -> None:
+        self._on_callbacks = [row for row in self._on_callbacks if row != (hook, handler)]
+        if isinstance(wrapper := vars(owner := self._owner(hook)).get(hook.attribute), Wrapper):
+            _detach(owner, wrapper, handler)
+
+    def callback_handler_replaced(self) -> None:
+        for hook, handler in self._on_callbacks:
+            self.attach(hook, handler)
+
+    def state_replaced(self, state: TrainerState) -> None:
+        """There to be hooked: upstream replaces its state just before it works out where to resume."""
+
+    def assign(self, hook: Hook, value: object, on: object = None) -> contextlib.AbstractContextManager[None]:
+        """Inside, the attribute has this value."""
+        self.require(hook, on)
+        return assigned(self._owner(hook, on), hook.attribute, value)
+
+    def register(self, hook: Hook, function: Callable[..., object], on: object) -> Any:
+        """For the rows that have a way of their own to take a function. Returns their handle."""
+        self.require(hook, on)
+        return getattr(on, hook.attribute)(function)
+
+    def need(self, hook: Hook, guards: Iterable[str]) -> None:
+        self.needs[hook] = list(dict.fromkeys([*self.needs.get(hook, ()), *guards]))
+
+    def check_fired(self, moment: Due, steps: bool = True) -> None:
+        """Raises for a hook that upstream should have called by now. Without ``steps``, no step has ended."""
+        for hook in self.needs:
+            is_due = hook.due <= moment and (steps or hook.due is not Due.EACH_STEP)
+            if is_due and hook in self._attached and hook not in self.fired:
+                raise self.lost(hook, "was not called when it should have been")
+
+    def step_checked(self) -> None:
+        self.fired.difference_update([hook for hook in self.fired if hook.due is Due.EACH_STEP])
+
+    def lost(self, hook: Hook, what: str) -> ConfigError:
+        needs = self.needs.get(hook) or hook.needed_by
+        options = [name for name in needs if hasattr(Options, name)]
+        ways = [f"set disabled_guards={[name for name in needs if name not in options]}"]
+        way_out = f", or {' and '.join([*ways, *(f'leave {name} off' for name in options)])}" if needs else ""
+        guards = ", ".join(name if name in options else f"the {name} guard" for name in needs) or "this package"
+        message = (
+            f"The hook on {hook.attribute} {what}, so {guards} can't work. Either transformers "
+            f"{installed('transformers')} with trl {installed('trl')} has changed it, or your code bypasses it. "
+            f"Use a supported version and call that method on the instance{way_out}."
+        )
+        return agreed(ConfigError(message))
+
+
+def _detach(owner: object, wrapper: Wrapper, handler: Handler) -> None:
+    """If the user has since put something in the wrapper's place, theirs stays, and the wrapper passes calls on."""
+    if handler in wrapper.handlers:
+        wrapper.handlers.remove(handler)
+    if not wrapper.handlers and vars(owner).get(wrapper.hook.attribute) is wrapper:
+        del vars(owner)[wrapper.hook.attribute]
+        vars(owner).update({wrapper.hook.attribute: wrapper.original} if wrapper.was_assigned else {})
+
+
+class Watched:
+    """An attribute of the trainer whose assignments are passed to ``notify``. Reads cost nothing extra."""
+
+    def __init__(self, notify: Callable[[Trainer, object], object]) -> None:
+        self._notify = notify
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, trainer: Trainer, value: object) -> None:
+        is_new = vars(trainer).get(self._name) is not value
+        vars(trainer)[self._name] = value
+        if is_new:
+            self._notify(trainer, value)

@@ -1,0 +1,133 @@
+"""The table of everything that we attach to upstream. No module or class is patched, only a trainer's own objects."""
+
+from collections.abc import Callable
+from enum import Enum, IntEnum, unique
+from typing import Any
+
+from .versions import Quirk, arrived_by
+
+Original = Callable[..., Any]  # What a hook stands in front of.
+Handler = Callable[..., object]  # Takes the original, and then the original's arguments.
+
+
+class Owner(Enum):
+    """What a hook is attached to. Most values are attributes of the trainer."""
+
+    TRAINER = "trainer"
+    ADAPTER = "adapter"
+    GIVEN = "given"  # An object that the caller names: a wrapped model, an inner optimizer.
+    ARGS = "args"
+    STATE = "state"
+    CALLBACKS = "callback_handler"
+    ACCELERATOR = "accelerator"
+    OPTIMIZER = "optimizer"
+    MODEL = "model"
+
+
+class Due(IntEnum):
+    """By when upstream must have called a hook."""
+
+    TRAIN_BEGIN = 1
+    FIRST_BATCH = 2
+    EACH_STEP = 3
+    TRAIN_END = 4
+    NEVER = 5  # That depends on the run.
+
+
+_SAVES, _PIECES = ("checkpoints",), ("memory", "trim_padding")
+
+
+@unique
+class Hook(Enum):
+    """``needed_by`` is for the rows that are attached in passing. The session knows who asked for the others."""
+
+    # The points of the loop, at which the session calls the guards.
+    TRAIN_BEGIN = Owner.CALLBACKS, "on_train_begin", Due.TRAIN_BEGIN
+    EPOCH_BEGIN = Owner.CALLBACKS, "on_epoch_begin", Due.FIRST_BATCH
+    TRAINING_STEP = Owner.TRAINER, "training_step", Due.EACH_STEP
+    STEP_END = Owner.CALLBACKS, "on_step_end", Due.EACH_STEP
+    BOUNDARY = Owner.TRAINER, "_maybe_log_save_evaluate", Due.EACH_STEP
+    LOG = Owner.TRAINER, "log"
+    ON_PREDICTION_STEP = Owner.CALLBACKS, "on_prediction_step"
+    EPOCH_END = Owner.CALLBACKS, "on_epoch_end", Due.TRAIN_END
+    TRAIN_END = Owner.CALLBACKS, "on_train_end", Due.TRAIN_END
+
+    # The loss and the update.
+    COMPUTE_LOSS = Owner.TRAINER, "compute_loss"
+    BACKWARD = Owner.ACCELERATOR, "backward", Due.NEVER, ("loss_scaling", *_PIECES)
+    NO_SYNC = Owner.ACCELERATOR, "no_sync"
+    CLIP = Owner.ACCELERATOR, "clip_grad_norm_"
+    CREATE_OPTIMIZER = Owner.TRAINER, "create_optimizer"
+    OPTIMIZER_STEP = Owner.OPTIMIZER, "step", Due.EACH_STEP
+    BEFORE_INNER_STEP = Owner.GIVEN, "register_step_pre_hook", Due.NEVER, ("optimizer_state",)
+    ZERO_STEP = Owner.GIVEN, "step", Due.EACH_STEP
+    ZERO_INNER_STEP = Owner.GIVEN, "step", Due.NEVER, ("steps",)
+    ZERO_OFFLOADED_NORM = Owner.GIVEN, "complete_grad_norm_calculation_for_cpu_offload", Due.NEVER, ("steps",)
+
+    # A batch in several passes.
+    GATHER = Owner.ACCELERATOR, "gather", Due.NEVER, _PIECES
+    LABEL_COUNT = Owner.TRAINER, "_get_num_items_in_batch", Due.NEVER, _PIECES, arrived_by("4.57")
+    DDP_PRE_FORWARD = Owner.GIVEN, "_pre_forward", Due.NEVER, _PIECES
+
+    # Evaluation and logging.
+    EVALUATION_LOOP = Owner.TRAINER, "evaluation_loop"
+    PREDICTION_STEP = Owner.TRAINER, "prediction_step"
+    COMPUTE_METRICS = Owner.TRAINER, "compute_metrics", Due.NEVER, ("values",)
+    NAN_FILTER = Owner.ARGS, "logging_nan_inf_filter", Due.NEVER, ("steps",)
+    ON_EVALUATE = Owner.CALLBACKS, "on_evaluate"
+    ON_LOG = Owner.CALLBACKS, "on_log"
+    CALL_EVENT = Owner.CALLBACKS, "call_event", Due.FIRST_BATCH
+
+    # A save.
+    SAVE_CHECKPOINT = Owner.TRAINER, "_save_checkpoint"
+    ON_SAVE = Owner.CALLBACKS, "on_save"
+    OUTPUT_DIR = Owner.TRAINER, "_get_output_dir", Due.NEVER, _SAVES
+    PUSH = Owner.TRAINER, "_push_from_checkpoint", Due.NEVER, _SAVES
+    SAVE_LIMIT = Owner.ARGS, "save_total_limit", Due.NEVER, _SAVES
+    MODEL_CARD = Owner.TRAINER, "create_model_card", Due.NEVER, _SAVES
+    SAVE_MODEL = Owner.TRAINER, "save_model", Due.NEVER, _SAVES
+    SAVE_OPTIMIZER = Owner.TRAINER, "_save_optimizer_and_scheduler", Due.NEVER, _SAVES
+    SAVE_SCALER = Owner.TRAINER, "_save_scaler", Due.NEVER, _SAVES, arrived_by("4.50")
+    SAVE_RANDOM_STATE = Owner.TRAINER, "_save_rng_state", Due.NEVER, _SAVES
+    SAVE_STATE = Owner.STATE, "save_to_json", Due.NEVER, _SAVES
+    SAVE_PRETRAINED = Owner.MODEL, "save_pretrained", Due.NEVER, _SAVES
+    OPTIMIZER_STATE = Owner.OPTIMIZER, "state_dict", Due.NEVER, _SAVES
+    SAVES_ON_THIS_RANK = Owner.MODEL, "should_save_on_this_rank", Due.NEVER, _SAVES, arrived_by("5.27")
+    ZERO_SAVE_SHARD = Owner.GIVEN, "save", Due.NEVER, _SAVES
+    ZERO_SAVE_SCRIPT = Owner.GIVEN, "_copy_recovery_script", Due.NEVER, _SAVES
+    JIT_CHECKPOINT = Owner.GIVEN, "enable_jit_checkpoint", Due.NEVER, ("signals",)
+
+    # The place in the data, and a resume.
+    LOADER = Owner.TRAINER, "get_train_dataloader", Due.TRAIN_BEGIN
+    WINDOW = Owner.TRAINER, "get_batch_samples", Due.FIRST_BATCH, (), arrived_by("4.46")
+    RUN_EPOCH = Owner.TRAINER, "_run_epoch", Due.FIRST_BATCH, (), arrived_by("5.5")
+    STATE_REPLACED = Owner.ADAPTER, "state_replaced", Due.TRAIN_BEGIN
+    EVALUATE = Owner.TRAINER, "_evaluate", Due.NEVER, (), arrived_by("4.46")
+    LOAD_WEIGHTS = Owner.TRAINER, "_load_from_checkpoint"
+    LOAD_OPTIMIZER = Owner.TRAINER, "_load_optimizer_and_scheduler", Due.TRAIN_BEGIN
+    LOAD_RANDOM_STATE = Owner.TRAINER, "_load_rng_state"
+    LOAD_BEST = Owner.TRAINER, "_load_best_model"
+    LOAD_ADAPTER = Owner.GIVEN, "load_adapter", Due.NEVER, _SAVES
+    LOAD_STATE_DICT = Owner.MODEL, "load_state_dict", Due.NEVER, _SAVES
+    DEVICE = Owner.ARGS, "_setup_devices", Due.NEVER, _SAVES
+    OLD_DEVICE = Owner.ARGS, "__cached__setup_devices", Due.NEVER, _SAVES
+    LOG_FILTER = Owner.GIVEN, "addFilter", Due.NEVER, _SAVES
+
+    # What no guard owns: the translation between versions.
+    PREPARE_DATASET = Owner.TRAINER, "_prepare_dataset"
+    AFTER_FORWARD = Owner.GIVEN, "register_forward_hook"
+
+    def __init__(
+        self,
+        owner: Owner,
+        attribute: str,
+        due: Due = Due.NEVER,
+        needed_by: tuple[str, ...] = (),
+        absent_when: Quirk | None = None,
+    ) -> None:
+        self.owner, self.attribute, self.due = owner, attribute, due
+        self.needed_by, self.absent_when = needed_by, absent_when
+
+
+def ignore(*_args: object, **_kwargs: object) -> None:
+    """A handler that drops the call."""

@@ -1,0 +1,132 @@
+"""The ways in which ``train()`` ends: finished, interrupted or failed, and what can still be saved."""
+
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from transformers.trainer_utils import TrainOutput
+
+from .checkpoints import verify
+from .compat.hooks import Hook
+from .engines import Feature
+from .guards.checkpoints import Checkpoints
+from .guards.losses import Losses
+from .guards.signals import Signals, StopRequested
+from .phase import Phase
+from .ranks import is_agreed
+from .record.status import describe_error
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_ROLL_CALL_SECONDS = 3.0
+_UNDER_WAY = {Phase.UPDATE: "the update was under way", Phase.ROLLBACK: "a rollback was under way"}
+
+
+class Ending:
+    """The end of one ``train()``."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._trainer, self._ranks, self._events = session.trainer, session.ranks, session.events
+        self._checkpoints = session.guard(Checkpoints)
+        self.signals = session.guard(Signals) or Signals(session)  # One that isn't held receives nothing.
+
+    def _note_step(self) -> None:
+        if not self._session.guards:  # Then no hook has followed the run.
+            self._events.step = self._trainer.state.global_step
+            self._session.status.write(step=self._events.step, max_steps=self._trainer.state.max_steps)
+
+    def finished(self, output: TrainOutput) -> TrainOutput:
+        self.signals.agree()  # A signal after the last step still ends the program, though it costs the run nothing.
+        state, losses = self._trainer.state, self._session.guard(Losses)
+        self._note_step()
+        self._events.report("finished", f"The run finished at step {state.global_step}.", logging.INFO)
+        self._session.status.write(state="finished", stopped_early=state.global_step < state.max_steps)
+        return output._replace(training_loss=losses.mean(output.training_loss)) if losses else output
+
+    def early(self, error: BaseException) -> None:
+        session, ranks, signals = self._session, self._ranks, self.signals
+        failed_in, session.phase = session.phase, Phase.ENDING
+        if failed_in is not Phase.PREPARING:
+            self._note_step()
+        together, cause = is_agreed(error), describe_error(error, ranks.rank)
+        if signals.received and ranks.size == 1 and not signals.impatient and "DataLoader worker" in str(error):
+            signals.agreed = signals.received  # The same signal killed the loader's workers.
+        elif not isinstance(error, StopRequested):
+            signals.agreed = None
+        if not together:
+            cause = ranks.store.claim("error", cause)  # The first to fail is the cause, and the others its effects.
+        interrupted = signals.agreed or (signals.received if signals.impatient else None)
+        if not interrupted:
+            session.status.write(state="failed", error=cause)
+        saved = "Nothing was trained." if failed_in is Phase.PREPARING else self._save(failed_in, together)
+        if interrupted:
+            message = f"{interrupted.name} stopped the run at step {self._events.step}. {saved} Run again to resume."
+            self._events.report("interrupted", message, signal=interrupted.name)
+            session.status.write(state="interrupted", signal=interrupted.name)
+        else:
+            where = f" on rank {cause['rank']}" if ranks.size > 1 and not together else ""
+            message = f"The run failed{where} after step {self._events.step} with {cause['type']}. {saved}"
+            self._events.report("failed", message, logging.ERROR, error=cause)
+        session.deliver()
+        for guard in session.guards:
+            guard.after_failure(bool(interrupted))
+        self._trainer.is_in_train = False
+        if hook := getattr(self._trainer, "neftune_hook_handle", None):  # Or training again would add its noise twice.
+            hook.remove()
+
+    def _save(self, failed_in: Phase, together: bool) -> str:
+        session, checkpoints, note = self._session, self._checkpoints, ""
+        try:
+            for guard in session.guards:
+                guard.on_failure()
+            if why := self._why_not_saved(failed_in, together):
+                note = f"This step was not saved, because {why}. "
+                patience = 0 if self.signals.impatient else _ROLL_CALL_SECONDS if self._ranks.size > 1 else None
+                if checkpoints:
+                    checkpoints.saver.abandon(patience)
+            elif checkpoints:
+                checkpoints.save_last_step(failed_in)
+            elif self.signals.agreed:
+                session.adapter.call(Hook.SAVE_CHECKPOINT, trial=session.trial)
+                return f"checkpoint-{self._trainer.state.global_step} is saved."
+        except Exception as error:  # The error that ended the run is the one to come out.
+            note = f"Saving it failed too ({type(error).__name__}: {error}). "
+        last = session.status.fields["last_checkpoint"]
+        return note + (
+            f"The last good checkpoint is {last}." if last else "There is no checkpoint." * bool(checkpoints)
+        )
+
+    def _why_not_saved(self, failed_in: Phase, together: bool) -> str | None:
+        if self.signals.impatient:
+            return "Ctrl-C was pressed again"
+        session, why = self._session, _UNDER_WAY.get(failed_in)
+        if not together and session.trial is not None:
+            why = why or "this is a trial of a hyperparameter search"
+        if not together and session.runner.window:
+            why = why or session.engine.why_not(Feature.MID_STEP_SAVE)
+        if together or self._ranks.size == 1:
+            return why
+        # Saving takes every rank. One verdict stands for all, so that a latecomer can't wait in a save alone.
+        store, key = self._ranks.store, f"failed/{self._events.step}"
+        deadline, arrived = time.monotonic() + _ROLL_CALL_SECONDS, store.add(key, why is None)
+        while arrived < self._ranks.size and time.monotonic() < deadline and store.read("save") is None:
+            time.sleep(0.05)
+            arrived = store.add(key, 0)
+        return None if store.claim("save", arrived == self._ranks.size) else why or "the other ranks couldn't join in"
+
+    def close_records(self) -> None:
+        run_dir = self._session.storage.path
+        if self._session.options.plot_loss and self._ranks.is_owner and not self.signals.impatient:
+            from .record import report
+
+            try:
+                report.write_loss_plots(run_dir)
+                # A scheduler's notice is too short to read every checkpoint again.
+                page = report.write_report(run_dir, [] if self.signals.agreed else verify.survey(run_dir))
+                self._events.report("report", f"The report is in {page}.", logging.INFO)
+            except Exception as error:  # The run's own outcome matters more.
+                self._events.report("report", f"The report can't be written ({error}). Try `robust-trainer report`.")
+        self._events.summarise()
+        self._events.close()

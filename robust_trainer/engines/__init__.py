@@ -1,0 +1,20 @@
+"""The only code that knows an engine: one process, DDP, FSDP or DeepSpeed."""
+
+from ..compat.adapter import TrainerAdapter
+from .base import Engine, Feature, ShardedEngine
+from .ddp import Ddp
+from .deepspeed import DeepSpeed
+from .fsdp import Fsdp
+
+__all__ = ["Engine", "Feature", "engine_of"]
+
+
+def engine_of(adapter: TrainerAdapter) -> Engine:
+    """Chosen from the config. It looks at the model only when it is used, by when that is wrapped."""
+    trainer = adapter.trainer
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return DeepSpeed(adapter) if trainer.is_deepspeed_enabled else Fsdp(adapter)
+    split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1
+    if split or getattr(trainer, "is_distributed_loading_by_transformers", False):
+        return ShardedEngine(adapter)
+    return Ddp(adapter)

@@ -1,0 +1,173 @@
+"""What the guards need from an engine, as one process provides it."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from ..compat.adapter import TrainerAdapter
+from ..compat.hooks import Hook, Original
+from .tensors import local, norms
+
+Block = contextlib.AbstractContextManager[object]
+
+
+class Feature(Enum):
+    """What not every engine can do. The values say why a sharded one can't."""
+
+    PIECES = "this engine needs every device to make the same passes"
+    EVALUATION_PIECES = "this engine needs every rank to make the same passes"
+    ROLLBACK = "max_rollbacks works in one process and under DDP only"
+    BACKGROUND_SAVE = "a sharded engine's save needs collectives"
+    MID_STEP_SAVE = "a sharded engine can't save in mid-step"
+    RESHARD = "can't reshard"
+    STATE_MATCH = "this engine keeps the optimizer's state itself"
+
+
+class Update(Enum):
+    """What is to become of a step's gradient."""
+
+    APPLY = auto()
+    SKIP = auto()
+    OVERFLOW = auto()  # A skip that the fp16 scaler has to see, to lower its scale.
+
+
+class Engine:
+    """``name`` is stored in manifests. ``plain`` is one process or DDP, whose checkpoints are interchangeable."""
+
+    name = "plain"
+    lacks: frozenset[Feature] = frozenset()
+    is_sharded = False  # Whether a rank holds, and saves, only a part of the state.
+    gradient_is_sharded = False
+    updates_in_backward = False
+    shows_weights = True
+    keeps_master_weights = False
+
+    def __init__(self, adapter: TrainerAdapter) -> None:
+        self.adapter, self.trainer = adapter, adapter.trainer
+
+    def why_not(self, feature: Feature) -> str | None:
+        is_data_parallel = feature is Feature.PIECES and self.trainer.args.n_gpu > 1
+        return feature.value if feature in self.lacks or is_data_parallel else None
+
+    # A micro-batch in several passes.
+
+    def begin_passes(self) -> bool:
+        """Returns whether other ranks wait in this rank's passes."""
+        return False
+
+    def running_pass(self, last: bool) -> Block:
+        return contextlib.nullcontext()
+
+    def finish_failed_pass(self, token_pass: Callable[[], object]) -> None:
+        """Complete the collectives that the other ranks wait in, if need be with a pass over almost nothing."""
+
+    def unsynchronised(self) -> Block:
+        return contextlib.nullcontext()
+
+    # The update.
+
+    def backward_divides(self, options: Mapping[str, object] | None = None) -> bool:
+        """Whether ``accelerator.backward`` divides by the accumulation count: with these options, or with stock's."""
+        return self.trainer.accelerator.gradient_accumulation_steps > 1
+
+    def intercept_update(self, decide: Callable[[], Update], note_loss: Callable[[torch.Tensor], object]) -> Block:
+        def step(original: Original, /, *args: object, **kwargs: object) -> object:
+            if decide() is not Update.SKIP:
+                return original(*args, **kwargs)
+            self.adapter.forget_unscaling()
+            return None
+
+        return self.adapter.attach(Hook.OPTIMIZER_STEP, step)
+
+    def updated_parameters(self) -> list[torch.Tensor]:
+        groups = self.trainer.optimizer.param_groups
+        return [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        return [parameter.grad for parameter in self.updated_parameters()]
+
+    def squared_grad_norm(self) -> torch.Tensor:
+        """This rank's share, so that the ranks' sum is the whole."""
+        args = self.trainer.args
+        found = [norm.to(args.device, torch.float32) for norm in norms(self.gradients())]
+        squares = torch.stack(found).square().sum() if found else torch.zeros((), device=args.device)
+        return squares if self.gradient_is_sharded else squares / args.world_size
+
+    def overflowed_scale(self, bad_parameters: Callable[[], list[str]]) -> float | None:
+        """For a gradient whose norm is not finite: the loss scale, if an fp16 scaler will see that too."""
+        scaler = self.trainer.accelerator.scaler
+        return scaler.get_scale() if scaler is not None and bad_parameters() else None
+
+    def non_finite_gradients(self, unclipped: Mapping[torch.Tensor, torch.Tensor] | None) -> list[str]:
+        """Their parameters' names on this rank, judged by the norms from before clipping if those were kept."""
+        names = []
+        for name, one in self.trainer.model.named_parameters():
+            values = (unclipped.get(one) if unclipped else one.grad) if one.requires_grad else None
+            if values is not None and not local(values).isfinite().all():
+                names.append(name.replace("_fsdp_wrapped_module.", ""))
+        return names
+
+    # Saving and loading.
+
+    def saving(self) -> Block:
+        """transformers 5 writes weights on global rank 0 alone, whatever ``save_on_each_node`` says."""
+        model = self.trainer.args.save_on_each_node and self.trainer.accelerator.unwrap_model(self.trainer.model)
+        if not isinstance(model, PreTrainedModel):
+            return contextlib.nullcontext()
+        return self.adapter.attach(Hook.SAVES_ON_THIS_RANK, lambda _, is_main_process: is_main_process, model)
+
+    def writers(self) -> list[tuple[Hook, object]]:
+        hooks = (Hook.MODEL_CARD, Hook.SAVE_MODEL, Hook.SAVE_OPTIMIZER, Hook.SAVE_SCALER, Hook.SAVE_RANDOM_STATE)
+        return [(hook, None) for hook in (*hooks, Hook.SAVE_STATE)]
+
+    def rejoin_save(self, error: BaseException, args: tuple[object, ...]) -> None:
+        """Attend the collectives that a writer with these arguments left out when it failed."""
+
+    @contextlib.contextmanager
+    def write_errors_postponed(self, kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
+        """A save has collectives between its writes, which a rank whose write failed still has to attend."""
+        errors: list[BaseException] = []
+
+        def postpone(write: Original, /, *args: object, **kwargs: object) -> None:
+            try:
+                write(*args, **kwargs)
+            except kinds as error:
+                errors.append(error)
+                self.rejoin_save(error, args)
+
+        with contextlib.ExitStack() as stack:
+            for hook, owner in self.writers() if self.trainer.args.world_size > 1 else ():
+                stack.enter_context(self.adapter.attach(hook, postpone, owner))
+            yield
+        if errors:
+            raise errors[0]
+
+    def unpickling(self) -> Block:
+        """Let restricted unpickling read what this engine keeps in its checkpoints."""
+        return contextlib.nullcontext()
+
+    def adapter_dtype_kept(self) -> Block:
+        """Whenever peft loads a half-precision adapter, it replaces the parameters with float32 ones."""
+        model, option = self.trainer.model, "autocast_adapter_dtype"
+        if not (isinstance(model, PeftModel) and option in inspect.signature(model.load_adapter).parameters):
+            return contextlib.nullcontext()
+        return self.adapter.attach(Hook.LOAD_ADAPTER, lambda load, *a, **k: load(*a, **{**k, option: False}), model)
+
+    def loading_weights(self, trainable_names: set[str]) -> Block:
+        return contextlib.nullcontext()
+
+    def loading_optimizer(self) -> Block:
+        return contextlib.nullcontext()
+
+
+class ShardedEngine(Engine):
+    """What FSDP and DeepSpeed share. By itself it stands for tensor parallelism."""
+
+    name = "tensor-parallel"
+    lacks = frozenset(Feature) - {Feature.STATE_MATCH}
+    is_sharded = gradient_is_sharded = True

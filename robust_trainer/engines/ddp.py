@@ -1,0 +1,99 @@
+"""DDP: a batch may take several passes, as long as the other ranks see the collectives of one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..compat.hooks import Hook, Original
+from .base import Block, Engine, Feature
+from .tensors import uncompiled
+
+
+class Ddp(Engine):
+    """While the model isn't wrapped in DDP, this is the engine of one process."""
+
+    # How far this rank has come in the collectives of one micro-batch.
+    _forward_begun = False
+    _reduction: "_Reduction | None" = None
+
+    @property
+    def _ddp(self) -> DistributedDataParallel | None:
+        model = uncompiled(self.trainer.model_wrapped)
+        return model if isinstance(model, DistributedDataParallel) else None
+
+    def why_not(self, feature: Feature) -> str | None:
+        if feature is Feature.PIECES and getattr(self._ddp, "static_graph", False):
+            return "DDP's static graph allows only one pass"
+        return super().why_not(feature)
+
+    def begin_passes(self) -> bool:
+        self._forward_begun, self._reduction = False, None
+        return self._ddp is not None
+
+    def unsynchronised(self) -> Block:
+        return contextlib.nullcontext() if self._ddp is None else self._ddp.no_sync()
+
+    @contextlib.contextmanager
+    def running_pass(self, last: bool) -> Iterator[None]:
+        if (ddp := self._ddp) is None:
+            yield
+            return
+
+        def pre_forward(call: Original, /, *args: object, **kwargs: object) -> object:
+            result = call(*args, **kwargs)
+            self._forward_begun = True
+            return result
+
+        def backward(call: Original, loss: torch.Tensor, **options: object) -> object:
+            if ddp.require_backward_grad_sync:
+                self._reduction = _Reduction(ddp, loss)
+            return call(loss, **options)
+
+        with (
+            self.adapter.attach(Hook.DDP_PRE_FORWARD, pre_forward, ddp),
+            self.adapter.attach(Hook.BACKWARD, backward),
+            contextlib.nullcontext() if last else ddp.no_sync(),
+        ):
+            yield
+        self._reduction = None  # It would keep the gradient alive after the step.
+
+    def finish_failed_pass(self, token_pass: Callable[[], object]) -> None:
+        reduction, self._reduction = self._reduction, None
+        if reduction is not None:
+            reduction.finish()
+        elif self._ddp is not None:
+            self._ddp.require_forward_param_sync &= not self._forward_begun
+            token_pass()
+
+
+class _Reduction:
+    """Watches one backward pass under DDP, so that a rank that fails in it can still send what the others await."""
+
+    def __init__(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
+        self._graph = loss.grad_fn if ddp.find_unused_parameters else None
+        trainable = [one for one in ddp.parameters() if one.requires_grad]
+        self._before = [(one, one.grad, getattr(one.grad, "_version", 0)) for one in trainable]
+
+    def finish(self) -> None:
+        """Feed zeros to every parameter whose gradient never arrived. The sum is wrong, and must be thrown away."""
+        waiting = [
+            one for one, grad, version in self._before if one.grad is grad and getattr(grad, "_version", 0) == version
+        ]
+        if self._graph is not None:  # DDP has already excused the parameters outside the graph.
+            used = _leaves(self._graph)
+            waiting, self._graph = [one for one in waiting if id(one) in used], None
+        if waiting:
+            torch.stack([one.sum().float() for one in waiting]).sum().mul(0).backward()
+
+
+def _leaves(root: Any) -> set[int]:
+    seen, unvisited = {root}, [root]
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                unvisited.append(node)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

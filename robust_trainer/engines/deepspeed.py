@@ -1,0 +1,97 @@
+"""DeepSpeed, which steps inside the last backward call and keeps the gradient apart from the parameters."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+import torch
+
+from ..compat import versions
+from ..compat.adapter import TrainerAdapter
+from ..compat.hooks import Hook, Original, ignore
+from .base import Block, Feature, ShardedEngine, Update
+from .tensors import innermost
+
+
+class DeepSpeed(ShardedEngine):
+    """Any ZeRO stage. Its engine is the trainer's ``model_wrapped``."""
+
+    lacks = frozenset(Feature)
+    updates_in_backward = keeps_master_weights = True
+    shows_weights = False
+
+    def __init__(self, adapter: TrainerAdapter) -> None:
+        super().__init__(adapter)
+        stage = self.trainer.accelerator.state.deepspeed_plugin.zero_stage
+        self.name, self.gradient_is_sharded = f"zero{stage}", stage != 0
+
+    @property
+    def _offloads(self) -> bool:
+        zero = self.trainer.model_wrapped.optimizer
+        return bool(getattr(zero, "cpu_offload", False) or getattr(zero, "offload_optimizer", False))
+
+    def backward_divides(self, options: Mapping[str, object] | None = None) -> bool:
+        return bool(versions.DEEPSPEED_DIVIDES_LOSS if options is None else options.get("scale_wrt_gas", True))
+
+    def intercept_update(self, decide: Callable[[], Update], note_loss: Callable[[torch.Tensor], object]) -> Block:
+        def backward(original: Original, loss: torch.Tensor, **options: object) -> object:
+            steps = self.trainer.args.gradient_accumulation_steps
+            note_loss(loss.detach() / (steps if self.backward_divides(options) else 1))
+            return original(loss, **options)
+
+        def step(original: Original, /, *args: object, **kwargs: object) -> object:
+            if decide() is Update.APPLY:
+                return original(*args, **kwargs)
+            self._skip(lambda: original(*args, **kwargs))
+            return None
+
+        attached = self.adapter.attach(Hook.ZERO_STEP, step, self.trainer.model_wrapped.optimizer)
+        attached.enter_context(self.adapter.attach(Hook.BACKWARD, backward))
+        return attached
+
+    def _skip(self, step: Callable[[], object]) -> None:
+        """Let it clear its buffers and update its loss scale, with the optimizers inside it idle."""
+        zero, attach = self.trainer.model_wrapped.optimizer, self.adapter.attach
+        if hasattr(zero, "clear_hp_grads"):  # The bf16 optimizer's step asserts that the gradient is sound.
+            zero.clear_hp_grads()
+            zero.clear_lp_grads()
+        elif innermost(zero) is not zero:
+            with attach(Hook.ZERO_INNER_STEP, ignore, innermost(zero)) as stack:
+                if on_device := getattr(zero, "backup_optimizer", None):  # With partial offload.
+                    stack.enter_context(attach(Hook.ZERO_INNER_STEP, ignore, on_device))
+                if self._offloads:  # DeepSpeed 0.15 marks a bad norm with the integer -1, then fails on its dtype.
+                    stack.enter_context(attach(Hook.ZERO_OFFLOADED_NORM, lambda norm, *args: norm(*args) * 1.0, zero))
+                step()
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        engine = self.trainer.model_wrapped
+        zero = engine.optimizer
+        if self._offloads:  # The values are on their way to the host or the disk, but their norms stay.
+            return [torch.as_tensor(norm).reshape(1).float() for norm in zero.norm_for_param_grads.values()]
+        held = [part for parts in getattr(zero, "averaged_gradients", {}).values() for part in parts or ()]
+        held = held or list(getattr(zero, "fp32_groups_gradients_flat", ()))
+        return [part for part in held or [one.grad for one in engine.parameters()] if part is not None]
+
+    def squared_grad_norm(self) -> torch.Tensor:
+        return super().squared_grad_norm() / (self.overflowed_scale(list) or 1) ** 2
+
+    def overflowed_scale(self, bad_parameters: Callable[[], list[str]]) -> float | None:
+        engine = self.trainer.model_wrapped
+        if not engine.fp16_enabled():
+            return None
+        return float(getattr(engine.optimizer, "loss_scale", None) or engine.optimizer.cur_scale)
+
+    def non_finite_gradients(self, unclipped: Mapping[torch.Tensor, torch.Tensor] | None) -> list[str]:
+        return []
+
+    def writers(self) -> list[tuple[Hook, object]]:
+        engine = self.trainer.model_wrapped
+        return [*super().writers(), (Hook.ZERO_SAVE_SHARD, engine.checkpoint_engine), (Hook.ZERO_SAVE_SCRIPT, engine)]
+
+    def unpickling(self) -> Block:
+        if not versions.TORCH_RESTRICTS_UNPICKLING:
+            return contextlib.nullcontext()
+        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+        from deepspeed.runtime.zero.config import ZeroStageEnum
+        from deepspeed.utils.tensor_fragment import fragment_address
+
+        return torch.serialization.safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address])

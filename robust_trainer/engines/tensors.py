@@ -1,0 +1,55 @@
+"""Tensors, models and optimizers, seen through whatever an engine has wrapped them in."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The dense values that this rank holds."""
+    if type(tensor) is not torch.Tensor:
+        tensor = getattr(tensor, "ds_tensor", tensor).detach()
+        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def whole(norm: torch.Tensor | float) -> torch.Tensor:
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else torch.as_tensor(norm)
+
+
+def full_size(parameter: torch.Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def norms(gradients: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    """One norm per tensor. Half precision is summed in float32, where it can't overflow."""
+    groups = defaultdict(list)
+    for index, values in enumerate(map(local, gradients)):
+        groups[values.device, values.dtype].append((index, values))
+    found: dict[int, torch.Tensor] = {}
+    for (_, dtype), group in groups.items():
+        indices, tensors = zip(*group, strict=True)
+        if dtype is torch.float16:
+            results = [torch.linalg.vector_norm(values, dtype=torch.float32) for values in tensors]
+        else:
+            results = list(torch._foreach_norm(tensors))
+        found.update(zip(indices, results, strict=True))
+    return [found[index] for index in sorted(found)]
+
+
+def is_flattened(model: torch.nn.Module) -> bool:
+    """FSDP1 hides the names and sizes of the parameters that it has wrapped."""
+    return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def innermost(optimizer: Any) -> torch.optim.Optimizer:
+    while getattr(optimizer, "optimizer", None) is not None:
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -1,0 +1,146 @@
+"""The names and keys of what a run stores. Released keys keep their words, whatever the code calls them."""
+
+from typing import Any, TypedDict
+
+FORMAT_VERSION = 1
+OWN_FOLDER = "_robust"  # Hub pushes skip names that start with an underscore.
+LOG_FILE = "trainer_log.jsonl"
+STATUS_FILE = f"{OWN_FOLDER}/status.json"
+EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
+MANIFEST_FILE = "robust_manifest.json"
+
+# Mappings whose keys upstream, a library or a guard chooses.
+Settings = dict[str, Any]
+RandomState = dict[str, Any]
+Part = dict[str, Any]
+
+
+class FileEntry(TypedDict):
+    """One file of a checkpoint."""
+
+    size: int
+    xxh3_128: str
+
+
+class Manifest(TypedDict, total=False):
+    """``robust_manifest.json``, without its digest."""
+
+    format_version: int
+    id: str
+    step: int
+    time: float
+    weights_finite: bool
+    run: dict[str, object]
+    settings: Settings
+    files: dict[str, FileEntry]
+
+
+class EpochStart(TypedDict, total=False):
+    """What the loader was opened under, and for a past epoch how many batches it gave."""
+
+    epoch: int
+    random: RandomState
+    sampler: Part
+    fetched: int
+
+
+class Position(TypedDict):
+    """A place in the data, in batches. ``trail`` has the random state before each of the last few fetches."""
+
+    epoch: int
+    trained: int
+    window: int
+    fetched: int
+    starts: list[EpochStart]
+    trail: dict[int, RandomState]
+
+
+class LogPlace(TypedDict, total=False):
+    """A place in the log file. ``tail`` is a digest of what precedes it, to recognise the file by."""
+
+    size: int
+    elapsed: float
+    tail: str | None
+
+
+class ResumePoint(TypedDict, total=False):
+    """``robust_resume_R.pt``: all beside the weights and the optimizer that makes one moment of a run repeatable."""
+
+    step: int
+    random: RandomState
+    history: int
+    log: LogPlace
+    state: Part
+    trainer: Part
+    metrics: Part
+    patience: list[int]
+    patience_limits: list[int]
+    stopped_early: bool
+    parts: dict[str, Part]  # The guards' own state.
+    position: Position
+    ends_epoch: bool
+    due: Part | None  # The logging, evaluation and saving that the step still owes.
+    closed: "ResumePoint | None"  # A second point, from after the end of the step's epoch, if the run got that far.
+    trained: int  # In that second point, the epoch's batches.
+    # Added by a save, mostly to prove the load by.
+    format_version: int
+    weights: dict[str, list[float]]
+    optimizer_states: int
+    scaler: Part | None
+    last_scheduled: int | None
+
+
+class Checkpoint(TypedDict):
+    """One checkpoint's verdict, as ``robust-trainer verify`` gives it."""
+
+    name: str
+    step: int
+    verdict: str
+    problems: list[str]
+    bytes: int | None
+    weights_finite: bool | None
+
+
+class Failure(TypedDict):
+    """The error that ended a run."""
+
+    type: str
+    message: str
+    traceback: str
+    rank: int
+
+
+class Status(TypedDict, total=False):
+    """``status.json``."""
+
+    format_version: int
+    state: str
+    step: int
+    max_steps: int | None
+    started: float
+    heartbeat: float
+    attempt: int
+    last_checkpoint: str | None
+    best_checkpoint: str | None
+    stopped_early: bool
+    signal: str | None
+    error: Failure | None
+    command: list[str]
+    host: str
+    pid: int
+    world_size: int
+    versions: dict[str, str]
+    guards: dict[str, str]
+    run: dict[str, object] | None
+
+
+class Event(TypedDict, total=False):
+    """A row of ``events.jsonl``. Each kind adds keys of its own."""
+
+    format_version: int
+    attempt: int
+    time: float
+    step: int
+    kind: str
+    level: str
+    message: str

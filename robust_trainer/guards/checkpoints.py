@@ -1,0 +1,151 @@
+"""Saves are verified and committed, the last completed step can always be saved, and a resume is exact."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ..checkpoints import lock, settings
+from ..checkpoints.choose import Choice, Chooser
+from ..checkpoints.resume import Resume, load_best
+from ..checkpoints.save import Saver
+from ..checkpoints.tracker import ResumeTracker
+from ..compat.hooks import Handler, Hook, Original
+from ..errors import CheckpointError
+from ..phase import Phase
+from ..step.runner import Skip, StepStats
+from .base import Boundary, Guard
+from .replay import Replay
+from .steps import Steps
+
+
+class Checkpoints(Guard):
+    """Says when to save and commit. The ``checkpoints`` package knows how."""
+
+    name = "checkpoints"
+    saver: Saver
+    _tracker: ResumeTracker
+    _choice: Choice
+    _boundary: Boundary
+    _stats: StepStats | None = None
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        session, refusal = self.session, None
+        with contextlib.ExitStack() as self._held, contextlib.ExitStack() as self._no_clean_up:
+            try:
+                if session.ranks.is_owner:
+                    refusal = self._held.enter_context(lock.exclusive(session.storage.path))
+            except OSError as error:
+                refusal = f"{session.storage.path} can't be written to ({error}). Choose another output_dir."
+            if refusal := session.ranks.first(refusal):
+                raise CheckpointError(refusal)
+            self._held.enter_context(session.engine.unpickling())
+            yield
+
+    def choose_start(self, request: bool | str) -> bool | str:
+        self._choice = Chooser(self.session).choose(request)
+        return str(self._choice.path or "")
+
+    def before_train(self) -> None:
+        session, path, replay = self.session, self._choice.path, self.session.guard(Replay)
+        session.index_weights()
+        now = settings.describe(self.trainer, session.engine.name)
+        resume = Resume(session, path, self._choice.manifest, now) if path else None
+        is_here = path is not None and path.resolve().parent == session.storage.path.resolve()
+        self.saver = Saver(session, self._choice.lineage, now, resume.step if resume and is_here else None)
+        self._tracker = ResumeTracker(session, self.saver, resume, replay.is_needed if replay else bool)
+        self._held.callback(self._tracker.close)
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return self._tracker.hooks() | {
+            Hook.SAVE_CHECKPOINT: self._save,
+            Hook.ON_SAVE: self.saver.on_save,
+            Hook.LOAD_BEST: lambda load: load_best(self.session, load),
+        }
+
+    def on_start(self) -> None:
+        self.session.status.write(run=self.saver.lineage.as_json())
+
+    def on_train_begin(self) -> None:
+        self.saver.warn_if_no_room()
+        self._tracker.train_begins()
+
+    def on_epoch_begin(self) -> None:
+        self._no_clean_up.close()
+        self._tracker.epoch_begins()
+
+    def on_micro_batch(self) -> None:
+        self._tracker.loader.count_trained()
+
+    def flags(self) -> dict[str, bool]:
+        return {"clock": self.saver.is_due_by_clock(), "committing": self.saver.is_committing}
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        self._stats = stats
+
+    def on_step_end(self) -> None:
+        self._tracker.take_point()
+
+    def _save(self, save_checkpoint: Original, /, *args: object, **kwargs: object) -> None:
+        self.saver.save(save_checkpoint, args, kwargs)
+        if self.session.phase not in (Phase.BOUNDARY, Phase.ENDING):  # A callback asked for it.
+            self.commit()
+
+    def before_log_save_evaluate(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+        if boundary.logs:
+            self._tracker.note_owed_log(boundary.call)
+
+    def after_log_save_evaluate(self, boundary: Boundary) -> None:
+        """By the clock; and at the end, which old stacks don't save, so that running again trains nothing twice."""
+        stats, self._stats, saver = self._stats, None, self.saver
+        ends = self._ends_run(boundary) and saver.keeps_checkpoints
+        if ends or (stats and not stats.flags["committing"] and saver.uncommitted is None):
+            saver.join()
+        if saver.last_step != self.trainer.state.global_step > 0 and (ends or (stats and stats.flags["clock"])):
+            saver.save_now()
+
+    def on_boundary_end(self, boundary: Boundary) -> None:
+        if boundary.is_busy or boundary.ends_epoch or self.saver.uncommitted:
+            self.take_point(boundary)
+        self.commit()
+        if self._ends_run(boundary):
+            self.saver.join()
+            if self.saver.keeps_checkpoints and self.saver.last_step != self.trainer.state.global_step > 0:
+                raise self.saver.error("The last save failed")
+            # Upstream's own clean-up would delete every checkpoint but the best, other runs' included.
+            self._no_clean_up.enter_context(self.adapter.assign(Hook.SAVE_LIMIT, None))
+
+    def _ends_run(self, boundary: Boundary) -> bool:
+        is_last_epoch = self._tracker.loader.epoch + 1 >= self.trainer.state.num_train_epochs
+        return boundary.ends_epoch and (self.trainer.control.should_training_stop or is_last_epoch)
+
+    def on_train_end(self) -> None:
+        self._no_clean_up.close()
+
+    def take_point(self, boundary: Boundary) -> None:
+        if boundary.ends_epoch:
+            self._tracker.take_epoch_point()
+        else:
+            self._tracker.take_point(settled=True)
+
+    def commit(self) -> None:
+        if self.saver.uncommitted is not None:
+            steps = self.session.guard(Steps)
+            # While steps are being skipped, the older checkpoints may be the only sound ones.
+            self.saver.commit(self._tracker.point_to_save(), rotate=not (steps and steps.streak))
+
+    def save_last_step(self, failed_in: Phase) -> None:
+        """The run is ending. Whatever happened after the resume point is left for the resume to do again."""
+        saver = self.saver
+        if saver.uncommitted is None:
+            saver.join()
+            if not self._tracker.go_back_to_point():
+                return
+        elif failed_in is Phase.BOUNDARY:
+            self.take_point(self._boundary)
+        try:
+            if saver.uncommitted is None:
+                saver.save_now()
+        finally:  # A callback that fails in on_save must not cost the checkpoint.
+            self.commit()
+            saver.join()

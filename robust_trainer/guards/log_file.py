@@ -1,0 +1,32 @@
+"""Every logged row reaches ``trainer_log.jsonl``, whatever becomes of the callbacks."""
+
+from transformers import TrainerState
+
+from ..compat.hooks import Handler, Hook, Original
+from .base import Guard
+
+
+class LogRows(Guard):
+    """Feeds the session's ``LogFile``."""
+
+    name, lasting = "log_file", True
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.ON_LOG: self._write}
+
+    def _write(
+        self,
+        on_log: Original,
+        args: object,
+        state: TrainerState,
+        control: object,
+        logs: dict[str, object],
+        **kw: object,
+    ) -> object:
+        self.session.log_file.write(state.global_step, state.max_steps, logs)
+        return on_log(args, state, control, logs, **kw)
+
+    def on_train_begin(self) -> None:
+        state = self.trainer.state
+        if state.global_step and not self.session.options.enabled("checkpoints"):  # That guard knows the exact place.
+            self.session.log_file.go_back(None, state.log_history, state.max_steps)

@@ -1,0 +1,191 @@
+"""The loss-scaling contract: on every stack, an override's own mean counts once per step, not once per micro-batch."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer
+
+from ..compat import tracing, versions
+from ..compat.adapter import Batch
+from ..compat.attacher import assigned
+from ..compat.hooks import Handler, Hook, Original
+from ..compat.overrides import Call, overrides, parameters
+from .base import Guard
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+_DECLARE = "Set loss_is_scaled_for_ga on your trainer class: True if the loss is already scaled, False for a mean."
+
+
+@dataclass
+class _MicroBatch:
+    """What is known while upstream's ``training_step`` asks for one loss."""
+
+    count: torch.Tensor | None
+    accumulated: int
+    upstream_divides: bool
+    labels: object = None
+    labels_version: int = 0
+    usage: tracing.Usage = field(default_factory=tracing.Usage)
+    asked: bool = False
+    rescaled: bool = False
+    # A loss shown to the override at the scale of a mean, its version, and stock's value for it.
+    lent: tuple[torch.Tensor, int, torch.Tensor] | None = None
+
+
+class LossScaling(Guard):
+    """Also weighs the pieces of a batch, for the guard and the option that cut it."""
+
+    name, serves, lasting = "loss_scaling", ("loss_scaling", "memory", "trim_padding"), True
+    _share = 1.0
+    _current: _MicroBatch | None = None
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._overridden = {name for name in ("compute_loss", "training_step") if overrides(self.trainer, name)}
+
+    def hooks(self) -> dict[Hook, Handler]:
+        own_step: dict[Hook, Handler] = {Hook.TRAINING_STEP: self._custom_step}
+        return {Hook.COMPUTE_LOSS: self._scaled_loss, **(own_step if "training_step" in self._overridden else {})}
+
+    @property
+    def _custom(self) -> bool:
+        return "compute_loss" in self._overridden and self.session.options.enabled(self.name)
+
+    def piece(self, share: float) -> contextlib.AbstractContextManager[None]:
+        """Inside, the batch is a piece with this share of a micro-batch's labels, and the pieces' losses add up."""
+        return assigned(self, "_share", share)
+
+    def step(self, training_step: Callable[[], torch.Tensor], count: torch.Tensor | None) -> torch.Tensor:
+        """Run upstream's ``training_step``, and return what the micro-batch adds to the step's loss."""
+        trainer = self.trainer
+        accumulated = getattr(trainer, "current_gradient_accumulation_steps", None)
+        batch = _MicroBatch(count, accumulated or trainer.args.gradient_accumulation_steps, self._divides(count))
+        with assigned(self, "_current", batch):
+            loss = training_step()
+        if versions.MEAN_LOSS_NEVER_DIVIDED and (count is None) != batch.upstream_divides and batch.accumulated > 1:
+            if batch.rescaled:
+                return loss * batch.accumulated if count is None else loss / batch.accumulated
+            self.events.once(
+                "loss_scaling",
+                f"transformers {versions.installed('transformers')} scales this set-up's gradient wrongly, by the "
+                "accumulation count. It is left as stock has it. Upgrade transformers to correct it.",
+            )
+        return loss
+
+    def _divides(self, count: torch.Tensor | None) -> bool:
+        """Whether upstream will divide what ``compute_loss`` returns by the accumulation count."""
+        trainer = self.trainer
+        if self.session.engine.backward_divides():
+            return True
+        if versions.MEAN_LOSS_NEVER_DIVIDED:
+            return False
+        if hasattr(Trainer, "loss_is_scaled_for_ga") and trainer.loss_is_scaled_for_ga is not None:
+            return not trainer.loss_is_scaled_for_ga
+        if getattr(trainer, "compute_loss_func", None) is not None:
+            return False
+        accepts = getattr(trainer, "model_accepts_loss_kwargs", False)
+        return not accepts or (count is None and not versions.MISSING_COUNT_IGNORED)
+
+    def _scaled_loss(self, compute_loss: Original, /, *args: object, **kwargs: object) -> object:
+        batch, call = self._current, Call("compute_loss", args, kwargs)
+        if batch is None or batch.asked or (not self._custom and self._share == 1):
+            return call.to(compute_loss)
+        batch.asked = True
+        batch.labels = call.values["inputs"].get("labels")
+        batch.labels_version = getattr(batch.labels, "_version", 0)
+        if batch.count is not None:
+            call = call.changed("num_items_in_batch", tracing.trace(batch.count, batch.usage))
+        loss = call.to(compute_loss)
+        if batch.lent and loss is batch.lent[0] and loss._version == batch.lent[1]:
+            return batch.lent[2]  # The override only looked, so stock's value stands, bit for bit.
+        scaled = self._is_scaled(loss, batch)
+        loss = tracing.plain(loss)
+        if not scaled and self._share != 1:
+            loss = loss * self._share
+        if not self._custom or batch.accumulated == 1 or scaled != batch.upstream_divides:
+            return loss
+        batch.rescaled = True
+        what = "is already divided by num_items_in_batch" if scaled else "is a mean over one micro-batch"
+        self.events.once(
+            "loss_scaling",
+            f"The loss from {type(self.trainer).__name__}.compute_loss {what}. It is rescaled, because this stack "
+            f"would make it {batch.accumulated} times too {'small' if scaled else 'large'}. If your code divides by "
+            f"the accumulation count itself: {_DECLARE}",
+        )
+        return loss * batch.accumulated if scaled else loss / batch.accumulated
+
+    def _is_scaled(self, loss: object, batch: _MicroBatch) -> bool:
+        declared = self.trainer.loss_is_scaled_for_ga
+        if declared is not None:
+            return bool(declared)
+        traced = tracing.is_traced(loss)
+        if batch.accumulated > 1 and (batch.usage.mixed if traced else batch.usage.used):
+            doubt = "adds a term that num_items_in_batch doesn't scale" if traced else "reads num_items_in_batch"
+            self.events.once(
+                "loss_scaling",
+                f"{type(self.trainer).__name__}.compute_loss {doubt}, so its scale can't be confirmed. It is taken "
+                f"as already scaled. A mean in it would count {batch.accumulated} TIMES OVER. {_DECLARE}",
+            )
+        return traced or batch.usage.used
+
+    def upstream_loss(self, compute: Original, inputs: Batch, count: torch.Tensor | None) -> Any:
+        """What ``super().compute_loss`` returns: scaled for the step if it was given the count, else like a mean."""
+        batch, share = self._current, self._share
+        if batch is None or not batch.asked:
+            return compute(tracing.plain(count))
+        lend = count is None and self._may_lend(batch, inputs)
+        count, usage = batch.count if lend else tracing.plain(count), tracing.Usage()
+        result = compute(count if share == 1 else tracing.trace(count, usage))
+        loss = tracing.plain(result[0] if isinstance(result, tuple) else result)
+        if count is None or batch.upstream_divides or self.trainer.loss_is_scaled_for_ga is False:
+            loss = loss / share if usage.used and share else loss
+        else:
+            part = loss if share == 1 or usage.used else loss * share
+            if lend:
+                loss = part * (batch.accumulated / (share or 1))
+                batch.lent = (loss, loss._version, part)
+            else:
+                loss = tracing.trace(part, batch.usage)
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def _may_lend(self, batch: _MicroBatch, inputs: Batch) -> bool:
+        """Whether the step's token count still describes a loss that an override asked for without it."""
+        trainer, labels = self.trainer, inputs.get("labels")
+        same_labels = labels is batch.labels and getattr(labels, "_version", 0) == batch.labels_version
+        honoured = getattr(trainer, "model_accepts_loss_kwargs", False) and trainer.label_smoother is None
+        undeclared = trainer.loss_is_scaled_for_ga is None
+        return batch.count is not None and same_labels and honoured and undeclared and not batch.upstream_divides
+
+    def _custom_step(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
+        with self.adapter.attach(Hook.BACKWARD, self._own_backward):
+            return training_step(*args, **kwargs)
+
+    def _own_backward(self, backward: Original, loss: torch.Tensor, **options: object) -> object:
+        """In 2024 ``accelerator.backward`` divided by the accumulation count. Today its caller has to."""
+        trainer = self.trainer
+        steps, declared = trainer.args.gradient_accumulation_steps, trainer.loss_is_scaled_for_ga
+        if self._current is not None or steps == 1 or not self.session.options.enabled(self.name):
+            return backward(loss, **options)
+        name = f"{type(trainer).__name__}.training_step"
+        takes = parameters(type(trainer).training_step)[1:]
+        from_2024 = len(takes) == 2 and all(one.kind is one.POSITIONAL_OR_KEYWORD for one in takes)
+        divides = self.session.engine.backward_divides(options)
+        if declared is None and not from_2024:
+            self.events.once(
+                "loss_scaling",
+                f"{name} calls backward itself, so the scale of its gradient CAN'T BE CONFIRMED: on this stack "
+                f"accelerator.backward {'divides' if divides else 'does not divide'} by {steps}. {_DECLARE}",
+            )
+        elif bool(declared) == divides:
+            loss = loss * steps if declared else loss / steps
+            self.events.once(
+                "loss_scaling",
+                f"{name} calls backward itself, with {'a scaled loss' if declared else 'a mean'}. That is "
+                f"{'multiplied' if declared else 'divided'} by {steps} to suit this stack. If that's wrong: {_DECLARE}",
+            )
+        return backward(loss, **options)

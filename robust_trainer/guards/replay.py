@@ -1,0 +1,27 @@
+"""A dataset or collator that may hold state sees every earlier batch again at a resume."""
+
+import datasets
+
+from ..checkpoints.loader import LOADER_METHODS
+from ..compat.overrides import overrides
+from .base import Guard
+
+_STATELESS_COLLATORS = {
+    "DataCollatorForLanguageModeling", "DataCollatorForVisionLanguageModeling", "DataCollatorForCompletionOnlyLM",
+    "DataCollatorForSeq2Seq", "DataCollatorWithFlattening", "DataCollatorWithPadding", "DefaultDataCollator",
+    "default_data_collator",
+}  # fmt: skip
+
+
+class Replay(Guard):
+    """Tells the resumable loader when it may not skip."""
+
+    name = "replay"
+
+    def is_needed(self) -> bool:
+        dataset, collator = self.trainer.train_dataset, self.trainer.data_collator
+        kind = collator if hasattr(collator, "__name__") else type(collator)
+        is_stock = kind.__module__.partition(".")[0] in ("transformers", "trl", "robust_trainer")
+        pure_collator = is_stock and kind.__name__ in _STATELESS_COLLATORS and not getattr(collator, "mlm", False)
+        pure_dataset = type(dataset) is datasets.Dataset and dataset.format["type"] != "custom"
+        return bool(overrides(self.trainer, *LOADER_METHODS)) or not (pure_collator and pure_dataset)

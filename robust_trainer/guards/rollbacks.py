@@ -1,0 +1,53 @@
+"""A run that has diverged goes back to an earlier checkpoint if it may, and otherwise stops."""
+
+from ..checkpoints import rollback
+from ..engines import Feature
+from ..errors import ConfigError
+from ..formats import Part
+from .base import Boundary, Guard
+from .checkpoints import Checkpoints
+from .steps import Steps, diverged
+
+
+class Rollbacks(Guard):
+    """Either guard can find divergence: one in skipped steps, the other in the weights that it was to save."""
+
+    name, serves = "rollbacks", ("steps", "checkpoints")
+    _used = 0
+
+    def before_train(self) -> None:
+        args, options = self.trainer.args, self.session.options
+        if not options.max_rollbacks:
+            return
+        if why := self.session.engine.why_not(Feature.ROLLBACK):
+            raise ConfigError(f"{why}. Set it to 0 on this engine.")
+        if args.save_only_model or (args.save_strategy == "no" and not options.save_every_minutes):
+            raise ConfigError("max_rollbacks needs full checkpoints. Set save_steps, and leave save_only_model off.")
+
+    def state_dict(self) -> Part:
+        return {"used": self._used}
+
+    def load_state_dict(self, saved: Part) -> None:
+        self._used = saved.get("used", 0)
+
+    def after_log_save_evaluate(self, boundary: Boundary) -> None:
+        session, budget = self.session, self.session.options.max_rollbacks
+        steps, checkpoints = session.guard(Steps), session.guard(Checkpoints)
+        why = (checkpoints and checkpoints.saver.take_refusal()) or (steps and steps.divergence())
+        if not why:
+            return
+        if checkpoints:
+            checkpoints.take_point(boundary)
+        if checkpoints and steps and self._used < budget:
+            checkpoints.commit()
+            checkpoints.saver.join()
+            count = f"{self._used + 1} of {budget}"
+            if rollback.restore(session, checkpoints.saver.lineage, steps.suspect_step, why, count):
+                self._used, boundary.is_busy = self._used + 1, True
+                return checkpoints.saver.save_now()
+            why += " There is no checkpoint to roll back to."
+        elif budget:
+            why += f" All {budget} rollbacks are spent."
+        raise diverged(self.adapter, why)
+
+    on_boundary_end = after_log_save_evaluate  # A save of our own may have found more.

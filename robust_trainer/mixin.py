@@ -1,0 +1,144 @@
+"""What guards any of upstream's trainers: ``train()``, the signatures of all versions, and the public hooks."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase, Trainer
+from transformers.trainer_utils import TrainOutput
+
+from .checkpoints.export import export
+from .compat import constructor, overrides, versions
+from .compat.adapter import Batch
+from .compat.attacher import Watched
+from .compat.hooks import Hook
+from .errors import ConfigError
+from .guards.loss_scaling import LossScaling
+from .guards.memory import Memory
+from .guards.registered import PLAIN, RegisteredState, Stateful, why_not_loadable
+from .preflight import AddedCheck, Check
+from .session import Session
+from .step.plan import BatchRules
+
+_Base: Any = object  # The class that follows in a trainer's bases is upstream's.
+_SESSION = "_GuardedTrainerMixin__session"
+
+
+def session_of(trainer: Trainer) -> Session:
+    if _SESSION not in vars(trainer):
+        raise ConfigError(f"{type(trainer).__name__} is not built yet. Call super().__init__() first.")
+    return vars(trainer)[_SESSION]
+
+
+class GuardedTrainerMixin(_Base):
+    """Goes before upstream's class. All of its state is in one attribute, which no subclass can name by accident."""
+
+    #: Whether your ``compute_loss`` is already scaled for gradient accumulation. ``None`` finds out.
+    loss_is_scaled_for_ga: bool | None = None
+    #: Set to ``True`` if your own loss is a mean over label tokens, so that batches may be cut into pieces.
+    loss_is_token_mean: bool = False
+
+    callback_handler = Watched(lambda trainer, _: session_of(trainer).adapter.callback_handler_replaced())
+    state = Watched(lambda trainer, state: session_of(trainer).adapter.state_replaced(state))
+
+    def __init__(self, given: constructor.ConstructorArgs, rules: BatchRules, checks: Sequence[Check]) -> None:
+        session = self.__session = Session(self, given.config, rules, checks)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(constructor.adapted(session.adapter, given))
+            if session.options.enabled("signals") and getattr(given.config, "enable_jit_checkpoint", False):
+                stack.enter_context(session.adapter.assign(Hook.JIT_CHECKPOINT, False, given.config))  # We take over.
+            super().__init__(**given.kwargs)
+        if newer := versions.newer_than_tested():
+            message = f"{', '.join(newer)} is newer than this release was tested with. Report anything amiss."
+            session.events.once("untested_stack", message)
+        for name in overrides.never_called(session.adapter):
+            message = f"{type(self).__name__}.{name} is never called by this transformers and trl. Move its work."
+            session.events.once("unused_override", message)
+
+    @property
+    def processing_class(self) -> PreTrainedTokenizerBase:
+        """The tokenizer or processor, under today's name."""
+        return vars(self).get("processing_class")
+
+    @processing_class.setter
+    def processing_class(self, value: PreTrainedTokenizerBase) -> None:
+        self.__dict__["processing_class"] = value
+
+    #: The same object, under 2024's name.
+    tokenizer = processing_class
+
+    def register_state(self, name: str, obj: Stateful) -> None:
+        """Save ``obj.state_dict()`` in each checkpoint, as of its step, and load it on a resume or a rollback."""
+        session = session_of(self)
+        if not isinstance(name, str) or not isinstance(obj, Stateful):
+            raise ConfigError("register_state takes a name, and an object with state_dict and load_state_dict.")
+        if session.registered.get(name, obj) is not obj:
+            raise ConfigError(f"Another object is already registered as {name!r}. Choose another name.")
+        if why := why_not_loadable(obj.state_dict()):
+            raise ConfigError(f"The state of {name!r} could not be loaded with weights_only=True ({why}). {PLAIN}.")
+        session.registered[name] = obj
+        if guard := session.guard(RegisteredState):
+            guard.on_registered(name)
+
+    def add_preflight_check(self, check: AddedCheck) -> None:
+        """Call ``check(trainer)`` before step 1. It refuses the run by raising, and warns by returning a message."""
+        if not callable(check):
+            raise ConfigError("add_preflight_check takes a function of the trainer. Pass it without calling it.")
+        session_of(self).added_checks.append(check)
+
+    def train(
+        self,
+        resume_from_checkpoint: bool | str | Path | None = None,
+        trial: object = None,
+        ignore_keys_for_eval: list[str] | None = None,
+        **kwargs: object,
+    ) -> TrainOutput:
+        """Train. ``resume_from_checkpoint=True`` is always right: it starts afresh when there is nothing to resume.
+
+        SIGTERM and SIGUSR1 raise ``SystemExit``, and Ctrl-C ``KeyboardInterrupt``, once the step is saved.
+        """
+        upstream = functools.partial(super().train, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
+        self.__session.ignore_keys_for_eval = ignore_keys_for_eval
+        return self.__session.train(upstream, resume_from_checkpoint, trial)
+
+    def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: object = None) -> torch.Tensor:
+        """The forward and backward pass over one micro-batch."""
+        session = self.__session
+        count = session.overrides.given("training_step", "num_items_in_batch", num_items_in_batch)
+        count = count.to(self.accelerator.device) if torch.is_tensor(count) else count
+        scaling, memory = session.guard(LossScaling), session.guard(Memory)
+        upstream = functools.partial(session.overrides.upstream, "training_step", super().training_step, model=model)
+
+        def one_pass(batch: Batch) -> torch.Tensor:
+            step = functools.partial(upstream, inputs=batch, num_items_in_batch=count)
+            return scaling.step(step, count) if scaling else step()
+
+        return memory.micro_batch(one_pass, inputs) if memory else one_pass(inputs)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device | None = None
+    ) -> tuple[list[Batch], object]:
+        """The micro-batches of one step, and their number of labels."""
+        upstream = getattr(super(), "get_batch_samples", None)
+        if upstream is None:
+            return [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)], None
+        values = {"epoch_iterator": epoch_iterator, "num_batches": num_batches, "device": device or self.args.device}
+        return self.__session.overrides.upstream("get_batch_samples", upstream, **values)
+
+    def log(self, logs: dict[str, object], start_time: float | None = None) -> None:
+        """Log any values. They become plain JSON, and a row of ``trainer_log.jsonl``."""
+        self.__session.overrides.upstream("log", super().log, logs=logs, start_time=start_time)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        session, save = self.__session, functools.partial(super()._save, state_dict=state_dict)
+        target = Path(self.args.output_dir if output_dir is None else output_dir)
+        if not session.options.enabled("checkpoints") or target.parent == session.storage.staging:
+            return save(output_dir)
+        export(session, save, target, state_dict)
+
+    def end(self) -> None:
+        """Release the trackers and the process group, as transformers 5's ``Trainer.end`` does."""
+        getattr(super(), "end", self.accelerator.end_training)()

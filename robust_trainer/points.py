@@ -1,0 +1,155 @@
+"""Calls the guards at each point of upstream's loop, and checks that no point has gone missing."""
+
+from typing import TYPE_CHECKING
+
+from .compat.hooks import Due, Handler, Hook, Original
+from .compat.overrides import Call
+from .guards.base import Boundary, Guard
+from .phase import Phase
+from .step.runner import UPDATE_HOOKS
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_UPDATE = (Guard.flags, Guard.check_step, Guard.before_update)
+_BOUNDARY = (Guard.before_log_save_evaluate, Guard.after_log_save_evaluate, Guard.on_boundary_end)
+# A hook is attached only for the guards that define one of its points. The other hooks serve every guard's events.
+_POINTS_OF = {
+    Hook.EPOCH_BEGIN: (Guard.on_epoch_begin,),
+    Hook.TRAINING_STEP: (Guard.on_micro_batch, *_UPDATE),
+    Hook.BOUNDARY: _BOUNDARY,
+    Hook.EPOCH_END: _BOUNDARY,
+    Hook.ON_PREDICTION_STEP: (Guard.on_prediction_step,),
+    **dict.fromkeys(UPDATE_HOOKS, _UPDATE),
+}
+
+
+def hooks_needed_by(guard: Guard) -> list[Hook]:
+    own = {point for points in _POINTS_OF.values() for point in points if getattr(type(guard), point.__name__) != point}
+    shared = [Hook.TRAIN_BEGIN, Hook.STEP_END, Hook.LOG, Hook.TRAIN_END]
+    return shared + [hook for hook, points in _POINTS_OF.items() if own.intersection(points)]
+
+
+class Points:
+    """The session's handlers for one ``train()``, in the order in which a run meets them."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self._guards = session, session.guards
+        self._trainer, self._adapter = session.trainer, session.adapter
+        self._first_step = self._checked_step = -1
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {
+            Hook.TRAIN_BEGIN: self._train_begin,
+            Hook.EPOCH_BEGIN: self._epoch_begin,
+            Hook.TRAINING_STEP: self._micro_batch,
+            Hook.STEP_END: self._step_end,
+            Hook.BOUNDARY: self._boundary,
+            Hook.LOG: self._log,
+            Hook.ON_PREDICTION_STEP: self._prediction_step,
+            Hook.EPOCH_END: self._epoch_end,
+            Hook.TRAIN_END: self._train_end,
+        }
+
+    def check_all_fired(self) -> None:
+        """A run that had nothing left to train may never have entered an epoch."""
+        self._check_hooks(Due.TRAIN_BEGIN if self._trainer.state.global_step == self._first_step else Due.TRAIN_END)
+
+    def _check_hooks(self, moment: Due) -> None:
+        """The hooks of a step are due once ``global_step`` has moved on."""
+        step = int(self._trainer.state.global_step)
+        if self._checked_step not in (-1, step):
+            self._adapter.check_fired(max(moment, Due.EACH_STEP))
+            self._adapter.step_checked()
+        else:
+            self._adapter.check_fired(moment, steps=False)
+        self._checked_step = step
+
+    def _train_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        session, state, self._checked_step = self._session, self._trainer.state, -1
+        self._check_hooks(Due.TRAIN_BEGIN)
+        session.runner.close_window()
+        session.phase = Phase.TRAINING
+        session.events.step = self._first_step = int(state.global_step)
+        for guard in self._guards:
+            guard.on_train_begin()
+        session.status.write(step=state.global_step, max_steps=state.max_steps)
+        self._trainer.control = callbacks(*args, **kwargs)
+        return session.deliver()
+
+    def _epoch_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        self._session.phase = Phase.TRAINING
+        self._trainer.control = callbacks(*args, **kwargs)
+        for guard in self._guards:
+            guard.on_epoch_begin()
+        return self._trainer.control
+
+    def _micro_batch(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
+        session = self._session
+        if session.phase is Phase.EPOCH_END:
+            session.phase = Phase.TRAINING
+        if session.phase is Phase.TRAINING and not session.runner.window:
+            self._check_hooks(Due.FIRST_BATCH)
+            self._adapter.fired.add(Hook.TRAINING_STEP)  # This call is the next step's.
+        for guard in self._guards:
+            guard.on_micro_batch()
+        if Hook.CLIP not in self._adapter.needs:
+            return training_step(*args, **kwargs)
+        return session.runner.micro_batch(training_step, Call("training_step", args, kwargs))
+
+    def _step_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        session = self._session
+        session.runner.close_window()
+        session.phase = Phase.UPDATE
+        session.events.step = session.status.fields["step"] = self._trainer.state.global_step
+        try:
+            self._trainer.control = callbacks(*args, **kwargs)
+            session.deliver()
+        finally:
+            for guard in self._guards:
+                guard.on_step_end()
+            session.phase = Phase.TRAINING
+        return self._trainer.control
+
+    def _boundary(self, log_save_evaluate: Original, /, *args: object, **kwargs: object) -> object:
+        session, control = self._session, self._trainer.control
+        self._check_hooks(Due.TRAIN_BEGIN)
+        is_busy = control.should_log or control.should_evaluate or control.should_save
+        outer, session.phase = session.phase, Phase.BOUNDARY
+        call = Call("_maybe_log_save_evaluate", args, kwargs)
+        boundary = Boundary(call, outer is Phase.EPOCH_END, control.should_log, is_busy)
+        for guard in self._guards:
+            guard.before_log_save_evaluate(boundary)
+        result = boundary.call.to(log_save_evaluate)
+        for guard in self._guards:
+            guard.after_log_save_evaluate(boundary)
+        boundary.is_busy |= bool(session.events.notices)
+        session.deliver()
+        for guard in self._guards:
+            guard.on_boundary_end(boundary)
+        session.tick()
+        session.phase = outer
+        return result
+
+    def _log(self, log: Original, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+        is_final = "train_loss" in logs and "train_runtime" in logs
+        if is_final or ("loss" in logs and self._session.phase is Phase.BOUNDARY):
+            for guard in self._guards:
+                guard.on_log(logs, is_final)
+            logs.update({f"interventions/{kind}": n for kind, n in self._session.events.interventions().items()})
+        return log(logs, *args, **kwargs)
+
+    def _prediction_step(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        for guard in self._guards:
+            guard.on_prediction_step()
+        return callbacks(*args, **kwargs)
+
+    def _epoch_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        self._session.phase = Phase.EPOCH_END
+        return callbacks(*args, **kwargs)
+
+    def _train_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
+        for guard in self._guards:
+            guard.on_train_end()
+        self._session.deliver()
+        return callbacks(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""One optimizer step: planning its passes, running them, and measuring the result."""

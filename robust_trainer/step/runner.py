@@ -1,0 +1,174 @@
+"""Runs a step's micro-batches, measures it across the ranks in one all-reduce, and redoes it if a guard asks."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..compat.hooks import Hook, Original
+from ..compat.overrides import Call, handles
+from ..engines.base import Update
+from ..engines.tensors import norms, whole
+from ..formats import Part
+from ..phase import Phase
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+REDO = "redo"  # The flag that has every rank throw its gradient away and run the step again.
+UPDATE_HOOKS = (Hook.CLIP, Hook.OPTIMIZER_STEP, Hook.ZERO_STEP)
+
+
+@dataclass
+class StepStats:
+    """The same on every rank. ``flags`` counts the ranks that raised each."""
+
+    step: int
+    loss: float
+    norm: float
+    labels: float
+    flags: dict[str, float]
+    seconds: float
+    redone: bool
+    loss_scale: float | None = None  # Set where an fp16 scaler is at work and the gradient overflowed.
+    norm_is_scaled: bool = False
+    origin_is_lost: bool = False  # Clipping has spread whatever was wrong over the whole gradient.
+
+    @property
+    def is_scalers_own_skip(self) -> bool:
+        return self.loss_scale is not None and self.loss_scale > 1 and math.isfinite(self.loss)
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A guard's veto. ``reason`` goes into the event, and ``finding`` into its message."""
+
+    reason: str
+    finding: str
+
+
+class StepRunner:
+    """A *window* is the micro-batches of one step. The update is intercepted only while one is open."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._trainer, self._adapter, self._engine = session.trainer, session.adapter, session.engine
+        self._device = self._trainer.args.device
+        self._attached = contextlib.ExitStack()
+        self._losses: list[torch.Tensor] = []
+        self._labels: list[torch.Tensor] = []
+        self._metrics_before: Part = {}
+        self._started = 0.0
+        self._stats: StepStats | None = None
+        self._unclipped: dict[torch.Tensor, torch.Tensor] | None = None
+        self.window: list[tuple[Original, Call]] = []
+        self.keeps_evidence = True  # Clipping spreads a NaN to every gradient, so in trouble we look before it.
+
+    def micro_batch(self, training_step: Original, call: Call) -> torch.Tensor:
+        if not self.window:
+            self._started, self._metrics_before = time.monotonic(), self._adapter.running_metrics()
+            self._losses, self._labels, self._stats, self._unclipped = [], [], None, None
+            # Anew for each step, so that it holds when a callback replaces the optimizer or its step.
+            self._attached.enter_context(self._engine.intercept_update(self._decide, self._note))
+            self._attached.enter_context(self._adapter.attach(Hook.CLIP, self._clip))
+        inputs = call.values["inputs"]
+        # A copy is kept for a redo, because overrides take things out of the batch.
+        kept = call.changed("inputs", dict(inputs)) if isinstance(inputs, Mapping) else call
+        self.window.append((training_step, kept))
+        return self._run(training_step, call)
+
+    def close_window(self) -> None:
+        self.window.clear()
+        self._attached.close()
+
+    def opening_words(self) -> str:
+        return self._adapter.opening_words(self.window[0][1].values["inputs"])
+
+    def _run(self, training_step: Original, call: Call) -> torch.Tensor:
+        session = self._session
+        labels = session.rules.count_labels(call.values["inputs"])
+        self._labels.append((torch.ones((), dtype=torch.long) if labels is None else labels).to(self._device))
+        outer, session.phase = session.phase, Phase.MICRO_BATCH
+        loss = call.to(training_step)
+        session.phase = outer if session.phase is Phase.MICRO_BATCH else session.phase
+        return loss if self._engine.updates_in_backward else self._note(loss)
+
+    def _note(self, loss: torch.Tensor) -> torch.Tensor:
+        """A mean over no labels is NaN with a gradient of zero, so it adds nothing to the step."""
+        loss = torch.where((self._labels[-1].to(loss.device) == 0) & loss.isnan(), 0, loss)
+        self._losses.append(loss.detach().float().mean().to(self._device))
+        return loss
+
+    def _measure(self, squared_norm: Callable[[], torch.Tensor], redone: bool = False) -> StepStats:
+        session, step = self._session, self._trainer.state.global_step + 1
+        flags = {name: value for guard in session.guards for name, value in guard.flags().items()}
+        # Such a callback, on any rank, may change the gradient after it was measured.
+        flags["watched"] = any(
+            handles(one, "on_pre_optimizer_step") for one in self._trainer.callback_handler.callbacks
+        )
+        sums = {"loss": torch.stack(self._losses).sum(), "labels": torch.stack(self._labels).sum()}
+        # A rank that asks for a redo may have no gradient to unscale and clip.
+        sums["squares"] = torch.zeros((), device=self._device) if flags.get(REDO) else squared_norm()
+        totals = session.ranks.total({**sums, **flags})
+        if totals.get(REDO):
+            self._redo()
+            return self._measure(squared_norm, redone=True)
+        loss, norm = totals["loss"] / session.ranks.size, math.sqrt(totals["squares"])
+        return StepStats(step, loss, norm, totals["labels"], totals, time.monotonic() - self._started, redone)
+
+    def _redo(self) -> None:
+        """A failed pass may have added part of its gradient, so the whole step starts again."""
+        self._trainer.model.zero_grad()
+        for guard in self._session.guards:
+            guard.before_redo(time.monotonic() - self._started)
+        self._adapter.restore_running_metrics(self._metrics_before)
+        self._adapter.forget_unscaling()
+        self._started, self._losses, self._labels = time.monotonic(), [], []
+        for index, (training_step, call) in enumerate(self.window, 1):
+            with self._engine.unsynchronised() if index < len(self.window) else contextlib.nullcontext():
+                self._run(training_step, call.changed("inputs", dict(call.values["inputs"])))
+            self._session.tick()
+
+    def _clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
+        """Upstream computes the norm here anyway, which saves us a pass over the gradient."""
+        if self._session.phase is not Phase.TRAINING or self._stats is not None or not self._losses:
+            return clip(parameters, *args, **kwargs)
+        parameters, norm = list(parameters), None
+
+        def squared_norm() -> torch.Tensor:
+            nonlocal norm
+            if self.keeps_evidence:
+                held = self._engine.updated_parameters()
+                self._unclipped = dict(zip(held, norms(one.grad for one in held), strict=True))
+            norm = clip(parameters, *args, **kwargs)
+            return whole(norm).to(self._device, torch.float32).square() / self._session.ranks.size
+
+        self._stats = self._measure(squared_norm)
+        self._stats.origin_is_lost = self._unclipped is None
+        return norm
+
+    def _decide(self) -> Update:
+        session, stats, self._stats = self._session, self._stats, None
+        if not self._losses:
+            return Update.APPLY
+        scaler_knows = stats is None or not math.isfinite(stats.norm)  # Clipping has it check, once.
+        if stats is None or stats.flags["watched"]:
+            again = self._measure(self._engine.squared_grad_norm)
+            if stats is None or (math.isfinite(stats.norm) and not math.isfinite(again.norm)):
+                again.norm_is_scaled = stats is None and self._trainer.accelerator.scaler is not None
+                stats, self._unclipped = again, None
+        if scaler_knows and not math.isfinite(stats.norm):
+            stats.loss_scale = self._engine.overflowed_scale(self.bad_parameters)
+        skip = next(filter(None, (guard.check_step(stats) for guard in session.guards)), None)
+        for guard in session.guards:
+            guard.before_update(stats, skip)
+        session.phase = Phase.UPDATE
+        return Update.APPLY if skip is None else Update.SKIP if stats.loss_scale is None else Update.OVERFLOW
+
+    def bad_parameters(self) -> list[str]:
+        """The names of those with a non-finite gradient on any rank, in backward order. A collective."""
+        return self._session.ranks.first(self._engine.non_finite_gradients(self._unclipped)[::-1]) or []
