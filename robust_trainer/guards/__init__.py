@@ -8,7 +8,7 @@ from .log_file import LogRows
 from .loss_scaling import LossScaling
 from .losses import Losses
 from .memory import Memory
-from .optimizer_state import OptimizerState
+from .optimizer_state import OptimizerState, SynchronisedSteps
 from .preflight import Preflight
 from .registered import RegisteredState
 from .replay import Replay
@@ -33,6 +33,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Steps,  # A step that is not finite is no spike.
     Spikes,
     Losses,
+    SynchronisedSteps,
     OptimizerState,
     RegisteredState,
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.

@@ -9,7 +9,6 @@ from ..compat import versions
 from ..compat.hooks import Handler, Hook, Original
 from ..engines import Feature
 from ..engines.tensors import innermost
-from ..phase import Phase
 from ..step.runner import Skip, StepStats
 from .base import Guard
 
@@ -24,21 +23,26 @@ def _mirrors_parameters(optimizer: torch.optim.Optimizer) -> bool:
     return module.startswith("torch.optim.") or (module, home.__name__) == ("transformers.optimization", "AdamW")
 
 
+class SynchronisedSteps(Guard):
+    """Cures the usual cause of a mismatch: a step on a backward pass that ran under ``no_sync``."""
+
+    name = "optimizer_state"
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.NO_SYNC: self._unless_stepping} if versions.UNSYNCHRONISED_STEP else {}
+
+    def _unless_stepping(self, no_sync: Original, model: torch.nn.Module) -> object:
+        return contextlib.nullcontext() if self.trainer.accelerator.sync_gradients else no_sync(model)
+
+
 class OptimizerState(Guard):
-    """Also cures the usual cause of a mismatch, a step on a backward pass that was not synchronised."""
+    """Converts what differs, whatever the cause."""
 
     name, lasting = "optimizer_state", True
     _armed: RemovableHandle | None = None
 
     def inactive_reason(self) -> str | None:
         return self.session.engine.why_not(Feature.STATE_MATCH)
-
-    def hooks(self) -> dict[Hook, Handler]:
-        return {Hook.NO_SYNC: self._unless_stepping} if versions.UNSYNCHRONISED_STEP else {}
-
-    def _unless_stepping(self, no_sync: Original, model: torch.nn.Module) -> object:
-        steps = self.session.phase is Phase.TRAINING and self.trainer.accelerator.sync_gradients
-        return contextlib.nullcontext() if steps else no_sync(model)
 
     def arm(self, optimizer: torch.optim.Optimizer) -> None:
         """From now on the match is made before each of its updates."""
