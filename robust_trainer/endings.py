@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from transformers.trainer_utils import TrainOutput
 
 from .checkpoints import verify
+from .checkpoints.resume_point import has_stopped_early
 from .compat.hooks import Hook
 from .engines import Feature
 from .guards.checkpoints import Checkpoints
@@ -32,24 +33,24 @@ class Ending:
         self._checkpoints = session.guard(Checkpoints)
         self.signals = session.guard(Signals) or Signals(session)  # One that isn't held receives nothing.
 
-    def _note_step(self) -> None:
-        if not self._session.guards:  # Then no hook has followed the run.
-            self._events.step = self._trainer.state.global_step
-            self._session.status.write(step=self._events.step, max_steps=self._trainer.state.max_steps)
-
-    def finished(self, output: TrainOutput) -> TrainOutput:
+    def finished(self, output: TrainOutput, stop_was_asked: bool) -> TrainOutput:
         self.signals.agree()  # A signal after the last step still ends the program, though it costs the run nothing.
-        state, losses = self._trainer.state, self._session.guard(Losses)
-        self._note_step()
-        self._events.report("finished", f"The run finished at step {state.global_step}.", logging.INFO)
-        self._session.status.write(state="finished", stopped_early=state.global_step < state.max_steps)
+        state, losses, status = self._trainer.state, self._session.guard(Losses), self._session.status
+        is_short = state.global_step < state.max_steps
+        if is_short and stop_was_asked and not has_stopped_early(self._trainer):
+            message = (
+                f"A callback stopped the run at step {state.global_step} of {state.max_steps}. Run again to go on."
+            )
+            self._events.report("interrupted", message, logging.INFO, signal=None)
+            status.write(state="interrupted", stopped_early=True)
+        else:
+            self._events.report("finished", f"The run finished at step {state.global_step}.", logging.INFO)
+            status.write(state="finished", stopped_early=is_short)
         return output._replace(training_loss=losses.mean(output.training_loss)) if losses else output
 
     def early(self, error: BaseException) -> None:
         session, ranks, signals = self._session, self._ranks, self.signals
         failed_in, session.phase = session.phase, Phase.ENDING
-        if failed_in is not Phase.PREPARING:
-            self._note_step()
         together, cause = is_agreed(error), describe_error(error, ranks.rank)
         if signals.received and ranks.size == 1 and not signals.impatient and "DataLoader worker" in str(error):
             signals.agreed = signals.received  # The same signal killed the loader's workers.
@@ -79,8 +80,6 @@ class Ending:
     def _save(self, failed_in: Phase, together: bool) -> str:
         session, checkpoints, note = self._session, self._checkpoints, ""
         try:
-            for guard in session.guards:
-                guard.on_failure()
             if why := self._why_not_saved(failed_in, together):
                 note = f"This step was not saved, because {why}. "
                 patience = 0 if self.signals.impatient else _ROLL_CALL_SECONDS if self._ranks.size > 1 else None
@@ -106,6 +105,7 @@ class Ending:
             why = why or "this is a trial of a hyperparameter search"
         if not together and session.runner.window:
             why = why or session.engine.why_not(Feature.MID_STEP_SAVE)
+        why = why or (self._checkpoints.why_weights_are_mixed() if self._checkpoints else None)
         if together or self._ranks.size == 1:
             return why
         # Saving takes every rank. One verdict stands for all, so that a latecomer can't wait in a save alone.
@@ -117,16 +117,21 @@ class Ending:
         return None if store.claim("save", arrived == self._ranks.size) else why or "the other ranks couldn't join in"
 
     def close_records(self) -> None:
-        run_dir = self._session.storage.path
-        if self._session.options.plot_loss and self._ranks.is_owner and not self.signals.impatient:
-            from .record import report
-
-            try:
-                report.write_loss_plots(run_dir)
-                # A scheduler's notice is too short to read every checkpoint again.
-                page = report.write_report(run_dir, [] if self.signals.agreed else verify.survey(run_dir))
-                self._events.report("report", f"The report is in {page}.", logging.INFO)
-            except Exception as error:  # The run's own outcome matters more.
-                self._events.report("report", f"The report can't be written ({error}). Try `robust-trainer report`.")
+        if self._ranks.is_owner and not self.signals.impatient:
+            write_report(self._session, verifies=not self.signals.agreed)  # A scheduler's notice is too short for it.
         self._events.summarise()
         self._events.close()
+
+
+def write_report(session: "Session", verifies: bool) -> None:
+    if not session.options.plot_loss:
+        return
+    from .record import report
+
+    run_dir = session.storage.path
+    try:
+        report.write_loss_plots(run_dir)
+        page = report.write_report(run_dir, verify.survey(run_dir) if verifies else [])
+        session.events.report("report", f"The report is in {page}.", logging.INFO)
+    except Exception as error:  # The run's own outcome matters more.
+        session.events.report("report", f"The report can't be written ({error}). Try `robust-trainer report`.")

@@ -16,10 +16,10 @@ Part = dict[str, Any]
 
 
 class FileEntry(TypedDict):
-    """One file of a checkpoint."""
+    """One file of a checkpoint. A first manifest has no checksums."""
 
     size: int
-    xxh3_128: str
+    xxh3_128: str | None
 
 
 class Manifest(TypedDict, total=False):
@@ -33,6 +33,8 @@ class Manifest(TypedDict, total=False):
     run: dict[str, object]
     settings: Settings
     files: dict[str, FileEntry]
+    unsettled: bool  # An override or a callback may not have got to add its files.
+    doubt: str  # Why the user's own state in it may be of another moment than the weights.
 
 
 class EpochStart(TypedDict, total=False):
@@ -44,7 +46,7 @@ class EpochStart(TypedDict, total=False):
     fetched: int
 
 
-class Position(TypedDict):
+class Position(TypedDict, total=False):
     """A place in the data, in batches. ``trail`` has the random state before each of the last few fetches."""
 
     epoch: int
@@ -52,6 +54,7 @@ class Position(TypedDict):
     window: int
     fetched: int
     starts: list[EpochStart]
+    past: str  # The starts of the epochs before those, packed.
     trail: dict[int, RandomState]
 
 
@@ -79,6 +82,7 @@ class ResumePoint(TypedDict, total=False):
     parts: dict[str, Part]  # The guards' own state.
     position: Position
     ends_epoch: bool
+    evaluation_workers: list[str]  # The evaluation sets whose persistent workers are running.
     due: Part | None  # The logging, evaluation and saving that the step still owes.
     closed: "ResumePoint | None"  # A second point, from after the end of the step's epoch, if the run got that far.
     trained: int  # In that second point, the epoch's batches.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from transformers.trainer_utils import TrainOutput
 from .checkpoints.export import export
 from .compat import constructor, overrides, versions
 from .compat.adapter import Batch
-from .compat.attacher import Watched
+from .compat.attacher import Watched, unhooked
 from .compat.hooks import Hook
-from .errors import ConfigError
+from .errors import ConfigError, DivergedError
 from .guards.loss_scaling import LossScaling
 from .guards.memory import Memory
 from .guards.registered import PLAIN, RegisteredState, Stateful, why_not_loadable
@@ -41,8 +42,8 @@ class GuardedTrainerMixin(_Base):
     #: Set to ``True`` if your own loss is a mean over label tokens, so that batches may be cut into pieces.
     loss_is_token_mean: bool = False
 
-    callback_handler = Watched(lambda trainer, _: session_of(trainer).adapter.callback_handler_replaced())
-    state = Watched(lambda trainer, state: session_of(trainer).adapter.state_replaced(state))
+    callback_handler: Any = Watched(lambda trainer, _: session_of(trainer).adapter.callback_handler_replaced())
+    state: Any = Watched(lambda trainer, state: session_of(trainer).adapter.state_replaced(state))
 
     def __init__(self, given: constructor.ConstructorArgs, rules: BatchRules, checks: Sequence[Check]) -> None:
         session = self.__session = Session(self, given.config, rules, checks)
@@ -57,6 +58,20 @@ class GuardedTrainerMixin(_Base):
         for name in overrides.never_called(session.adapter):
             message = f"{type(self).__name__}.{name} is never called by this transformers and trl. Move its work."
             session.events.once("unused_override", message)
+
+    def __getstate__(self) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """The hooks are bound to this trainer, so a copy or a pickle leaves them out and gets a session of its own."""
+        state, session = unhooked(self), self.__session
+        del state[_SESSION]
+        handler = state["callback_handler"] = object.__new__(type(self.callback_handler))
+        vars(handler).update(unhooked(self.callback_handler))
+        return state, (session.rules, session.checks, session.registered, session.added_checks)
+
+    def __setstate__(self, saved: tuple[dict[str, Any], tuple[Any, ...]]) -> None:
+        state, (rules, checks, registered, added_checks) = saved
+        self.__dict__.update(state)
+        session = self.__session = Session(self, self.args, rules, checks)
+        session.registered, session.added_checks = dict(registered), list(added_checks)
 
     @property
     def processing_class(self) -> PreTrainedTokenizerBase:
@@ -98,11 +113,17 @@ class GuardedTrainerMixin(_Base):
     ) -> TrainOutput:
         """Train. ``resume_from_checkpoint=True`` is always right: it starts afresh when there is nothing to resume.
 
-        SIGTERM and SIGUSR1 raise ``SystemExit``, and Ctrl-C ``KeyboardInterrupt``, once the step is saved.
+        SIGTERM, SIGUSR1 and SIGHUP raise ``SystemExit``, and Ctrl-C ``KeyboardInterrupt``, once the step is saved.
         """
         upstream = functools.partial(super().train, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
         self.__session.ignore_keys_for_eval = ignore_keys_for_eval
-        return self.__session.train(upstream, resume_from_checkpoint, trial)
+        try:
+            return self.__session.train(upstream, resume_from_checkpoint, trial)
+        except DivergedError:
+            if trial is None or self.hp_search_backend is None:
+                raise
+            self.objective = math.nan  # The search takes that for a failed trial, and goes on to the next.
+            return TrainOutput(self.state.global_step, math.nan, {})
 
     def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: object = None) -> torch.Tensor:
         """The forward and backward pass over one micro-batch."""

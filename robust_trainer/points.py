@@ -37,6 +37,7 @@ class Points:
         self._session, self._guards = session, session.guards
         self._trainer, self._adapter = session.trainer, session.adapter
         self._first_step = self._checked_step = -1
+        self.stop_was_asked = self._epoch_has_batches = False
 
     def hooks(self) -> dict[Hook, Handler]:
         return {
@@ -86,6 +87,7 @@ class Points:
 
     def _micro_batch(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
         session = self._session
+        self._epoch_has_batches = True
         if session.phase is Phase.EPOCH_END:
             session.phase = Phase.TRAINING
         if session.phase is Phase.TRAINING and not session.runner.window:
@@ -127,6 +129,10 @@ class Points:
         session.deliver()
         for guard in self._guards:
             guard.on_boundary_end(boundary)
+        # After an epoch without a batch, it is upstream that asks for the stop.
+        if self._trainer.control.should_training_stop and (self._epoch_has_batches or not boundary.ends_epoch):
+            self.stop_was_asked = True
+        self._epoch_has_batches &= not boundary.ends_epoch
         session.tick()
         session.phase = outer
         return result

@@ -18,7 +18,7 @@ from .compat import versions
 from .compat.adapter import TrainerAdapter
 from .compat.hooks import Hook, Owner
 from .compat.overrides import Overrides
-from .endings import Ending
+from .endings import Ending, write_report
 from .engines import Engine, engine_of
 from .engines.tensors import is_flattened, uncompiled
 from .errors import ConfigError
@@ -44,7 +44,7 @@ _Guard = TypeVar("_Guard", bound=Guard)
 
 
 class Session:
-    """Lasts as long as its trainer. What can't be copied exists only during ``train()``."""
+    """Lasts as long as its trainer, but for the ranks, the status and the runner, which last for one ``train()``."""
 
     ranks: Ranks
     status: StatusFile
@@ -83,7 +83,8 @@ class Session:
         self.ticks += 1
 
     def index_weights(self) -> None:
-        if not is_flattened(self.trainer.model):
+        # A search releases the model between trials, and upstream's train() builds the next.
+        if self.trainer.model is not None and not is_flattened(self.trainer.model):
             self.weights = WeightIndex(uncompiled(self.trainer.model))
 
     def state_dict(self) -> dict[str, Part]:
@@ -166,6 +167,12 @@ class Session:
 
                 report.require_plotting()
             self.trial, self.storage = trial, storage_at(self.adapter.run_dir(trial))
+            if not self.guards:  # Then the run and its files are stock's.
+                self._warn_of_unused_hooks()
+                output = upstream(resume)
+                if self.ranks.is_owner:
+                    write_report(self, verifies=True)
+                return output
             for guard in self.guards:
                 held.enter_context(guard.hold())
             self.status = StatusFile(self.storage.path, self.ranks.is_owner)
@@ -182,7 +189,7 @@ class Session:
                 output = upstream(self.start or None)
                 points.check_all_fired()
                 self.deliver()
-                output = ending.finished(output)
+                output = ending.finished(output, points.stop_was_asked)
             except BaseException as error:
                 self._open_records(fresh=False)
                 ending.early(error)
@@ -200,10 +207,7 @@ class Session:
             guard.before_train()
         self._attach(attached, points)
         self._open_records(fresh=not self.start)
-        for name, given in (("checkpoints", self.registered), ("preflight", self.added_checks)):
-            if given and not self.options.enabled(name):
-                message = f"What you added to the {name} guard has no effect, as it is in disabled_guards."
-                self.events.once("unused_hook", message)
+        self._warn_of_unused_hooks()
         self.log_file.run_dir = self.storage.path
         if not self.start:
             self.log_file.start_afresh()
@@ -230,3 +234,9 @@ class Session:
     def _open_records(self, fresh: bool) -> None:
         if not self.events.is_open:
             self.events.open(self.storage.path, self.status.fields["attempt"], fresh, self.status.fields["versions"])
+
+    def _warn_of_unused_hooks(self) -> None:
+        for name, given in (("checkpoints", self.registered), ("preflight", self.added_checks)):
+            if given and not self.options.enabled(name):
+                message = f"What you added to the {name} guard has no effect, as it is in disabled_guards."
+                self.events.once("unused_hook", message)

@@ -89,9 +89,10 @@ def test_with_every_guard_off_nothing_is_attached(tmp_path):
     (stock, stocks), (ours, seen) = attached(tiny.stock, "stock"), attached(tiny.ours, "ours", disabled_guards=NAMES)
     assert tiny.same_weights(ours, stock)
     assert seen == stocks != attached(tiny.ours, "guarded")[1]
-    assert not list((tmp_path / "ours").glob("checkpoint-3/robust*"))
-    assert not (tmp_path / "ours/trainer_log.jsonl").exists()
-    assert faults.status(tmp_path / "ours")["step"] == 6
+    stocks, ours = (
+        {path.relative_to(folder) for path in folder.rglob("*")} for folder in (tmp_path / "stock", tmp_path / "ours")
+    )
+    assert ours == stocks
 
 
 def test_all_that_we_keep_on_the_trainer_has_one_mangled_name(tmp_path):

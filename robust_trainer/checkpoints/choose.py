@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,12 +45,26 @@ def examine_together(session: "Session", path: Path) -> Verdict:
     if found.verdict == "plausible" and ranks.is_owner:
         problem = weights.first_non_finite_in(path, session.trainer.model)
         found = Verdict("damaged", [problem]) if problem else found
+    if edited := [problem for problem in found.problems if found.manifest and verify.is_harmless(path, problem)]:
+        found.problems = [problem for problem in found.problems if problem not in edited]
+        message = f"In {path.name}, {edited[0]}. Training takes nothing from that file, so it is no obstacle."
+        session.events.once("edited", message, logging.INFO, this_rank=True)
     everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
     if failed := [verdict for verdict, problems, _ in everyone if problems]:
         return Verdict(failed[0], list(dict.fromkeys(problem for _, problems, _ in everyone for problem in problems)))
     if len({identity for *_, identity in everyone}) > 1:
         return Verdict("damaged", ["the nodes hold different saves under this name"])
     return found
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    content = manifest.read_if_sound(checkpoint)
+    return content is not None and (manifest.has_checksums(content) or not verify.examine(checkpoint).problems)
+
+
+def _kinds_of_file(content: Manifest | None) -> set[str]:
+    """Steps and ranks appear in some names."""
+    return {re.sub("[0-9]+", "N", name) for name in (content["files"] if content else ())}
 
 
 class Chooser:
@@ -59,13 +74,15 @@ class Chooser:
         self._session = session
         self._ranks, self._events = session.ranks, session.events
         self._storage = storage = session.storage
-        lineage, names = None, []
+        lineage, names, recovered = None, [], []
         if self._ranks.is_owner:
-            for name, moved_to in storage.recover(manifest.read_if_sound):
+            for name, moved_to in storage.recover(_is_whole):
+                recovered.append(name)
                 message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
                 self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
             lineage = Lineage.newest_in(storage, session.status.previous.get("run"))
             names = [(name, bool(lineage and lineage.wrote(storage.path / name))) for name in storage.names()]
+        self._recovered = [name for names in self._ranks.gather(recovered) for name in names]
         everyone = self._ranks.gather((lineage, names, Lineage()))
         known = [lineage for lineage, *_ in everyone if lineage]
         self._latest = max(known, key=lambda one: one.generation, default=None)
@@ -97,8 +114,27 @@ class Chooser:
         self._new.ignores = self._present
         return Choice(self._new)
 
-    def _named(self, path: Path) -> Choice:
+    def _examine(self, path: Path) -> Verdict:
+        """A sound checkpoint of this run is still passed over if the user's own files in it can't be trusted."""
         found = examine_together(self._session, path)
+        if found.problems or not found.manifest or path.name not in self._own or not self._is_here(path):
+            return found
+        why, earlier = found.manifest.get("doubt"), self._own[: self._own.index(path.name)]
+        if earlier and found.manifest.get("unsettled"):
+            before = manifest.read_if_sound(self._storage.path / earlier[-1])
+            if lacking := _kinds_of_file(before) - _kinds_of_file(found.manifest):
+                why = why or f"its save was cut off before it had {min(lacking)}, which {earlier[-1]} has"
+        return Verdict("unfinished", [why]) if (why := self._ranks.first(why)) else found
+
+    def _is_here(self, path: Path) -> bool:
+        return self._ranks.gather(path.resolve().parent == self._storage.path.resolve())[0]
+
+    def _named(self, path: Path) -> Choice:
+        found, is_here = self._examine(path), self._is_here(path)
+        # get_last_checkpoint() names the newest folder, whether or not its save was finished.
+        was_cut_off = path.name in self._recovered or (found.verdict == "unfinished" and self._own[-1:] == [path.name])
+        if found.problems and is_here and was_cut_off:
+            return self._newest()
         if found.problems:
             raise agreed(
                 CheckpointError(
@@ -106,9 +142,10 @@ class Chooser:
                     "resume_from_checkpoint=True for the newest one that verifies."
                 )
             )
-        is_here = self._ranks.gather(path.resolve().parent == self._storage.path.resolve())[0]
-        if is_here and self._latest and self._own[-1:] == [path.name]:
-            return Choice(self._latest, path, found.manifest)
+        if found.manifest and (doubt := found.manifest.get("doubt")):
+            self._events.report("inexact_resume", f"{path.name} is resumed as you asked, though {doubt}.")
+        if is_here and self._own[-1:] == [path.name]:
+            return Choice(self._latest or self._new, path, found.manifest)
         # Anything but the newest begins a branch, which later resumes follow.
         self._new.ignores = [name for name in self._present if not (is_here and name == path.name)]
         self._new.parent = None if is_here else str(path.resolve())
@@ -118,7 +155,7 @@ class Chooser:
         rejected: dict[Path, Verdict] = {}
         parent = [Path(self._latest.parent)] if self._latest and self._latest.parent else []
         for path in [*(self._storage.path / name for name in reversed(self._own)), *parent]:
-            found = examine_together(self._session, path)
+            found = self._examine(path)
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
                 return Choice(self._latest or self._new, path, found.manifest)

@@ -38,9 +38,28 @@ class Lineage:
         content = manifest.read_if_sound(checkpoint)
         return content is not None and content["run"].get("id") == self.id
 
+    def branch(self, ignores: list[str]) -> None:
+        """Go on as a new run, beside checkpoints that it no longer follows from."""
+        self.id, self.generation, self.ignores = uuid.uuid4().hex, self.generation + 1, [*self.ignores, *ignores]
+
     def rotate(self, storage: Storage, limit: int | None, best: set[str | None]) -> None:
-        """Keep ``limit`` of this run's checkpoints, and in any case its newest and its best."""
-        if limit and limit > 0:
-            own = [name for name in storage.names() if self.wrote(storage.path / name)]
-            for name in [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]:
+        """Keep ``limit`` of this run's checkpoints, in any case its newest and its best, and the last run's."""
+        if not limit or limit < 0:
+            return
+        names = [*storage.names(), *storage.names_set_aside("earlier")]
+        runs = {name: (manifest.read_if_sound(storage.path / name) or {}).get("run") for name in names}
+        own = [name for name in storage.names() if self._owns(storage.path / name, runs[name])]
+        old = {name: run for name in names if name not in own and (run := Lineage.parse(runs[name]))}
+        latest = max((run.generation for run in old.values()), default=0)
+        superseded = [name for name, run in old.items() if run.generation < latest and run.id != self.id]
+        surplus = [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]
+        for name in [*surplus, *superseded]:
+            if name not in best and str((storage.path / name).resolve()) != self.parent:
                 storage.remove(name)
+
+    def _owns(self, checkpoint: Path, run: dict[str, object] | None) -> bool:
+        """A run that began with stock owns stock's checkpoints, which have nothing of ours in them."""
+        if run is not None:
+            return run.get("id") == self.id
+        is_stocks = (checkpoint / "trainer_state.json").is_file() and not any(checkpoint.glob("robust_*"))
+        return is_stocks and checkpoint.name not in self.ignores

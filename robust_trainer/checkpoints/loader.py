@@ -5,8 +5,11 @@ holds the random state at each epoch's start and before each of the last few fet
 fetches under the same states.
 """
 
+import io
 import itertools
 import logging
+import lzma
+from base64 import b85decode, b85encode
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +37,24 @@ def length_of(loader: Any) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def packed(position: Position) -> Position:
+    """For saving. Every past epoch has a whole random state, though most of it is the same as its neighbour's."""
+    if len(position["starts"]) < 3:
+        return position
+    torch.save(position["starts"][:-1], buffer := io.BytesIO())
+    return {
+        **position,
+        "starts": position["starts"][-1:],
+        "past": b85encode(lzma.compress(buffer.getvalue(), preset=1)).decode(),
+    }
+
+
+def unpacked(position: Position) -> Position:
+    past = lzma.decompress(b85decode(position.pop("past"))) if "past" in position else None
+    earlier = [] if past is None else torch.load(io.BytesIO(past), weights_only=True)
+    return {**position, "starts": [*earlier, *position["starts"]]}
 
 
 def _misled(what: str) -> ConfigError:
@@ -188,7 +209,7 @@ class ResumableLoader:
         for start in earlier:
             self._rewind(start)
             for _ in itertools.islice(loader, start["fetched"]):
-                self._session.tick()
+                self._replayed()
         self._rewind(current)
         if skipped:
             loader = skip_first_batches(loader, skipped)
@@ -198,8 +219,13 @@ class ResumableLoader:
             if index > skipped and index in at["trail"]:
                 randomness.restore(at["trail"][index], self._collator)
             next(batches, None)
-            self._session.tick()
+            self._replayed()
         return batches
+
+    def _replayed(self) -> None:
+        self._session.tick()
+        for guard in self._session.guards:
+            guard.on_replayed_batch()
 
     def _rewind(self, start: EpochStart) -> None:
         if hasattr(self.loader, "set_epoch"):

@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, written last, so that its presence is the commit."""
+"""The manifest: what a checkpoint holds, and once it is committed, the checksums."""
 
 import json
 from collections.abc import Mapping
@@ -69,8 +69,12 @@ def _validate(content: Manifest) -> None:
         path = PurePosixPath(name.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts or name[1:2] == ":" or "\0" in name:
             raise ValueError(f"it names {name!r}, outside its folder")
-        if not isinstance(entry["size"], int) or not isinstance(entry["xxh3_128"], str):
+        if not isinstance(entry["size"], int) or not isinstance(entry["xxh3_128"], str | None):
             raise ValueError(f"the entry for {name!r} is incomplete")
+
+
+def has_checksums(content: Manifest) -> bool:
+    return all(entry["xxh3_128"] for entry in content["files"].values())
 
 
 def read_if_sound(folder: Path) -> Manifest | None:

@@ -71,7 +71,9 @@ class Resume:
         self.point = resume_point.read(path, session.ranks.rank)
         if self._was:
             reshards = not self._engine.why_not(Feature.RESHARD)
-            settings.compare(self._was, now, path.name, session.events, self.keeps_place, reshards)
+            settings.compare(
+                self._was, now, path.name, session.events, self.keeps_place, reshards, session.storage.path
+            )
         else:
             self._compare_stock()
 
@@ -107,6 +109,9 @@ class Resume:
         else:
             saved = self.point["position"]
             was, now = settings.rows_per_batch(self._was), settings.rows_per_batch(self._now)
+            found = (self.saved_state.get("train_batch_size"), self._session.adapter.batch_size)
+            if self._trainer.args.auto_find_batch_size and found[0] and found[0] != found[1]:
+                return position_at(saved["epoch"], saved["trained"] * found[0] // found[1])
             if was == now:
                 return saved
             epoch, trained = saved["epoch"], saved["trained"] * was / now

@@ -8,6 +8,7 @@ from transformers import EarlyStoppingCallback, Trainer
 
 from .. import randomness
 from ..formats import ResumePoint
+from .loader import unpacked
 from .manifest import resume_file
 
 if TYPE_CHECKING:
@@ -18,7 +19,13 @@ def early_stoppers(trainer: Trainer) -> list[EarlyStoppingCallback]:
     return [one for one in trainer.callback_handler.callbacks if isinstance(one, EarlyStoppingCallback)]
 
 
-def take(session: "Session", stopped_early: bool) -> ResumePoint:
+def has_stopped_early(trainer: Trainer) -> bool:
+    """Only that is final. A stop by any other callback may be a time limit, and so is a pause."""
+    spent = any(one.early_stopping_patience_counter >= one.early_stopping_patience for one in early_stoppers(trainer))
+    return spent and trainer.control.should_training_stop
+
+
+def take(session: "Session") -> ResumePoint:
     trainer, (of_state, of_trainer) = session.trainer, session.adapter.counters()
     return {
         "step": trainer.state.global_step,
@@ -30,7 +37,8 @@ def take(session: "Session", stopped_early: bool) -> ResumePoint:
         "metrics": session.adapter.running_metrics(),
         "patience": [one.early_stopping_patience_counter for one in early_stoppers(trainer)],
         "patience_limits": [one.early_stopping_patience for one in early_stoppers(trainer)],
-        "stopped_early": stopped_early,
+        "stopped_early": has_stopped_early(trainer),
+        "evaluation_workers": session.adapter.evaluation_workers(),
         "parts": session.state_dict(),
     }
 
@@ -48,4 +56,7 @@ def read(checkpoint: Path, rank: int) -> ResumePoint | None:
     """This rank's own, or if it is new to the job another's. None in a checkpoint that stock wrote."""
     own = checkpoint / resume_file(rank)
     source = own if own.is_file() else min(checkpoint.glob(resume_file("*")), default=None)
-    return None if source is None else torch.load(source, "cpu", weights_only=True)
+    if source is None:
+        return None
+    point = torch.load(source, "cpu", weights_only=True)
+    return {**point, "position": unpacked(point["position"])}

@@ -51,7 +51,8 @@ def _load(session: "Session", path: Path) -> None:
         with session.engine.adapter_dtype_kept():
             session.adapter.load_weights(path)
         complete_load(session, path)
-        session.adapter.load_optimizer(path)
+        with session.engine.loading_optimizer():
+            session.adapter.load_optimizer(path)
     trainer.lr_scheduler.load_state_dict(schedule)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
         group["lr"] = rate
@@ -63,11 +64,14 @@ def _load(session: "Session", path: Path) -> None:
 def _forget(session: "Session", names: list[str], kept: Path) -> None:
     """Later checkpoints may hold the damage, so none of them may be resumed from, or count as the best."""
     state, ranks = session.trainer.state, session.ranks
-    if state.best_model_checkpoint and Path(state.best_model_checkpoint).name in names:
+    best_step = getattr(state, "best_global_step", None) or step_of(Path(state.best_model_checkpoint or "").name)
+    if (best_step or 0) > (step_of(kept.name) or 0):
         earlier = type(state).load_from_json(str(kept / verify.STATE_FILE))
         best = earlier.best_model_checkpoint and kept.with_name(Path(earlier.best_model_checkpoint).name)
         survives = all(ranks.gather(bool(best and best.is_dir())))
         state.best_model_checkpoint, state.best_metric = (str(best), earlier.best_metric) if survives else (None, None)
+        if hasattr(state, "best_global_step"):
+            state.best_global_step = earlier.best_global_step if survives else None
     ranks.gather(None)  # No rank may still be reading.
     for name in names if ranks.is_owner else ():
         moved_to = session.storage.set_aside(name)

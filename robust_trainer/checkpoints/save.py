@@ -1,7 +1,6 @@
 """A save, from start to commit: stock's own code fills a staging folder, and every rank agrees on the outcome."""
 
 import contextlib
-import io
 import logging
 import math
 import shutil
@@ -12,21 +11,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from safetensors import SafetensorError
 from torch.distributed.checkpoint.api import CheckpointException
 from transformers import TrainerControl, TrainerState
 
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original, ignore
-from ..compat.overrides import Call
+from ..compat.overrides import Call, overrides
 from ..engines.tensors import innermost
 from ..errors import CheckpointError
-from ..formats import FORMAT_VERSION, Manifest, Part, ResumePoint, Settings
+from ..formats import Manifest, Part, ResumePoint, Settings
 from ..ranks import agreed
 from ..storage.base import step_of
 from ..storage.files import sizes
-from . import checks, manifest, weights
+from . import checks, describe, weights
 from .background import Snapshot
 from .best import Best
 from .commit import CommitThread
@@ -53,14 +51,20 @@ class _Save:
     scheduled: bool
     seconds: float = 0.0
     is_published: bool = False
+    is_cut_short: bool = False  # An override or an on_save callback raised.
+    staged_files: set[str] | None = None  # None if the save didn't go through stage().
+    first_point: ResumePoint | None = None
     jobs: list[Callable[[], object]] = field(default_factory=list)
     proof: ResumePoint = field(default_factory=ResumePoint)
 
 
 class Saver:
-    """``last_step`` is the newest step that is saved here, or on its way."""
+    """``last_step`` is the newest step that is saved here, or on its way. ``kept_step`` is the newest that stands."""
 
-    def __init__(self, session: "Session", lineage: Lineage, settings: Settings, last_step: int | None) -> None:
+    point_while_saving: Callable[[bool], ResumePoint]  # Takes whether stock would have made this save.
+    doubt: str | None = None
+
+    def __init__(self, session: "Session", lineage: Lineage, settings: Settings, kept_step: int | None) -> None:
         self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
         self._ranks, self._events, self._status = session.ranks, session.events, session.status
         self._storage, self._engine, self._settings = session.storage, session.engine, settings
@@ -70,7 +74,7 @@ class Saver:
         self._commit: CommitThread | None = None
         self._commits = self._failures = 0
         self._failure = self._refusal = ""
-        self._committed_step = self._attempted_step = self.last_step = last_step
+        self.kept_step = self._attempted_step = self.last_step = kept_step
         self._last_attempt = time.monotonic()
         self._best_at_commit: Part = {}
         self.lineage, self.best = lineage, Best(self._adapter, self._storage)
@@ -78,7 +82,7 @@ class Saver:
 
     @property
     def keeps_checkpoints(self) -> bool:
-        return self._trainer.args.save_strategy != "no" or self.last_step is not None
+        return self._trainer.args.save_strategy != "no" or (self.last_step or self.kept_step) is not None
 
     @property
     def is_committing(self) -> bool:
@@ -88,6 +92,15 @@ class Saver:
         """Why the last save was not even begun, if it wasn't."""
         refusal, self._refusal = self._refusal, ""
         return refusal
+
+    def start_over(self, step: int) -> None:
+        """Later checkpoints now belong to an earlier run."""
+        self.join()
+        later = [name for name in self._storage.names() if (step_of(name) or 0) > step]
+        self.lineage.branch(self._ranks.gather(later)[0])
+        self.lineage.id = self._ranks.gather(self.lineage.id)[0]
+        self.uncommitted, self.last_step, self.kept_step = None, None, step or None
+        self._status.write(run=self.lineage.as_json())
 
     def estimate(self) -> int:
         index = self._session.weights
@@ -128,7 +141,12 @@ class Saver:
         if self._attempted_step != state.global_step:
             raise self._adapter.lost(Hook.SAVE_CHECKPOINT, "was not called for a save that the callbacks were told of")
         if self.last_step == state.global_step:
-            return on_save(args, state, control, **kw)
+            try:
+                return on_save(args, state, control, **kw)
+            except BaseException:
+                if self.uncommitted:
+                    self.uncommitted.is_cut_short = True
+                raise
         control.should_save = False  # There is no folder to tell the callbacks about.
         return control
 
@@ -139,21 +157,23 @@ class Saver:
         self._session.deliver()  # While the last checkpoint can't have been rotated away yet.
         self._attempted_step = state.global_step
         if name := self._ranks.first(weights.first_non_finite(weights.trainable(self._trainer.model))):
-            self._refusal = f"{name} is not finite, and was not saved."
+            self._refusal = self._failure = f"{name} is not finite, and was not saved."
+            if not self._session.options.enabled("steps"):  # That guard would stop the run.
+                self._events.report("save_failed", f"At step {state.global_step}, {self._refusal}", seconds=0.0)
             return
         if (metrics := call.values.get("metrics")) and not self.best.can_rank(metrics):
             call = call.changed("metrics", None)
         save = self.uncommitted or _Save(f"checkpoint-{state.global_step}", state.global_step, self._scheduled)
-        self.uncommitted = None
+        self.uncommitted, save.staged_files, save.is_cut_short = None, None, True
         try:
             with assigned(self, "_writing", save):
                 self._together(lambda: self._begin(save))
-                self._together(lambda: self._write(save, lambda: call.to(save_checkpoint)))
-            save.is_published = True
+                self._write(save, lambda: call.to(save_checkpoint))
+            save.is_published, save.is_cut_short = True, False
         except _SaveFailed as failure:
             save.is_published = False
             self._fail(save.name, str(failure), time.monotonic() - started)
-        finally:  # An override's own bug after super() is no reason to lose the checkpoint.
+        finally:  # An override's own error after super() is no reason to lose the checkpoint.
             self._last_attempt = time.monotonic()
             if save.is_published:
                 save.seconds, self.uncommitted, self.last_step = time.monotonic() - started, save, save.step
@@ -164,14 +184,16 @@ class Saver:
                     self._storage.abandon(save.name)
 
     def _forget_best(self, unsaved_step: int) -> None:
-        if unsaved_step != self._committed_step:  # Or the earlier save of that step still stands.
+        if unsaved_step != self.kept_step:  # Or the earlier save of that step still stands.
             self.best.forget(unsaved_step)
 
-    def _together(self, work: Callable[[], object]) -> None:
+    def _together(self, work: Callable[[], object], is_users_error: Callable[[], bool] = bool) -> None:
         reason = None
         try:
             work()
         except WRITE_ERRORS as error:
+            if is_users_error():
+                raise
             where = f"rank {self._ranks.rank}: " if self._ranks.size > 1 else ""
             reason = f"{where}{type(error).__name__}: {error}"
         if reason := self._ranks.first(reason):
@@ -190,21 +212,47 @@ class Saver:
         self._storage.begin(save.name)
 
     def _write(self, save: _Save, save_checkpoint: Callable[[], object]) -> None:
+        folder = self._storage.path / save.name
+        with self._engine.saving():
+            self._together(save_checkpoint, is_users_error=lambda: save.staged_files is not None)
+        self._together(lambda: self._check(folder) if self._ranks.is_owner and not save.jobs else None)
+        if save.staged_files is None or (overrides(self._trainer, "_save_checkpoint") and not save.jobs):
+            self._describe(save, folder)
+
+    def _describe(self, save: _Save, folder: Path) -> None:
+        """Afterwards the folder can be resumed, once any writes that were put off are done."""
         trainer = self._trainer
-        try:
-            with self._engine.saving():
-                save_checkpoint()
-        finally:  # Afterwards, when FSDP has sharded its parameters again.
-            save.proof = {
-                "weights": weights.probe(trainer.model) if self._engine.shows_weights else {},
-                "optimizer_states": len(innermost(trainer.optimizer).state),
-                "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
-            }
-        folder = (self._storage.staging if save.jobs else self._storage.path) / save.name
-        if self._ranks.is_owner and not save.jobs:
-            self._check(folder)
-        if self._ranks.is_owner and not self._engine.is_sharded and folder.is_dir():
-            self._session.weights.save_extras(trainer.model, folder)
+        save.proof = {  # Not before the write, in which FSDP shards its parameters again.
+            "weights": weights.probe(trainer.model) if self._engine.shows_weights else {},
+            "optimizer_states": len(innermost(trainer.optimizer).state),
+            "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
+        }
+        save.first_point = self.point_while_saving(save.scheduled)
+        files = {} if self._ranks.first(bool(save.jobs)) else self._resume_files(save, save.first_point)
+
+        def write() -> None:
+            if not self._engine.is_sharded:
+                self._session.weights.save_extras(trainer.model, folder)
+            if files:
+                describe.write_resume_files(folder, files)
+                describe.write_first_manifest(folder, self._manifest(save))
+
+        self._together(lambda: write() if self._ranks.is_owner and folder.is_dir() else None)
+
+    def _resume_files(self, save: _Save, point: ResumePoint) -> dict[str, bytes]:
+        point = {**point, **save.proof, "last_scheduled": self.best.last_scheduled}
+        return describe.gather_resume_files(self._session, point)
+
+    def _manifest(self, save: _Save) -> Manifest:
+        return {
+            "id": uuid.uuid5(uuid.UUID(self._ranks.token), str(self._commits + 1)).hex,
+            "step": save.step,
+            "time": time.time(),
+            "weights_finite": True,
+            "run": self.lineage.as_json(),
+            "settings": self._settings,
+            **({"doubt": self.doubt} if self.doubt else {}),
+        }
 
     def _check(self, folder: Path) -> None:
         index = self._session.weights
@@ -237,13 +285,27 @@ class Saver:
         self._together(write)
         if Hook.OUTPUT_DIR not in self._adapter.fired:
             raise self._adapter.lost(Hook.OUTPUT_DIR, "was not asked where to write a checkpoint")
+        self._describe(save, staging / save.name)
+        files = set(sizes(staging / save.name)) if self._ranks.is_owner else set()
         self._together(lambda: self._storage.publish(save.name) if self._ranks.is_owner and not save.jobs else None)
-        save.is_published = True
+        save.is_published, save.staged_files = True, files
 
     def _may_defer(self, snapshot: Snapshot) -> bool:
         if obstacle := snapshot.obstacle(self.estimate()):
             self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
         return obstacle is None
+
+    def holds_own_state(self) -> bool:
+        """Whether the user's code may have saved something of its own, which we can't set back to the last step."""
+        save, callbacks = self.uncommitted, self._trainer.callback_handler.callbacks
+        if save is None:
+            return False
+        is_here = self._ranks.is_owner and not save.jobs
+        added = save.staged_files is None or (
+            is_here and set(sizes(self._storage.path / save.name)) - save.staged_files
+        )
+        writers = overrides(self._trainer, "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+        return any(self._ranks.gather(bool(added or writers or any(overrides(one, "state") for one in callbacks))))
 
     def commit(self, point: ResumePoint, rotate: bool) -> None:
         """Commit in the background. Called after ``on_save``, so that what callbacks add or draw is included."""
@@ -251,13 +313,11 @@ class Saver:
         if save is None:
             return
         trainer, ranks, started = self._trainer, self._ranks, time.monotonic()
-        path, buffer = self._storage.path / save.name, io.BytesIO()
-        for guard in self._session.guards:
-            guard.before_commit(point)
-        added = {"format_version": FORMAT_VERSION, "last_scheduled": self.best.last_scheduled, **save.proof}
-        torch.save({**point, **added}, buffer)
-        notes = ranks.gather((buffer.getvalue(), ranks.is_owner and not save.jobs and not path.is_dir()))
-        if any(is_gone for _, is_gone in notes):
+        path, content = self._storage.path / save.name, self._manifest(save)
+        if save.is_cut_short:  # The resume then does the save again, and its callbacks.
+            point, content["unsettled"] = save.first_point or point, True
+        files, is_trusted = self._resume_files(save, point), not self.doubt
+        if any(ranks.gather(ranks.is_owner and not save.jobs and not path.is_dir())):
             self._events.once("no_checkpoint", "A callback or override took a checkpoint away; it can't be verified.")
             if ranks.is_owner:
                 self._storage.abandon(save.name)
@@ -266,33 +326,27 @@ class Saver:
         limit, seconds = trainer.args.save_total_limit, save.seconds + time.monotonic() - started
 
         def prepare() -> None:
-            if save.jobs:
-                while save.jobs:
-                    save.jobs.pop(0)()
-                self._check(self._storage.staging / save.name)
-                self._storage.publish(save.name)
-            for rank in ranks.disk_peers:
-                (path / manifest.resume_file(rank)).write_bytes(notes[rank][0])
+            if not save.jobs:
+                return describe.write_resume_files(path, files)
+            while save.jobs:
+                save.jobs.pop(0)()
+            self._check(staged := self._storage.staging / save.name)
+            describe.write_resume_files(staged, files)
+            describe.write_first_manifest(staged, content)
+            self._storage.publish(save.name)
 
         def conclude(committed: bool) -> None:
             if not committed:
                 return self._storage.abandon(save.name)
             self._storage.conclude(save.name)
-            self._status.write(last_checkpoint=save.name, best_checkpoint=best)
+            if is_trusted:
+                self._status.write(last_checkpoint=save.name, best_checkpoint=best)
             message = f"{save.name} is committed."
             self._events.report("saved", message, logging.INFO, checkpoint=save.name, seconds=seconds, step=save.step)
-            if rotate:
+            if rotate and is_trusted and not save.is_cut_short:
                 self.lineage.rotate(self._storage, limit, spared)
 
         self._commits += 1
-        content: Manifest = {
-            "id": uuid.uuid5(uuid.UUID(ranks.token), str(self._commits)).hex,
-            "step": save.step,
-            "time": time.time(),
-            "weights_finite": True,
-            "run": self.lineage.as_json(),
-            "settings": self._settings,
-        }
         self._commit = CommitThread(self._session, save.name, content, self._commits, prepare, conclude)
         self._commit.start()
         if trainer.args.push_to_hub:
@@ -309,7 +363,7 @@ class Saver:
             raise commit.error
         # This also keeps the store's host from leaving while another rank's thread still reads the outcome.
         if (failure := self._ranks.first(commit.failure)) is None:
-            self._failures, self._committed_step, self.best.committed = 0, self.last_step, self._best_at_commit
+            self._failures, self.kept_step, self.best.committed = 0, self.last_step, self._best_at_commit
             self._events.notices.append(("on_checkpoint_committed", "checkpoint", str(commit.path)))
             if commit.error is not None:
                 self._events.once(
@@ -317,7 +371,7 @@ class Saver:
                 )
             return
         self._forget_best(step_of(commit.path.name) or 0)
-        self.last_step, self.best.last_scheduled = self._committed_step, None
+        self.last_step, self.best.last_scheduled = self.kept_step, None
         self._fail(commit.path.name, failure, 0.0)
 
     def abandon(self, seconds: float | None) -> None:
@@ -327,6 +381,9 @@ class Saver:
             self._commit.cancelled.set()
 
     def _fail(self, name: str, reason: str, seconds: float) -> None:
+        with contextlib.suppress(OSError):  # torch's own word for a full disk is "unexpected pos".
+            if (free := shutil.disk_usage(self._storage.path).free) < self.estimate():
+                reason += f"; the disk is full, with {free / 1e9:.2g} GB free"
         self._failures, self._failure = self._failures + 1, reason
         self._events.report(
             "save_failed",
@@ -338,5 +395,5 @@ class Saver:
             raise self.error(f"{MAX_FAILED_SAVES} saves in a row failed")
 
     def error(self, what: str) -> CheckpointError:
-        kept = f"checkpoint-{self._committed_step} is intact" if self._committed_step else "there is no checkpoint"
+        kept = f"checkpoint-{self.kept_step} is intact" if self.kept_step else "there is no checkpoint"
         return agreed(CheckpointError(f"{what} ({self._failure}), and {kept}. Fix that, then run again to resume."))

@@ -1,19 +1,26 @@
 """The settings that a checkpoint was trained under, and what a change in each means for a resume."""
 
 import json
+import re
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow.compute as pc
+import torch
 import xxhash
-from transformers import Trainer
+from peft import PeftModel
+from transformers import PretrainedConfig, Trainer
 
 from ..compat import versions
 from ..compat.adapter import row_order
+from ..compat.preparation import MASK_COLUMNS
+from ..engines.tensors import innermost, uncompiled
 from ..errors import CheckpointError
 from ..formats import Settings
 from ..record.events import Events
 from ..storage.files import strict_json
+from .weights import sample_of
 
 _SAMPLED_ROWS = 256
 _ORDER = ("group_by_length", "train_sampling_strategy", "dataloader_drop_last")
@@ -26,6 +33,17 @@ _CONFIG_WINS = (
     "max_steps", "num_train_epochs", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "max_grad_norm", "optim",
     "bf16", "fp16", "label_smoothing_factor", "neftune_noise_alpha", "dataloader_num_workers",
 )  # fmt: skip
+_SAMPLED_TENSORS = 64
+_HARMLESS = re.compile(
+    r"(_|hub_|push_to_hub|log|save_|do_|trackio_|include_|per_(device|gpu)_eval_).*|output_dir|overwrite_output_dir|"
+    r"report_to|run_name|project|disable_tqdm|resume_from_checkpoint|ignore_data_skip|local_rank|ddp_timeout|"
+    r"dataset_num_proc|dataloader_(pin_memory|prefetch_factor)|skip_memory_metrics|eval_accumulation_steps|"
+    r"enable_jit_checkpoint|run_metadata|background_save|hang_timeout|plot_loss"
+)
+# What loading, training or saving writes into a model's config.
+_BOOKKEEPING = re.compile(
+    r"_.*|.*(_token_id|_version|_or_path|dtype)|architectures|use_cache|inference_mode|auto_mapping"
+)
 _WAY_OUT = "Restore the setting, or set ignore_data_skip=True to accept that rows are repeated or skipped."
 
 
@@ -42,8 +60,41 @@ def describe(trainer: Trainer, engine: str) -> Settings:
         "engine": engine,
         "data": _describe_data(trainer.train_dataset),
         "versions": versions.stack_versions(),
+        "others": _other_settings(trainer),
+        "base": None if trainer.model is None else _describe_base(uncompiled(trainer.model)),
     }
     return json.loads(strict_json(found))
+
+
+def _other_settings(trainer: Trainer) -> Settings:
+    """All that isn't known to be harmless, or compared on its own."""
+    model, args = uncompiled(trainer.model), trainer.args.to_dict()
+    compared = {*_CHECKPOINT_WINS, *_CONFIG_WINS, *_ORDER, "per_device_train_batch_size", "gradient_accumulation_steps"}
+    found = {name: value for name, value in args.items() if name not in compared and not _HARMLESS.fullmatch(name)}
+    configs: list[PretrainedConfig] = [getattr(model, "config", None), *getattr(model, "peft_config", {}).values()]
+    for config in [config for config in configs if hasattr(config, "to_dict")]:
+        named = config.to_dict().items()
+        found |= {f"{type(config).__name__}.{name}": value for name, value in named if not _BOOKKEEPING.fullmatch(name)}
+    found["The collator"] = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
+    if trainer.optimizer is not None:
+        found["The optimizer"] = type(innermost(trainer.optimizer)).__name__
+    return {name: _comparable(value) for name, value in found.items()}
+
+
+def _comparable(value: object) -> object:
+    text = json.dumps(
+        value, default=lambda one: sorted(map(str, one)) if isinstance(one, set) else str(one), skipkeys=True
+    )
+    return json.loads(re.sub(" at 0x[0-9a-f]+", "", text))
+
+
+def _describe_base(model: torch.nn.Module) -> Settings:
+    """The weights that the run starts from, by a few values of some tensors. A new adapter's are random."""
+    is_adapter = isinstance(model, PeftModel)
+    held = [one for one in model.parameters() if not (one.is_meta or (is_adapter and one.requires_grad))]
+    values = [sample_of(one) for one in held[:: max(len(held) // _SAMPLED_TENSORS, 1)]]
+    name = getattr(getattr(model, "config", None), "name_or_path", "")
+    return {"name": str(name), "digest": xxhash.xxh3_64_hexdigest(str(values).encode()), "is_needed": is_adapter}
 
 
 def _describe_data(dataset: datasets.Dataset) -> Settings:
@@ -57,11 +108,16 @@ def _describe_data(dataset: datasets.Dataset) -> Settings:
     column = dataset.data.column("input_ids")
     order = np.arange(len(column))[row_order(dataset)]
     lengths = pc.list_value_length(column).to_numpy()[order].astype("<i8")
-    sample = [column[int(row)].as_py() for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
+    rows = [int(row) for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
+    sample = [column[row].as_py() for row in rows]
+    masks = [
+        dataset.data.column(name)[row].as_py() for name in MASK_COLUMNS if name in dataset.column_names for row in rows
+    ]
     digests = {
         "lengths": lengths.tobytes(),
         "sorted_lengths": np.sort(lengths).tobytes(),
         "sample": str(sample).encode(),
+        "labels": str(masks).encode(),
     }
     return found | {name: xxhash.xxh3_64_hexdigest(content) for name, content in digests.items()}
 
@@ -70,7 +126,9 @@ def rows_per_batch(settings: Settings) -> int:
     return int(settings["batch_size"] * settings["world_size"])
 
 
-def compare(was: Settings, now: Settings, checkpoint: str, events: Events, keep_place: bool, reshards: bool) -> None:
+def compare(
+    was: Settings, now: Settings, checkpoint: str, events: Events, keep_place: bool, reshards: bool, run_dir: Path
+) -> None:
     """Refuse what would repeat or skip rows, or can't be loaded. Name every other change that matters."""
 
     def refuse(change: str, remedy: str = _WAY_OUT) -> None:
@@ -101,8 +159,13 @@ def compare(was: Settings, now: Settings, checkpoint: str, events: Events, keep_
         for name in ("row_order", "drop_last"):
             if was[name] != now[name]:
                 refuse(f"{name} was {was[name]} and is now {now[name]}")
-    if old_data != data:
-        warn("The training data", "other tokens", "changed", "the new data")
+    if any(data.get(name) != value for name, value in old_data.items()):
+        warn("The training data", "other tokens or labels", "changed", "the new data")
+    if was.get("base") and now["base"] and (change := _base_change(was["base"], now["base"], run_dir)):
+        warn("The base model", repr(was["base"]["name"]), repr(now["base"]["name"]), *change)
+    for name, old in was.get("others", {}).items():
+        if (new := now["others"].get(name, old)) != old:
+            warn(name, old, new, new)
     for name in geometry:
         warn(name, was[name], now[name], now[name], " The run goes on at the same row." if keep_place else "")
     for name in (*_CHECKPOINT_WINS, *_CONFIG_WINS):
@@ -114,3 +177,15 @@ def compare(was: Settings, now: Settings, checkpoint: str, events: Events, keep_
     for package, version in now["versions"].items():
         if was["versions"].get(package, version) != version:
             warn(package, was["versions"][package], version, version, " Results may differ from an unbroken run's.")
+
+
+def _base_change(was: Settings, now: Settings, run_dir: Path) -> tuple[str, str] | None:
+    """What applies, and what to do. A full checkpoint replaces every weight, so there only another name counts."""
+    if was["digest"] == now["digest"]:
+        return None
+    if now["is_needed"]:
+        return "the new base", " Its weights differ, so the adapter is put on a model that it wasn't trained for."
+    is_own = Path(now["name"]).resolve().is_relative_to(run_dir.resolve()) or "checkpoint-" in was["name"] + now["name"]
+    if was["name"] == now["name"] or is_own:
+        return None
+    return "the checkpoint's model", " To train the new model, choose another output_dir."

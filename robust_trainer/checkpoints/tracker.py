@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerState
 
 from .. import randomness
 from ..compat import loop, versions
 from ..compat.hooks import Handler, Hook, Original
-from ..compat.overrides import Call
+from ..compat.overrides import Call, overrides
 from ..formats import ResumePoint
 from . import resume_point
-from .loader import ResumableLoader, length_of
+from .loader import ResumableLoader, length_of, packed
 from .resume import Resume
 from .resume_point import early_stoppers
 from .save import Saver
@@ -30,6 +30,7 @@ class ResumeTracker:
     """Keeps the resume point of the last optimizer step. Its hooks lead a resumed loop back to that moment."""
 
     loader: ResumableLoader
+    missed_callback: str | None = None
 
     def __init__(self, session: "Session", saver: Saver, resume: Resume | None, replays: Callable[[], bool]) -> None:
         self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
@@ -43,9 +44,10 @@ class ResumeTracker:
             Hook.LOADER: self._loader,
             Hook.WINDOW: lambda *args, **kwargs: self.loader.fetch_window(*args, **kwargs),
             Hook.STEP_END: self._step_end,
-            Hook.ON_EVALUATE: self._on_evaluate,
             Hook.EPOCH_END: self._epoch_end,
         }
+        if self._trainer.args.auto_find_batch_size:
+            hooks[Hook.TRAINING_LOOP] = self._loop
         if self._resume:
             hooks |= {**self._resume.hooks(), Hook.STATE_REPLACED: self._place_state, Hook.EVALUATE: self._evaluate}
         return hooks | ({Hook.RUN_EPOCH: self._run_epoch} if self._resume and versions.EPOCH_LENGTH_READ_ONCE else {})
@@ -54,12 +56,30 @@ class ResumeTracker:
         self._first_epoch.close()
         self._loaders.close()
 
+    def _loop(self, training_loop: Original, /, *args: object, **kwargs: object) -> object:
+        """``auto_find_batch_size`` starts over, with the first attempt's counters but the latest weights."""
+        session, start = self._session, self._resume.step if self._resume else 0
+        step, self._begun, self._reentered, self._point = self._begun and session.events.step, False, False, None
+        self._first_epoch.close()
+        if step > start:
+            self._saver.start_over(start)
+            if self._resume and not session.engine.is_sharded:  # Those engines load inside the loop.
+                self._adapter.load_weights(self._resume.path)
+            elif not self._resume:
+                session.log_file.start_afresh()
+            weights = f"the weights of {self._resume.path.name}" if self._resume else f"the weights of step {step}"
+            message = (
+                f"After step {step}, auto_find_batch_size starts again at step {start} with smaller batches and "
+                f"{weights}. Without that option, such a step is redone in pieces, with the same update."
+            )
+            session.events.report("out_of_memory", message, seconds=0.0)
+        return training_loop(*args, **kwargs)
+
     def _loader(self, get_train_dataloader: Original) -> object:
-        restarts = self._trainer.args.auto_find_batch_size
-        if not restarts:
+        if not self._trainer.args.auto_find_batch_size:
             self._adapter.keep_batch_size()
         loader = get_train_dataloader()
-        if self._begun and not restarts:
+        if self._begun:
             return loader  # A callback's own call.
         self._session.index_weights()
         position = self._resume.position(length_of(loader)) if self._resume and self._resume.keeps_place else None
@@ -81,13 +101,6 @@ class ResumeTracker:
             kwargs["steps_in_epoch"] = self.loader.length_of_rest
         return run_epoch(*args, **kwargs)
 
-    def _on_evaluate(self, on_evaluate: Original, /, *args: object, **kwargs: object) -> TrainerControl:
-        """A stop that follows from an evaluation is final. Any other, such as a time limit, is a pause."""
-        was_stopping = self._trainer.control.should_training_stop
-        control = on_evaluate(*args, **kwargs)
-        self._stopped_early |= control.should_training_stop and not was_stopping
-        return control
-
     def train_begins(self) -> None:
         trainer, state, resume = self._trainer, self._trainer.state, self._resume
         if trainer.callback_handler.train_dataloader is self.loader:
@@ -97,6 +110,10 @@ class ResumeTracker:
             return
         self._adapter.start_counting_steps()
         latest = resume.restore_counters()
+        if latest:  # A save that was cut short at an epoch's end has that end's rows, which are logged again.
+            del state.log_history[latest["history"] :]
+            with randomness.preserved():  # Starting them draws a seed, which the unbroken run drew long ago.
+                self._adapter.start_evaluation_workers(latest.get("evaluation_workers", []))
         if resume.point is not None:
             self._point = {**resume.point, "position": self.loader.position()}
             self.loader.continue_with(resume.point["random"])
@@ -121,7 +138,7 @@ class ResumeTracker:
         self._report_resume(resume, reached)
 
     def _report_resume(self, resume: Resume, reached: int) -> None:
-        session, last = self._session, resume.path.name if self._saver.last_step else None
+        session, last = self._session, resume.path.name if self._saver.kept_step else None
         session.status.write(last_checkpoint=last, best_checkpoint=self._saver.best.name)
         if self.loader.nothing_left:
             limit = "the patience or max_steps" if self._stopped_early else "max_steps or num_train_epochs"
@@ -159,7 +176,12 @@ class ResumeTracker:
         self.loader.owes_step = False
         if self.loader.resuming:
             self._trainer.state.epoch = self.loader.epochs_done
-        return callbacks(*args, **kwargs)
+        try:
+            return callbacks(*args, **kwargs)
+        except BaseException as error:
+            missed = [one for one in self._adapter.callbacks_not_reached(error) if overrides(one, "on_step_end")]
+            self.missed_callback = type(missed[0]).__name__ if missed else None
+            raise
 
     def _epoch_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         """If an earlier attempt has already ended this epoch, that is restored instead of repeated."""
@@ -181,17 +203,19 @@ class ResumeTracker:
             setattr(trainer.control, flag, False)
         return trainer.control
 
-    def take_point(self, settled: bool = False) -> ResumePoint:
-        flags = {flag: getattr(self._trainer.control, flag) for flag in _FLAGS}
-        point = resume_point.take(self._session, self._stopped_early)
+    def point_now(self, owed: list[str]) -> ResumePoint:
+        point = resume_point.take(self._session)
         point["position"], point["ends_epoch"] = self.loader.position(), self._trainer.control.should_epoch_stop
-        point["due"], point["closed"] = flags if any(flags.values()) and not settled else None, None
-        self._point = point
+        point["due"], point["closed"] = {flag: flag in owed for flag in _FLAGS} if owed else None, None
         return point
+
+    def take_point(self, settled: bool = False) -> ResumePoint:
+        self._point = self.point_now([] if settled else [one for one in _FLAGS if getattr(self._trainer.control, one)])
+        return self._point
 
     def take_epoch_point(self) -> None:
         if self._point is not None and self._point["position"]["epoch"] == self.loader.epoch:
-            closed = resume_point.take(self._session, self._stopped_early)
+            closed = resume_point.take(self._session)
             self._point = {**self._point, "closed": {**closed, "trained": self.loader.position()["trained"]}}
 
     def note_owed_log(self, call: Call) -> None:
@@ -201,11 +225,13 @@ class ResumeTracker:
                 due[name] = None if call.values.get(name) is None else float(call.values[name])
 
     def point_to_save(self) -> ResumePoint:
-        point, signed = self._point, self._session.log_file.signed
-        if point is None or point["step"] != self._trainer.state.global_step:
-            point = self.take_point()
-        closed = point["closed"]
-        return {**point, "log": signed(point["log"]), "closed": closed and {**closed, "log": signed(closed["log"])}}
+        is_current = self._point is not None and self._point["step"] == self._trainer.state.global_step
+        return self.signed(self._point if self._point and is_current else self.take_point())
+
+    def signed(self, point: ResumePoint) -> ResumePoint:
+        closed, log = point["closed"], self._session.log_file
+        closed = closed and {**closed, "log": log.signed(closed["log"])}
+        return {**point, "log": log.signed(point["log"]), "closed": closed, "position": packed(point["position"])}
 
     def go_back_to_point(self) -> bool:
         """Undo what was counted and logged since the last step. False if that step can't or needn't be saved."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,12 +24,16 @@ STATE_FILE = "trainer_state.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*/adapter_model.*")
 _ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
+_DESCRIPTIONS = re.compile(
+    r".*\.(md|jinja)|(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json|training_args\.bin"
+)
+_READ_BY_A_RESUME = ("config.json", "adapter_config.json")
 _READERS = 4  # Reading and hashing release the GIL.
 
 
 @dataclass
 class Verdict:
-    """``plausible`` means that there is no manifest, so that only the structure was checked."""
+    """``plausible`` means that there are no checksums, so that only the structure was checked."""
 
     verdict: Literal["verified", "plausible", "damaged", "unfinished"]
     problems: list[str] = field(default_factory=list)
@@ -62,6 +67,8 @@ def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[]
             return Verdict("damaged", [f"{MANIFEST_FILE} is missing"])
         return _examine_stock(folder, share)
     files = content["files"]
+    if not manifest.has_checksums(content):
+        return _examine_uncommitted(folder, content, share)
     mine = set(manifest.share_out({name: entry["size"] for name, entry in files.items()}, share[1])[share[0]])
     with ThreadPoolExecutor(_READERS) as pool:
         found = pool.map(lambda name: _difference(folder / name, files[name], name in mine, progress), files)
@@ -82,6 +89,28 @@ def _difference(path: Path, entry: FileEntry, read_it: bool, progress: Callable[
     return None
 
 
+def _examine_uncommitted(folder: Path, content: Manifest, share: tuple[int, int]) -> Verdict:
+    """It was whole when the save returned, but a power cut or a copy in progress may have left less."""
+    problems = []
+    for name, entry in content["files"].items():
+        is_replaced = name.startswith("robust_resume_") and (folder / name).is_file()  # The commit may have begun.
+        if not is_replaced and (problem := _difference(folder / name, entry, False, int)):
+            problems.append(f"{name} {problem}")
+    problems = problems or _malformed(folder, {name: entry["size"] for name, entry in content["files"].items()}, share)
+    return Verdict("unfinished" if problems else "plausible", problems, content)
+
+
+def is_harmless(folder: Path, problem: str) -> bool:
+    """Whether it is in a file that people edit and that a resume takes nothing from. JSON has to stay JSON."""
+    path = folder / problem.partition(" ")[0]
+    try:
+        if path.name in _READ_BY_A_RESUME:
+            json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return bool(_DESCRIPTIONS.fullmatch(path.name))
+
+
 def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
     if not (folder / STATE_FILE).is_file():  # Stock writes it last.
         return Verdict("unfinished", [f"{STATE_FILE} is missing"])
@@ -98,12 +127,18 @@ def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
         f"rng_state_{rank}.pth" for rank in range(max(ranks, 2) if (folder / "rng_state_0.pth").exists() else 0)
     )
     problems += [f"{name} is missing" for name in expected if not (folder / name).is_file()]
-    for name in manifest.share_out(sizes(folder), share[1])[share[0]]:
+    problems += _malformed(folder, sizes(folder), share)
+    return Verdict("damaged" if problems else "plausible", problems)
+
+
+def _malformed(folder: Path, files: dict[str, int], share: tuple[int, int]) -> list[str]:
+    problems = []
+    for name in manifest.share_out(files, share[1])[share[0]]:
         try:
             _check_structure(folder / name)
         except Exception as error:  # Each format's parser has errors of its own.
             problems.append(f"{name} is cut short or corrupt ({error})")
-    return Verdict("damaged" if problems else "plausible", problems)
+    return problems
 
 
 def _check_structure(path: Path) -> None:

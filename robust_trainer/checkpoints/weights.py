@@ -137,13 +137,14 @@ class WeightIndex:
         return True
 
 
+def sample_of(parameter: torch.Tensor) -> list[float]:
+    flat = local(parameter).detach().reshape(-1)
+    return flat[:: max(len(flat) // _PROBED_VALUES, 1) | 1][:_PROBED_VALUES].tolist()
+
+
 def probe(model: torch.nn.Module) -> dict[str, list[float]]:
     """A few values of each trainable tensor, or of this rank's shard: enough to show later that it was loaded."""
-    samples = {}
-    for name, parameter in trainable(model).items():
-        flat = local(parameter).detach().reshape(-1)
-        samples[name] = flat[:: max(len(flat) // _PROBED_VALUES, 1) | 1][:_PROBED_VALUES].tolist()
-    return samples
+    return {name: sample_of(parameter) for name, parameter in trainable(model).items()}
 
 
 def first_unloaded(model: torch.nn.Module, saved: dict[str, list[float]]) -> str | None:

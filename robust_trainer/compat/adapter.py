@@ -1,6 +1,7 @@
 """The only reader of the private names of upstream's trainer and of the objects that it holds."""
 
 import contextlib
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,31 @@ class TrainerAdapter(Attacher):
         if self.trainer.accelerator.scaler is not None:
             self.trainer.accelerator.scaler._per_optimizer_states.clear()
             self.trainer.optimizer._is_overflow = False
+
+    def evaluation_workers(self) -> list[str]:
+        loaders = getattr(self.trainer, "_eval_dataloaders", {}).items()
+        return [
+            key for key, one in loaders if getattr(getattr(one, "base_dataloader", one), "_iterator", None) is not None
+        ]
+
+    def start_evaluation_workers(self, keys: list[str]) -> None:
+        sets = self.trainer.eval_dataset
+        for key in keys if self.trainer.args.dataloader_persistent_workers and sets is not None else ():
+            if key in sets if isinstance(sets, dict) else key == "eval":
+                loader = self.trainer.get_eval_dataloader(key if isinstance(sets, dict) else None)
+                iter(getattr(loader, "base_dataloader", loader))
+
+    def callbacks_not_reached(self, error: BaseException) -> list[object]:
+        """Those after the one that raised, as the frame of upstream's dispatch shows it; or else all."""
+        callbacks = self.trainer.callback_handler.callbacks
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "call_event"]
+        raiser = frames[0].f_locals.get("callback") if frames else None
+        return callbacks[next((place + 1 for place, one in enumerate(callbacks) if one is raiser), 0) :]
+
+    @property
+    def batch_size(self) -> int:
+        """As ``auto_find_batch_size`` has left it."""
+        return self.trainer._train_batch_size
 
     def end_workers(self, loader: Any) -> None:
         """Left to the cycle collector, each persistent worker would hold it up for five seconds."""

@@ -1,6 +1,7 @@
 """The only way to attach a row of the hook table, and the checks that make a lost one an error."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,6 +22,10 @@ class Wrapper:
         functools.update_wrapper(self, original)
         self.hook, self.original, self.fired, self.was_assigned = hook, original, fired, was_assigned
         self.handlers: list[Handler] = []
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Original:
+        """A copy of its owner is no part of the run."""
+        return copy.deepcopy(self.original, memo)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         self.fired.add(self.hook)
@@ -135,6 +140,17 @@ class Attacher:
             f"Use a supported version and call that method on the instance{way_out}."
         )
         return agreed(ConfigError(message))
+
+
+def unhooked(owner: object) -> dict[str, Any]:
+    """Its attributes, as they would be without us."""
+    found = {}
+    for name, value in vars(owner).items():
+        while isinstance(value, Wrapper) and value.was_assigned:
+            value = value.original
+        if not isinstance(value, Wrapper):
+            found[name] = value
+    return found
 
 
 def _detach(owner: object, wrapper: Wrapper, handler: Handler) -> None:

@@ -98,6 +98,7 @@ class Hook(Enum):
     JIT_CHECKPOINT = Owner.GIVEN, "enable_jit_checkpoint", Due.NEVER, ("signals",)
 
     # The place in the data, and a resume.
+    TRAINING_LOOP = Owner.TRAINER, "_inner_training_loop", Due.TRAIN_BEGIN
     LOADER = Owner.TRAINER, "get_train_dataloader", Due.TRAIN_BEGIN
     WINDOW = Owner.TRAINER, "get_batch_samples", Due.FIRST_BATCH, (), arrived_by("4.46")
     RUN_EPOCH = Owner.TRAINER, "_run_epoch", Due.FIRST_BATCH, (), arrived_by("5.5")
@@ -108,6 +109,7 @@ class Hook(Enum):
     LOAD_RANDOM_STATE = Owner.TRAINER, "_load_rng_state"
     LOAD_BEST = Owner.TRAINER, "_load_best_model"
     LOAD_ADAPTER = Owner.GIVEN, "load_adapter", Due.NEVER, _SAVES
+    LOAD_OPTIMIZER_STATE = Owner.GIVEN, "load_state_dict", Due.NEVER, _SAVES
     LOAD_STATE_DICT = Owner.MODEL, "load_state_dict", Due.NEVER, _SAVES
     DEVICE = Owner.ARGS, "_setup_devices", Due.NEVER, _SAVES
     OLD_DEVICE = Owner.ARGS, "__cached__setup_devices", Due.NEVER, _SAVES

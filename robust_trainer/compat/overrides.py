@@ -61,13 +61,14 @@ def overrides(instance: object, *names: str) -> list[Original]:
     """The user's own versions of these methods: in any class of theirs, or assigned on the instance."""
     classes = [cls for cls in type(instance).__mro__ if cls.__module__.partition(".")[0] not in _NOT_THE_USERS]
     found = [vars(cls)[name] for cls in classes for name in names if name in vars(cls)]
-    for name in names:
-        method = vars(instance).get(name)
-        while isinstance(method, Wrapper):
-            method = method.original if method.was_assigned else None
-        if method is not None:
-            found.append(method)
-    return found
+    return found + [method for name in names if (method := assigned_on(instance, name)) is not None]
+
+
+def assigned_on(instance: object, name: str) -> Original | None:
+    method = getattr(instance, "__dict__", {}).get(name)
+    while isinstance(method, Wrapper):
+        method = method.original if method.was_assigned else None
+    return method if callable(method) else None
 
 
 def handles(callback: TrainerCallback, event: str) -> bool:

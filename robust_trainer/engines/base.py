@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
-from .tensors import local, norms
+from ..formats import Part
+from .tensors import innermost, local, norms
 
 Block = contextlib.AbstractContextManager[object]
 
@@ -162,7 +163,27 @@ class Engine:
         return contextlib.nullcontext()
 
     def loading_optimizer(self) -> Block:
-        return contextlib.nullcontext()
+        """torch casts all state to its parameter's dtype, though some optimizers keep float32 for bf16 weights."""
+        optimizer = innermost(self.trainer.optimizer)
+
+        def load_state_dict(load: Original, saved: Part) -> None:
+            load(saved)
+            numbers = [number for group in saved["param_groups"] for number in group["params"]]
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for number, parameter in zip(numbers, parameters, strict=True):
+                for name, value in saved["state"].get(number, {}).items():
+                    loaded = optimizer.state[parameter].get(name)
+                    if (
+                        torch.is_tensor(value)
+                        and torch.is_tensor(loaded)
+                        and loaded.dtype != value.dtype
+                        and name != "step"
+                    ):
+                        optimizer.state[parameter][name] = value.to(loaded.device, copy=True)
+
+        if self.is_sharded or not isinstance(optimizer, torch.optim.Optimizer):
+            return contextlib.nullcontext()
+        return self.adapter.attach(Hook.LOAD_OPTIMIZER_STATE, load_state_dict, optimizer)
 
 
 class ShardedEngine(Engine):

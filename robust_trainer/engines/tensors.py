@@ -40,6 +40,10 @@ def norms(gradients: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
     return [found[index] for index in sorted(found)]
 
 
+def steps_on_its_gradient(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
 def is_flattened(model: torch.nn.Module) -> bool:
     """FSDP1 hides the names and sizes of the parameters that it has wrapped."""
     return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())

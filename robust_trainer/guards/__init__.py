@@ -3,6 +3,7 @@
 from ..options import Options
 from .base import Guard
 from .checkpoints import Checkpoints
+from .console import Console
 from .evaluation import EvaluationLoss, EvaluationMemory
 from .log_file import LogRows
 from .loss_scaling import LossScaling
@@ -39,6 +40,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
     Replay,
+    Console,
     Signals,
 )
 

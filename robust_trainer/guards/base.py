@@ -29,7 +29,7 @@ class Guard:
     name: ClassVar[str]  # As in disabled_guards.
     serves: ClassVar[tuple[str, ...]] = ()  # Instead, the guards and options of which any turns this one on.
     part: ClassVar[str | None] = None  # Its key in the resume file, if that isn't its name. Guards may share one.
-    lasting: ClassVar[bool] = False  # Whether it guards evaluate() and log() too. It must survive deepcopy.
+    lasting: ClassVar[bool] = False  # Whether it guards evaluate() and log() too.
 
     def __init__(self, session: "Session") -> None:
         self.session = session
@@ -67,6 +67,8 @@ class Guard:
 
     def on_epoch_begin(self) -> None:
         """After the callbacks."""
+
+    def on_replayed_batch(self) -> None: ...
 
     # A step.
 
@@ -113,9 +115,6 @@ class Guard:
 
     def on_train_end(self) -> None:
         """Before the callbacks."""
-
-    def on_failure(self) -> None:
-        """After an exception or a signal, before the last step is saved."""
 
     def after_failure(self, interrupted: bool) -> None: ...
 

@@ -1,16 +1,22 @@
 """Saves are verified and committed, the last completed step can always be saved, and a resume is exact."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ..checkpoints import lock, settings
+import torch
+
+from ..checkpoints import lock, settings, weights
 from ..checkpoints.choose import Choice, Chooser
+from ..checkpoints.manifest import has_checksums
 from ..checkpoints.resume import Resume, load_best
 from ..checkpoints.save import Saver
 from ..checkpoints.tracker import ResumeTracker
 from ..compat.hooks import Handler, Hook, Original
+from ..engines.tensors import steps_on_its_gradient
 from ..errors import CheckpointError
+from ..formats import ResumePoint
 from ..phase import Phase
+from ..step.plan import updates_in_backward
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 from .replay import Replay
@@ -26,6 +32,8 @@ class Checkpoints(Guard):
     _choice: Choice
     _boundary: Boundary
     _stats: StepStats | None = None
+    _learned: Sequence[torch.Tensor] = ()
+    _weights_version = 0
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -54,6 +62,15 @@ class Checkpoints(Guard):
         self.saver = Saver(session, self._choice.lineage, now, resume.step if resume and is_here else None)
         self._tracker = ResumeTracker(session, self.saver, resume, replay.is_needed if replay else bool)
         self._held.callback(self._tracker.close)
+        self.saver.point_while_saving = self._point_while_saving
+        if self._choice.manifest and not has_checksums(self._choice.manifest):
+            self.saver.last_step = None  # So that it is saved again if the run ends there.
+
+    def _point_while_saving(self, scheduled: bool) -> ResumePoint:
+        """An epoch's end that is cut short is done again as a whole, and a step's owes its save and ``on_save``."""
+        if self.session.phase is Phase.BOUNDARY and not self._boundary.ends_epoch:
+            return self._tracker.signed(self._tracker.point_now(["should_save"] if scheduled else []))
+        return self._tracker.point_to_save()
 
     def hooks(self) -> dict[Hook, Handler]:
         return self._tracker.hooks() | {
@@ -68,6 +85,8 @@ class Checkpoints(Guard):
     def on_train_begin(self) -> None:
         self.saver.warn_if_no_room()
         self._tracker.train_begins()
+        self._learned = list(weights.trainable(self.trainer.model).values())
+        self._weights_version = self._count_changes()
 
     def on_epoch_begin(self) -> None:
         self._no_clean_up.close()
@@ -84,6 +103,7 @@ class Checkpoints(Guard):
 
     def on_step_end(self) -> None:
         self._tracker.take_point()
+        self._weights_version = self._count_changes()
 
     def _save(self, save_checkpoint: Original, /, *args: object, **kwargs: object) -> None:
         self.saver.save(save_checkpoint, args, kwargs)
@@ -127,12 +147,24 @@ class Checkpoints(Guard):
             self._tracker.take_epoch_point()
         else:
             self._tracker.take_point(settled=True)
+        self._weights_version = self._count_changes()
 
     def commit(self) -> None:
         if self.saver.uncommitted is not None:
             steps = self.session.guard(Steps)
             # While steps are being skipped, the older checkpoints may be the only sound ones.
             self.saver.commit(self._tracker.point_to_save(), rotate=not (steps and steps.streak))
+
+    def _count_changes(self) -> int:
+        return sum(weight._version for weight in self._learned)
+
+    def why_weights_are_mixed(self) -> str | None:
+        """Some optimizers update each weight as soon as it has its gradient."""
+        if not self.session.runner.window or self.session.engine.is_sharded:
+            return None
+        in_backward = updates_in_backward(self.trainer) or any(map(steps_on_its_gradient, self._learned))
+        changed = self._count_changes() != self._weights_version
+        return "the weights had begun to change in the next" if in_backward or changed else None
 
     def save_last_step(self, failed_in: Phase) -> None:
         """The run is ending. Whatever happened after the resume point is left for the resume to do again."""
@@ -143,9 +175,20 @@ class Checkpoints(Guard):
                 return
         elif failed_in is Phase.BOUNDARY:
             self.take_point(self._boundary)
+        in_mid_step = saver.uncommitted is None and any(self.session.ranks.gather(bool(self.session.runner.window)))
+        if missed := self.session.ranks.first(self._tracker.missed_callback):
+            saver.doubt = f"{missed}.on_step_end was never called for that step, since an earlier callback raised"
         try:
             if saver.uncommitted is None:
                 saver.save_now()
         finally:  # A callback that fails in on_save must not cost the checkpoint.
+            if in_mid_step and saver.holds_own_state():
+                saver.doubt = "it was saved in the middle of the next step, with state of your own that may be ahead"
+            if saver.doubt and saver.uncommitted:
+                self.events.report(
+                    "doubtful_save",
+                    f"{saver.uncommitted.name} is kept, but a resume passes it over, because {saver.doubt}. State "
+                    "that is given to register_state is saved as of the last step.",
+                )
             self.commit()
             saver.join()

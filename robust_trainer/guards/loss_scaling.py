@@ -12,7 +12,7 @@ from ..compat import tracing, versions
 from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
-from ..compat.overrides import Call, overrides, parameters
+from ..compat.overrides import Call, assigned_on, overrides, parameters
 from .base import Guard
 
 if TYPE_CHECKING:
@@ -46,7 +46,11 @@ class LossScaling(Guard):
 
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
-        self._overridden = {name for name in ("compute_loss", "training_step") if overrides(self.trainer, name)}
+        self._overridden = {
+            name
+            for name in ("compute_loss", "training_step")
+            if overrides(self.trainer, name) and not assigned_on(self.trainer, name)
+        }
 
     def hooks(self) -> dict[Hook, Handler]:
         own_step: dict[Hook, Handler] = {Hook.TRAINING_STEP: self._custom_step}

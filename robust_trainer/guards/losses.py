@@ -21,6 +21,8 @@ class Losses(Guard):
     _being_logged: torch.Tensor | None = None
 
     def state_dict(self) -> Part:
+        if self._being_logged is not None and not self.adapter.steps_since_log:  # A save that follows the log.
+            return {"window": [0.0, 0], "total": list(self._total), "skipped": 0}
         return {"window": list(self._window), "total": list(self._total), "skipped": self._skipped}
 
     def load_state_dict(self, saved: Part) -> None:
@@ -52,13 +54,11 @@ class Losses(Guard):
         elif self._skipped:
             logs["skipped_steps"] = self._skipped
 
-    def after_log_save_evaluate(self, boundary: Boundary | None = None) -> None:
+    def after_log_save_evaluate(self, boundary: Boundary) -> None:
         if self._being_logged is not None:
             if self._window_differs:
                 self._being_logged.zero_()  # Upstream clears it by subtraction, which a NaN survives.
             self._window, self._skipped, self._window_differs, self._being_logged = (0.0, 0), 0, False, None
-
-    on_failure = after_log_save_evaluate
 
     def mean(self, upstream: float) -> float:
         return _mean(self._total) if self._total_differs else upstream

@@ -10,9 +10,9 @@ from .steps import Steps, diverged
 
 
 class Rollbacks(Guard):
-    """Either guard can find divergence: one in skipped steps, the other in the weights that it was to save."""
+    """Divergence shows in skipped steps, or in the weights that were to be saved."""
 
-    name, serves = "rollbacks", ("steps", "checkpoints")
+    name, serves = "rollbacks", ("steps",)
     _used = 0
 
     def before_train(self) -> None:

@@ -13,7 +13,7 @@ from ..ranks import agreed
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 class StopRequested(BaseException):
@@ -77,6 +77,10 @@ class Signals(Guard):
         """An evaluation can outlast a scheduler's notice, so it is left for the resume, or broken off."""
         if self.trainer.control.should_evaluate and self.session.options.enabled("checkpoints"):
             self._stop_if_asked()
+
+    def on_replayed_batch(self) -> None:
+        self.agree()
+        self._stop_if_asked()
 
     def on_prediction_step(self) -> None:
         if self.session.phase is Phase.BOUNDARY and self.session.options.enabled("checkpoints"):

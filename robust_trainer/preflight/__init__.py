@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from .. import randomness
 from ..engines.tensors import uncompiled
-from .findings import Findings
+from .findings import CannotJudge, Findings
 from .model import check_best_metric, check_generation_config, check_weights
 
 Check = Callable[[Findings, Trainer, torch.nn.Module], None]
@@ -21,6 +21,8 @@ def examine(trainer: Trainer, more: Sequence[Check]) -> Findings:
     """Judge a constructed trainer. Raises nothing: a refusal is a note of level ``error``."""
     found = Findings()
     with randomness.preserved(), found.checking("run"):
+        if trainer.model is None:
+            raise CannotJudge("model_init has not built this trial's model yet.")
         model = uncompiled(extract_model_from_parallel(trainer.model))
         for what, check in [*CHECKS.items(), *(("data", check) for check in more)]:
             with found.checking(what):

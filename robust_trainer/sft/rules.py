@@ -6,7 +6,7 @@ import torch
 from transformers import Trainer
 
 from ..compat.adapter import Batch
-from ..compat.overrides import overrides
+from ..compat.overrides import assigned_on, overrides
 from ..step.plan import IGNORED, BatchRules
 
 _ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask"}
@@ -34,6 +34,8 @@ class SFTBatchRules(BatchRules):
 
     def why_not_summed(self, trainer: Trainer) -> str | None:
         config = getattr(trainer.model, "config", None)
+        if assigned_on(trainer, "compute_loss"):  # It stands outside the hook that weighs each piece.
+            return "the loss is assigned on the instance (define it in a subclass, with loss_is_token_mean = True)"
         is_custom = overrides(trainer, "compute_loss") or getattr(trainer, "compute_loss_func", None) is not None
         if is_custom and not trainer.loss_is_token_mean:
             return (

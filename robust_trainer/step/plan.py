@@ -125,8 +125,9 @@ class StepPlanner:
         return [measures.part(list(range(shape[0])[at : at + most]), shape[1]) for at in range(0, shape[0], most)]
 
     def why_not_evaluated_in_pieces(self, inputs: Batch) -> str | None:
-        session = self._session
-        return session.engine.why_not(Feature.EVALUATION_PIECES) or session.rules.why_not_by_rows(self._trainer, inputs)
+        why = self._session.engine.why_not(Feature.EVALUATION_PIECES)
+        rules = self._session.rules
+        return why or rules.why_not_summed(self._trainer) or rules.why_not_by_rows(self._trainer, inputs)
 
 
 def _pass_cost(trainer: Trainer) -> float:

@@ -25,14 +25,17 @@ class Storage(Protocol):
     def names(self) -> list[str]:
         """The checkpoints, oldest first."""
 
+    def names_set_aside(self, place: str) -> list[str]:
+        """Relative to ``path``."""
+
     def begin(self, name: str) -> None:
         """Mark a save as pending. A checkpoint of that name is kept until its replacement is concluded."""
 
     def publish(self, name: str) -> None:
-        """Make what was staged visible as ``path / name``."""
+        """Make what was staged visible as ``path / name``, with its first manifest."""
 
     def commit(self, name: str, manifest: Mapping[str, object]) -> None:
-        """Write the manifest, last and durably."""
+        """Replace that with the full manifest, last and durably."""
 
     def conclude(self, name: str) -> None:
         """Every node has committed, so the save is no longer pending."""
@@ -42,9 +45,10 @@ class Storage(Protocol):
 
     def is_pending(self, name: str) -> bool: ...
 
-    def recover(self, is_committed: Callable[[Path], object]) -> list[tuple[str, Path]]:
-        """Finish or undo what a kill cut off. Returns the uncommitted checkpoints, and where each went."""
+    def recover(self, is_whole: Callable[[Path], object]) -> list[tuple[str, Path]]:
+        """Finish or undo what a kill cut off. Returns the checkpoints that aren't whole, and where each went."""
 
     def set_aside(self, name: str, place: str = "quarantine") -> Path: ...
 
-    def remove(self, name: str) -> None: ...
+    def remove(self, name: str) -> None:
+        """Takes the names of those set aside too."""

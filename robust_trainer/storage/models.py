@@ -1,14 +1,17 @@
 """A model is written beside the one that it replaces, and swapped in only once it is whole."""
 
 import contextlib
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..formats import OWN_FOLDER
 from .files import rename, sizes, sync
 
 DRAFT = "_saving"
-_FULL_MODEL = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model.bin*", "pytorch_model-*-of-*.bin")
+_SAFETENSORS = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors|model\.safetensors\.index\.json")
+_PICKLES = re.compile(r"pytorch_model(-[0-9]+-of-[0-9]+)?\.bin|pytorch_model\.bin\.index\.json")
 
 
 @contextlib.contextmanager
@@ -29,8 +32,12 @@ def _swap(draft: Path, target: Path) -> None:
     names = list(sizes(draft))
     for name in names:
         sync(draft / name)
-    is_full_model = any(any(draft.glob(pattern)) for pattern in _FULL_MODEL)
-    earlier = [path for pattern in _FULL_MODEL for path in target.glob(pattern)] if is_full_model else []
+    # Only the model that is being replaced goes. Weights in the other format aren't that, and stay.
+    formats = [kind for kind in (_SAFETENSORS, _PICKLES) if any(map(kind.fullmatch, names))]
+    earlier = [path for kind in formats for path in target.iterdir() if kind.fullmatch(path.name)]
+    for path in list(target.iterdir()) if formats == [_PICKLES] else ():
+        if _SAFETENSORS.fullmatch(path.name):  # from_pretrained would prefer these to the new ones.
+            rename(path, target / OWN_FOLDER / "earlier" / path.name)
     # Shards can't be swapped in one step. The index leaves first and arrives last, so that no mixture ever loads.
     if any(name.endswith(".index.json") for name in names):
         for path in earlier:

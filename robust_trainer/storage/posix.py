@@ -22,6 +22,9 @@ class PosixStorage(Storage):
         found = [path.name for path in self.path.glob("checkpoint-*") if path.is_dir()]
         return sorted((name for name in found if step_of(name) is not None), key=lambda name: step_of(name) or 0)
 
+    def names_set_aside(self, place: str) -> list[str]:
+        return [f"{OWN_FOLDER}/{place}/{path.name}" for path in (self._own / place).glob("checkpoint-*")]
+
     def is_pending(self, name: str) -> bool:
         return (self._pending / name).exists()
 
@@ -61,12 +64,12 @@ class PosixStorage(Storage):
         if (self._replaced / name).exists() and not (self.path / name).exists():
             rename(self._replaced / name, self.path / name)
 
-    def recover(self, is_committed: Callable[[Path], object]) -> list[tuple[str, Path]]:
+    def recover(self, is_whole: Callable[[Path], object]) -> list[tuple[str, Path]]:
         moved = []
         shutil.rmtree(self.staging, ignore_errors=True)
         shutil.rmtree(self._own / "trash", ignore_errors=True)
         for name in {path.name for place in (self._pending, self._replaced) for path in place.glob("checkpoint-*")}:
-            if is_committed(self.path / name):
+            if is_whole(self.path / name):
                 self.conclude(name)
                 continue
             if (self.path / name).exists():
@@ -85,12 +88,14 @@ class PosixStorage(Storage):
         return target
 
     def remove(self, name: str) -> None:
-        trash = self._own / "trash" / name
+        trash = self._own / "trash" / Path(name).name
         try:  # First out of sight, so that a kill leaves no half-deleted checkpoint.
             trash.parent.mkdir(exist_ok=True)
             (self.path / name).rename(trash)
         except OSError:
-            self._mark_pending(name)
-            (self.path / name / MANIFEST_FILE).unlink()
-            self.abandon(name)
+            if name == trash.name:
+                self._mark_pending(name)
+            (self.path / name / MANIFEST_FILE).unlink(missing_ok=True)
+            shutil.rmtree(self.path / name)
+            (self._pending / name).unlink(missing_ok=True)
         shutil.rmtree(trash, ignore_errors=True)

@@ -197,7 +197,7 @@ def test_stocks_checkpoint_resumes_exactly_with_restricted_unpickling(tmp_path, 
     whole = tiny.trained(build(tiny.stock, tmp_path / "whole", **options))
     build(tiny.stock, tmp_path / "run", **options, **paused_at(stopped_at)).train()
     assert tiny.same_weights(resumed(tmp_path / "run", save_total_limit=1, **options), whole)
-    assert stopped_at in faults.checkpoints(tmp_path / "run")
+    assert faults.checkpoints(tmp_path / "run") == [6]
     assert [row["current_steps"] for row in faults.log_rows(tmp_path / "run")] == [1, 2, 3, 4, 5, 6, 6]
 
 

@@ -303,7 +303,8 @@ def test_each_rank_keeps_its_own_state_and_hears_of_every_commit(tmp_path):
 
 def train_with_an_own_mean(folder):
     options = {"optim": "sgd", "max_grad_norm": 0.0, "max_steps": 2, "learning_rate": 0.5}
-    for name, kind in (("stock", tiny.stock), ("ours", ours_with_own_loss)):
+    stock = functools.partial(tiny.build, type("Stock", (tiny.trl.SFTTrainer,), {"compute_loss": OldMean.compute_loss}))
+    for name, kind in (("stock", stock), ("ours", ours_with_own_loss)):
         keep(tiny.trained(build(kind, "zero2", folder / name, model=tiny.model(), **options)), folder, name)
 
 

@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 
 import pytest
 
 from tests import faults, processes, tiny
+from tests.checkpoints.test_exact_resume import NoisyCollator
 
 
 def build(kind, folder, **options):
@@ -119,3 +121,40 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
 
     tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 1, time_limited_child)]).train()
     assert codes == [-signal.SIGTERM]
+
+
+def lose_the_reader(folder, opener, number):
+    reader, writer = opener()
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+    sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1) for descriptor in (1, 2))  # noqa: SIM115
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    gone = faults.At("on_step_begin", 2, lambda **_: (os.close(reader), number and os.kill(os.getpid(), number)))
+    chatty = faults.At("on_substep_end", range(9), lambda **_: print("."))
+    build(tiny.ours, folder, disable_tqdm=False, save_steps=6, callbacks=[gone, chatty]).train()
+
+
+@pytest.mark.parametrize(
+    ("opener", "number", "saved"), [(os.pipe, signal.SIGTERM, 3), (os.openpty, signal.SIGHUP, 3), (os.pipe, 0, 6)]
+)
+def test_a_dead_tee_or_a_closed_terminal_loses_no_step(tmp_path, opener, number, saved):
+    assert processes.run(lose_the_reader, tmp_path, opener, number) == (number and 128 + number)
+    assert faults.checkpoints(tmp_path) == [saved]
+    assert len(faults.events(tmp_path, "output_lost")) == 1
+
+
+def test_a_signal_stops_a_replay(tmp_path):
+    class Signalling(NoisyCollator):
+        def __call__(self, rows):
+            if self.calls == 3 and os.getpid() == parent:
+                os.kill(parent, signal.SIGUSR1)
+            return super().__call__(rows)
+
+    parent, options = os.getpid(), {"train_dataset": tiny.rows(60), "max_steps": 30, "save_steps": 25}
+    tiny.ours(
+        tmp_path, data_collator=NoisyCollator(), callbacks=[faults.At("on_step_end", 25, faults.pause)], **options
+    ).train()
+    with pytest.raises(SystemExit):
+        tiny.ours(tmp_path, data_collator=(collator := Signalling()), **options).train(resume_from_checkpoint=True)
+    assert collator.calls < 7
+    assert (faults.checkpoints(tmp_path), faults.status(tmp_path)["state"]) == ([25], "interrupted")

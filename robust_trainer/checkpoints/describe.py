@@ -1,0 +1,37 @@
+"""Our own files in a checkpoint: each rank's resume point, and a first manifest, which has sizes but no checksums.
+
+With these, a copy of the folder resumes exactly. The commit later replaces both.
+"""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..formats import FORMAT_VERSION, MANIFEST_FILE, FileEntry, Manifest, ResumePoint
+from ..storage.files import replacing, sizes, write_json
+from . import manifest
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+
+def gather_resume_files(session: "Session", point: ResumePoint) -> dict[str, bytes]:
+    """Those that belong on this rank's disk. A collective."""
+    for guard in session.guards:
+        guard.before_commit(point)
+    torch.save({**point, "format_version": FORMAT_VERSION}, buffer := io.BytesIO())
+    everyone = session.ranks.gather(buffer.getvalue())
+    return {manifest.resume_file(rank): everyone[rank] for rank in session.ranks.disk_peers}
+
+
+def write_resume_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        with replacing(folder / name) as draft:
+            draft.write_bytes(content)
+
+
+def write_first_manifest(folder: Path, content: Manifest) -> None:
+    files = {name: FileEntry(size=size, xxh3_128=None) for name, size in sizes(folder).items() if name != MANIFEST_FILE}
+    write_json(folder / MANIFEST_FILE, manifest.signed({**content, "unsettled": True, "files": files}))

@@ -1,0 +1,103 @@
+"""What a script can do with stock's trainer, it can do with ours."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+from robust_trainer import CheckpointError, MemoryExhaustedError, RobustSFTTrainer
+from tests import faults, tiny
+
+ANY_MODEL = {"loss_type": "nll"} if "loss_type" in tiny.STOCK_FIELDS else {}  # The default is tied to its model.
+
+
+def test_a_shallow_copy_evaluates_its_own_model_and_logs_once(tmp_path):
+    options = {"eval_dataset": tiny.rows(4), **ANY_MODEL}
+    twin = copy.copy(tiny.ours(tmp_path, **options))
+    twin.model = twin.model_wrapped = tiny.model(1)
+    expected = tiny.stock(tmp_path / "stock", model=tiny.model(1), **options).evaluate()["eval_loss"]
+    assert twin.evaluate()["eval_loss"] == expected
+    assert len(faults.log_rows(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("event", ["on_substep_end", "on_step_end", "on_save"])
+def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
+    def run(kind):
+        def take_copies(optimizer, **_):
+            copy.copy(trainer), copy.deepcopy(optimizer), copy.deepcopy(trainer.state)
+
+        trainer = kind(tmp_path / kind.__name__, gradient_accumulation_steps=2, save_steps=2)
+        trainer.add_callback(faults.At(event, 2, take_copies))
+        return tiny.trained(trainer)
+
+    assert tiny.same_weights(run(tiny.ours), run(tiny.stock))
+
+
+def test_a_pickled_trainer_is_still_guarded(tmp_path):
+    trainer = pickle.loads(pickle.dumps(tiny.ours(tmp_path, **ANY_MODEL)))
+    assert tiny.weights(tiny.trained(faults.poison_gradient(trainer, [2]))).isfinite().all()
+    assert len(faults.log_rows(tmp_path)) == 7
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS >= (5, 0), reason="this trl can't search")
+def test_a_diverged_trial_ends_that_trial_only(tmp_path):
+    rates, trainer = [1e-6, 1e30, 1e-2], tiny.ours(tmp_path, eval_dataset=tiny.rows(4), save_steps=3, max_bad_steps=2)
+    trainer.model_init = lambda: tiny.model()
+    best = trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("rate", *[rates[trial.number]] * 2)},
+        lambda metrics: metrics["eval_loss"],
+        n_trials=3,
+        backend="optuna",
+    )
+    assert best.hyperparameters == {"rate": 1e-2}
+    assert [faults.status(tmp_path / f"run-{number}")["state"] for number in range(3)] == [
+        "finished",
+        "failed",
+        "finished",
+    ]
+
+
+def hardest_row(model, inputs, return_outputs=False, num_items_in_batch=None):
+    outputs, labels = model(input_ids=inputs["input_ids"], use_cache=False), inputs["labels"][:, 1:]
+    losses = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none")
+    loss = (losses.sum(1) / (labels != -100).sum(1)).max()
+    return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_loss_on_the_instance_is_never_cut_up(tmp_path, declared):
+    runs = [tiny.stock(tmp_path / "stock", **ANY_MODEL), tiny.ours(tmp_path, trim_padding=True, **ANY_MODEL)]
+    for trainer in runs:
+        trainer.compute_loss, trainer.loss_is_token_mean = hardest_row, declared
+    assert tiny.same_weights(*map(tiny.trained, runs))
+    assert "assigned on the instance" in faults.events(tmp_path, "trim_padding")[0]["message"]
+
+
+def test_a_custom_loss_is_not_cut_up_in_evaluation(tmp_path):
+    kind = type("Hardest", (RobustSFTTrainer,), {"compute_loss": lambda self, *args, **kw: hardest_row(*args, **kw)})
+    trainer = tiny.build(kind, tmp_path, eval_dataset=tiny.rows(8), **ANY_MODEL)
+    faults.limit_memory(trainer, 30)
+    with pytest.raises(MemoryExhaustedError, match="loss is custom"):
+        trainer.evaluate()
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_substep_end", "on_evaluate", "on_save", "on_epoch_end"])
+def test_a_callbacks_stop_is_a_pause(tmp_path, event):
+    options = {"train_dataset": tiny.rows(8), "gradient_accumulation_steps": 2, "save_steps": 2}
+    options |= {"eval_dataset": tiny.rows(2), "eval_strategy": "steps", "eval_steps": 2}
+    tiny.ours(tmp_path, callbacks=[faults.At(event, 2, faults.pause)], **options).train()
+    assert (faults.status(tmp_path)["state"], faults.status(tmp_path)["signal"]) == ("interrupted", None)
+    resumed = tiny.trained(tiny.ours(tmp_path, **options), resume_from_checkpoint=True)
+    assert tiny.same_weights(resumed, tiny.trained(tiny.stock(tmp_path / "stock", **options)))
+    assert faults.status(tmp_path)["state"] == "finished"
+
+
+def test_without_the_steps_guard_a_nan_spreads_to_the_end_but_is_not_saved(tmp_path):
+    trainer = faults.poison_loss(
+        tiny.ours(tmp_path, save_steps=1, disabled_guards=["steps"]), [2], lambda x: x * math.nan
+    )
+    with pytest.raises(CheckpointError, match="not finite.*checkpoint-1 is intact"):
+        trainer.train()
+    assert (trainer.state.global_step, faults.checkpoints(tmp_path)) == (6, [1])
