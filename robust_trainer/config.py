@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .compat import arguments
-from .compat.fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS
+from .compat.fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, added_field
 from .guards import NAMES
 from .options import Options
 
@@ -19,19 +19,15 @@ _RETYPED = {"warmup_steps": float, "model_init_kwargs": str | None, "dataset_kwa
 
 def _added_fields() -> Iterator[tuple[str, object, object]]:
     for name, (kind, default, version) in FOREIGN.items():
-        metadata = {"help": f"As in {version}. Translated for the installed version, or refused."}
-        yield name, kind | None if default is None else kind, dataclasses.field(default=default, metadata=metadata)
+        text = f"As in {version}. Translated for the installed version, or refused."
+        yield name, kind | None if default is None else kind, added_field(default, text)
     for name, kind in _RETYPED.items():
         if stock := STOCK_FIELDS.get(name):
             yield name, kind, dataclasses.field(default=stock.default, metadata=stock.metadata)
     for ours in dataclasses.fields(Options):
         kind = _FLAG_TYPES.get(ours.name, ours.type)
         listing = f" Any of: {', '.join(NAMES)}." if ours.name == "disabled_guards" else ""
-        yield (
-            ours.name,
-            kind,
-            dataclasses.field(default=ours.default, metadata={"help": ours.metadata["help"] + listing}),
-        )
+        yield ours.name, kind, added_field(ours.default, ours.metadata["help"] + listing)
 
 
 _Fields: Any = dataclasses.make_dataclass("_Fields", _added_fields(), bases=(STOCK_CONFIG,))

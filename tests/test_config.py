@@ -168,3 +168,33 @@ def test_yaml_parses(tmp_path):
         found += trl.TrlParser(RobustSFTConfig).parse_args_and_config(["--config", str(path)])
     for built in found:
         assert (built.max_seq_length, built.eval_strategy, built.run_metadata) == (9, "no", {"team": "a"})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_a_script_keeps_its_own_flags(order, subclassed):
+    names = {"trust_remote_code", "max_seq_length", "packing", "dataset_text_field", "loss_type", "hang_timeout"}
+    names -= tiny.STOCK_FIELDS
+    fields = [(name, str, "unset") for name in names] + [("cuda", bool, True)] * ("no_cuda" not in tiny.STOCK_FIELDS)
+    script = dataclasses.make_dataclass("Script", fields)
+    ours = dataclasses.make_dataclass("Team", [], bases=(RobustSFTConfig,)) if subclassed else RobustSFTConfig
+    parser = transformers.HfArgumentParser([script, ours][::order])
+    given = {"output_dir": "x", "report_to": "none", "max_bad_steps": 3, "evaluation_strategy": "epoch"}
+    given |= dict.fromkeys(names, "theirs")
+    flags = [word for name, value in given.items() for word in (f"--{name}", str(value))]
+    for parsed in (parser.parse_args_into_dataclasses(flags), parser.parse_dict(given)):
+        theirs, built = parsed[::order]
+        assert {getattr(theirs, name) for name in names} == {"theirs"}
+        assert (built.max_bad_steps, built.eval_strategy, built.hang_timeout) == (3, "epoch", None)
+    (alone,) = transformers.HfArgumentParser(ours).parse_args_into_dataclasses(flags[:4] + ["--hang_timeout", "9"])
+    assert dataclasses.replace(alone, seed=1).hang_timeout == 9
+
+
+@pytest.mark.skipif(not hasattr(trl, "ScriptArguments"), reason="this trl has no ScriptArguments")
+@pytest.mark.parametrize("order", [1, -1])
+def test_it_parses_beside_the_dataclasses_of_trl(order):
+    parser = trl.TrlParser((trl.ScriptArguments, RobustSFTConfig, trl.ModelConfig)[::order])
+    flags = "--dataset_name d --output_dir x --report_to none --trust_remote_code --max_seq_length 9 --skip_spikes"
+    _, built, model = parser.parse_args_into_dataclasses(flags.split())[::order]
+    assert (built.max_length, built.skip_spikes) == (9, True)
+    assert (built if "trust_remote_code" in tiny.STOCK_FIELDS else model).trust_remote_code

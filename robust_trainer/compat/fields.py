@@ -1,6 +1,8 @@
 """The config fields of every supported stack that some other stack lacks."""
 
+import argparse
 import dataclasses
+import sys
 from typing import Any, NamedTuple
 
 import transformers
@@ -68,6 +70,39 @@ FOREIGN = {
     for name, entry in entries.items()
     if name not in STOCK_FIELDS
 }
+
+
+class _Yielding(dataclasses.Field):
+    """A field that a parser passes over when another of its dataclasses has the same flag.
+
+    ``HfArgumentParser`` refuses a flag that two dataclasses define, and tells neither about the other. It does ask
+    each field for ``init``, both to add the flag and to hand out the value, so the answer depends on who is asking.
+    """
+
+    __slots__ = ()
+
+    @property
+    def init(self) -> bool:  # type: ignore[override]
+        frame = sys._getframe(1)  # noqa: SLF001
+        if frame.f_code.co_name.startswith("<") and frame.f_back:  # a comprehension
+            frame = frame.f_back
+        parser = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        kinds = getattr(parser, "dataclass_types", ()) if isinstance(parser, argparse.ArgumentParser) else ()
+        others = (one for kind in kinds for one in dataclasses.fields(kind) if type(one) is not _Yielding and one.init)
+        return _flags(self).isdisjoint(flag for one in others for flag in _flags(one))
+
+
+def _flags(field: dataclasses.Field) -> set[str]:
+    aliases = field.metadata.get("aliases", ())
+    names = [field.name, *([aliases] if isinstance(aliases, str) else aliases)]
+    return {name.lstrip("-").replace("-", "_") for name in names + [f"no_{field.name}"] * (field.default is True)}
+
+
+def added_field(default: object, text: str) -> object:
+    """A field that stock's config lacks, so that a script may have its own of that name."""
+    field: Any = dataclasses.field(default=default, metadata={"help": text})
+    field.__class__ = _Yielding
+    return field
 
 
 def default(name: str) -> Any:
