@@ -1,11 +1,14 @@
 """The ``robust-trainer`` command."""
 
+import contextlib
 import difflib
+import os
 import signal
 import sys
 from importlib import import_module
 
 from ..errors import ConfigError, DataError, PreflightError, RobustTrainerError
+from ..record.messages import say
 
 # Each command's module is imported when it is needed, so that reading a folder doesn't wait for torch.
 _COMMANDS = {
@@ -22,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if not words or words[0] in ("-h", "--help"):
         listing = "".join(f"\n  {name:8}{text}" for name, (*_, text) in _COMMANDS.items())
-        print(f"usage: robust-trainer COMMAND [--help]\n{listing}", file=sys.stdout if words else sys.stderr)
+        say(f"usage: robust-trainer COMMAND [--help]\n{listing}", sys.stdout if words else sys.stderr)
         return 0 if words else 2
     try:
         if words[0] not in _COMMANDS:
@@ -31,7 +34,19 @@ def main(argv: list[str] | None = None) -> int:
         module, function, _ = _COMMANDS[words[0]]
         return int(getattr(import_module(f".{module}", __name__), function)(words[1:]))
     except RobustTrainerError as error:
-        print(f"robust-trainer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        say(f"robust-trainer: error: {' '.join(str(error).splitlines())}", sys.stderr)
         return 2 if isinstance(error, ConfigError | DataError | PreflightError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        _drop_unread_output()
+
+
+def _drop_unread_output() -> None:
+    """Python replaces the exit status with 120 if its last flush meets a closed pipe."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            try:
+                stream.flush()
+            except BrokenPipeError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
