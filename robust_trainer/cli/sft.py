@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError, DataError, RobustTrainerError
-from ..record.messages import logger
+from ..record.messages import logger, say
 from . import settings
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def check(argv: list[str]) -> int:
 
     for name, state in session_of(trainer).check().items():
         if state != "active":
-            trainer.accelerator.print(f"The {name} guard is {state if state == 'disabled' else f'inactive: {state}'}.")
-    trainer.accelerator.print("The config and the data are ready to train. Nothing was trained.")
+            _announce(trainer, f"The {name} guard is {state if state == 'disabled' else f'inactive: {state}'}.")
+    _announce(trainer, "The config and the data are ready to train. Nothing was trained.")
     return 0
 
 
@@ -56,11 +56,16 @@ def run(trainer: "RobustSFTTrainer") -> int:
     """Train what ``build_trainer`` built, and save it."""
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     trainer.save_model()  # pushes too, under push_to_hub
-    trainer.accelerator.print(f"Saved the model in {trainer.args.output_dir}")
+    _announce(trainer, f"Saved the model in {trainer.args.output_dir}")
     if trainer.args.push_to_hub and trainer.is_world_process_zero():
-        print(f"Pushed it to the hub as {trainer.hub_model_id}")
+        say(f"Pushed it to the hub as {trainer.hub_model_id}")
     trainer.end()
     return 0
+
+
+def _announce(trainer: "RobustSFTTrainer", text: str) -> None:
+    if trainer.is_local_process_zero():
+        say(text)
 
 
 def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
@@ -72,6 +77,7 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
     from ..compat.arguments import PAIRS
     from ..compat.model_options import ModelOptions
     from ..config import RobustSFTConfig
+    from ..sft.rows import template_failure
     from ..trainer import RobustSFTTrainer
     from .sources import DataOptions
 
@@ -102,8 +108,12 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
             return RobustSFTTrainer(
                 name, config, train_dataset=train_rows, eval_dataset=eval_rows, processing_class=tokenizer, **extras
             )
-        except KeyError as error:
-            if error.args != (config.dataset_text_field,):
+        except RobustTrainerError:
+            raise
+        except Exception as error:
+            if failure := template_failure(error):
+                raise DataError(failure) from error
+            if not isinstance(error, KeyError) or error.args != (config.dataset_text_field,):
                 raise
             raise DataError(
                 f"The data has no column {error}, messages, or prompt and completion; it has "

@@ -71,7 +71,12 @@ def _check_data(
         found.add("rows_dropped", "warning", message)
 
     with found.checking("batches"):
-        sample = collate(trainer, getattr(how.tokenizer, "pad_token_id", None)) if in_child else None
+        try:
+            sample = collate(trainer, getattr(how.tokenizer, "pad_token_id", None)) if in_child else None
+        except Exception as error:  # Streams and some collators meet the template only now.
+            if not (failure := rows.template_failure(error)):
+                raise
+            found.add("template_fails", "error", failure)
     with found.checking("token ids"):
         batches.check_token_ids(found, sample, trainer, model)
     with found.checking("attention"):

@@ -4,12 +4,14 @@ import collections
 import copy
 import re
 import statistics
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
+from jinja2 import TemplateError
 from transformers import Trainer, TrainingArguments
 
 from ..compat.preparation import Preparation, Row
@@ -18,6 +20,7 @@ from .sample import Sample, draw, lengths, pick, scan, size
 
 _MOST_TOKENS = 150_000
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
+_ANSWER_ROLES = ("assistant", "model", "gpt", "bot")
 _TEXT_COLUMNS = {"messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs"}
 
 
@@ -126,7 +129,10 @@ def check_conversations(found: Findings, trainer: Trainer, source: Source, how: 
     for row in draw(dataset):
         counts["rows"] += 1
         if turns := how.conversation(row, source.formatting_func):
-            roles, drops_tools = _lost_in_template(turns, row, how)
+            dropped = None if counts["answers_kept"] else _drops_answers(turns, row, how)
+            counts["answers_kept"] += dropped is False
+            counts["answers_dropped"] += dropped is True
+            roles, drops_tools = _lost_in_template(turns, row, how, bool(dropped))
             strange |= roles
             answers = [turn for turn in turns if turn.get("role") == "assistant"]
             unanswered = not answers and all(turn.get("role") in _USUAL_ROLES for turn in turns)
@@ -143,9 +149,40 @@ def check_conversations(found: Findings, trainer: Trainer, source: Source, how: 
         "empty_answers": "have an empty answer or none, which teaches the model to say nothing. Filter them out.",
     }
     of = f"{counts['rows']} {'' if counts['rows'] == size(source.dataset) else 'sampled '}rows"
+    if not counts["answers_kept"] and counts["answers_dropped"] > counts["rows"] / 2:
+        refusal = (
+            f"The chat template drops every answer: none of the {of} has one in its rendered text. Use a template that "
+            f"renders the roles in the data ({', '.join(sorted(strange)[:5])}), or rename them to those that it knows."
+        )
+        found.add("answers_dropped", "error", refusal)
+        del messages["unknown_roles"]
     for name, message in messages.items():
         if counts[name]:
             found.add(name, "warning", f"{counts[name]} of {of} {message}")
+
+
+def template_failure(error: Exception) -> str | None:
+    """What to tell the user, if the error is the chat template's. A template can raise any of Python's own."""
+    trace = "".join(traceback.format_exception(error))  # has a worker process's frames too
+    if not (isinstance(error, TemplateError) or 'File "<template>"' in trace or "chat template" in str(error).lower()):
+        return None
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    return f"The chat template fails on the data ({cause}). Mend the conversations, or use a template that takes them."
+
+
+def _drops_answers(turns: list[Row], row: Row, how: Preparation) -> bool | None:
+    """Whether the text is the same whatever the answers say, or None if the row can't tell."""
+    answers = [turn for turn in turns if turn.get("role") in _ANSWER_ROLES and not _is_empty(turn)]
+    if not answers or isinstance(row.get(how.text_field), str):  # some versions prefer that text to the messages
+        return None
+    if any(turn.get("tool_calls") for turn in answers):
+        return None
+    changed = copy.deepcopy(turns)
+    for turn in (turn for turn in changed if turn in answers):
+        turn.update({name: "@answer@" for name, value in turn.items() if name != "role" and isinstance(value, str)})
+        if isinstance(turn.get("content"), list):
+            turn["content"] = [{"type": "text", "text": "@answer@"}]
+    return changed != turns and how.render(changed, row) == how.render(turns, row)
 
 
 def _is_empty(turn: Row) -> bool:
@@ -156,7 +193,7 @@ def _is_empty(turn: Row) -> bool:
     return all(part.get("type") == "text" and not (part.get("text") or "").strip() for part in parts)
 
 
-def _lost_in_template(turns: list[Row], row: Row, how: Preparation) -> tuple[set[str], bool]:
+def _lost_in_template(turns: list[Row], row: Row, how: Preparation, drops_answers: bool) -> tuple[set[str], bool]:
     """Renders markers in place of the text, to see which turns and calls come through."""
     marked = copy.deepcopy(turns)
     calls: list[str] = []
@@ -169,7 +206,7 @@ def _lost_in_template(turns: list[Row], row: Row, how: Preparation) -> tuple[set
                 calls.append(f"marked_call_{len(calls)}_")
                 (call.get("function") or call)["name"] = calls[-1]
     text = how.render(marked, row)
-    if "@turn" not in text:
+    if "@turn" not in text and not drops_answers:
         raise CannotJudge("the chat template takes its text from somewhere other than the content.")
     template = str(how.template or how.processor.chat_template)
     roles = set()

@@ -10,7 +10,7 @@ import transformers
 from datasets import Dataset, DatasetDict
 
 from robust_trainer import ConfigError, DataError, PreflightError
-from robust_trainer.cli import sft
+from robust_trainer.cli import main, sft
 from tests import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -176,3 +176,25 @@ def test_help_lists_the_options(capsys):
     with pytest.raises(SystemExit, match="0"):
         sft.train(["--help"])
     assert {"--eval_fraction", "--max_seq_length", "--max_bad_steps"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("flags", ["--dataset_name chats/train.jsonl", "--dataset_name chats --dataset_streaming"])
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('No system turn') }}", "No system turn"),
+        ("{{ messages[0].content + 1 }}", "TypeError"),
+        ("{% for m in messages %}", "TemplateSyntaxError"),
+        ("{{ messages[0].content }} <eos>", "drops every answer"),
+    ],
+)
+def test_check_names_a_bad_chat_template(capsys, flags, template, cause):
+    if "streaming" in flags and tiny.TRANSFORMERS < (4, 50):
+        pytest.skip("this trl finds no conversations in a stream")
+    tiny.tokenizer(chat_template=template).save_pretrained("base")
+    turns = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c d"}]
+    Path("chats").mkdir()
+    Path("chats/train.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 8)
+    assert main(["check", *argv(flags)]) == 2
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert "chat template" in line and cause in line

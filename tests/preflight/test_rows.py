@@ -4,6 +4,7 @@ import re
 import pytest
 from datasets import Dataset
 
+from robust_trainer import PreflightError
 from robust_trainer.compat.versions import CHAT_TOKENIZED_AS_TEXT, CUTS_WHILE_TOKENIZING, TOOLS_COLUMN_IGNORED
 from tests import tiny
 
@@ -140,3 +141,24 @@ def test_rows_whose_own_labels_are_masked_are_reported_whether_dropped_or_kept(t
     name = "rows_dropped" if len(trainer.train_dataset) == 4 else "rows_without_labels"
     assert alarms(found) == {name: "warning"}
     assert message(found, name).startswith("2 of 6 ")
+
+
+def only_roles(*roles, content="m.content"):
+    template = f"{{% for m in messages if m.role in {list(roles)} %}}{{{{ {content} }}}} {{% endfor %}}a <eos>"
+    return tiny.tokenizer(chat_template=template)
+
+
+@pytest.mark.parametrize(("known", "role"), [(["user", "model"], "assistant"), (["user"], "gpt"), ([], "assistant")])
+def test_a_template_that_drops_every_answer_is_refused(tmp_path, known, role):
+    data = chats([chat(roles=("user", role))] * 4)
+    trainer = tiny.ours(tmp_path, train_dataset=data, tokenizer=only_roles(*known))
+    with pytest.raises(PreflightError, match=f"chat template drops every answer.*{role}"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_answers_that_are_reworded_or_dropped_only_in_some_rows_are_not_refused(tmp_path):
+    data = chats([chat(roles=("user", "gpt"))] * 3 + [chat()])
+    for content in ("m.content", "m.content | upper"):
+        _, found = judge(tmp_path, train_dataset=data, tokenizer=only_roles("user", "assistant", content=content))
+        assert "error" not in alarms(found).values()
