@@ -11,6 +11,7 @@ from typing import cast
 from ..formats import EVENTS_FILE, FORMAT_VERSION, Event
 from ..storage.files import append_row, read_rows, strict_json
 from .messages import logger
+from .secrets import masked, masked_values
 
 # The kinds that count as interventions, and what the summary calls them.
 INTERVENTIONS = {
@@ -75,9 +76,10 @@ class Events:
         """One rank per folder speaks for all, unless only ``this_rank`` knows of the event."""
         if not (self.speaks or this_rank):
             return
+        message = masked(message)
         logger.log(logging.DEBUG if kind in _ROUTINE else level, message)
         head = {"time": time.time(), "step": self.step, "kind": kind, "level": logging.getLevelName(level).lower()}
-        self._keep(cast(Event, {**head, "message": message, **details}))
+        self._keep(cast(Event, {**head, "message": message, **masked_values(details)}))
 
     def once(
         self, kind: str, message: str, level: int = logging.WARNING, key: str = "", this_rank: bool = False

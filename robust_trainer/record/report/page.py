@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 
 from ..events import INTERVENTIONS
+from ..secrets import masked
 from . import answers
 from .curves import number
 from .run import RunRecord, listed, mapping
@@ -98,7 +99,7 @@ def _figures(summary: dict[str, object]) -> dict[str, str]:
 
 def _cut(value: object, limit: int = 600) -> str:
     """Cuts the middle, because a traceback's point is at its end."""
-    text = str(value)
+    text = masked(str(value))
     return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-(limit // 2) :]}"
 
 
