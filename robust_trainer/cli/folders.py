@@ -11,6 +11,7 @@ from typing import NoReturn
 from ..checkpoints.verify import survey
 from ..errors import ConfigError, RobustTrainerError
 from ..record.events import INTERVENTIONS, count_events
+from ..record.messages import say
 from ..record.status import read_status
 from ..storage.files import strict_json
 
@@ -45,10 +46,13 @@ def status(argv: list[str]) -> int:
     counts: Counter[str] = count_events(given.folder)
     interventions = {kind: counts[kind] for kind in INTERVENTIONS if counts[kind]}
     error, can_resume = found.get("error"), found["state"] not in ("running", "finished")
+    paused = found["state"] == "interrupted" and not found.get("signal") and found.get("stopped_early")
+    cause = f" by {found['signal']}" if found.get("signal") else ": a callback paused it" if paused else ""
     lines = {
-        "state": found["state"] + (f" by {found['signal']}" if found.get("signal") else ""),
+        "state": found["state"] + cause,
+        "disk": found.get("disk_full") and "full when this was written. Free some space.",
         "step": f"{found['step']} of {found.get('max_steps') or '?'}"
-        + " (stopped early)" * bool(found.get("stopped_early")),
+        + " (stopped early)" * bool(found.get("stopped_early") and not paused),
         "heartbeat": f"{time.ctime(found['heartbeat'])}, attempt {found['attempt']}",
         "last checkpoint": found.get("last_checkpoint") or "none",
         "best checkpoint": found.get("best_checkpoint"),
@@ -57,7 +61,7 @@ def status(argv: list[str]) -> int:
         "launched as": can_resume and shlex.join(found.get("command", ())),
     }
     as_text = "\n".join(f"{name:17}{text}" for name, text in lines.items() if text)
-    print(strict_json({**found, "interventions": interventions}) if given.json else as_text)
+    say(strict_json({**found, "interventions": interventions}) if given.json else as_text)
     return int(found["state"] in ("failed", "killed"))
 
 
@@ -68,10 +72,10 @@ def verify(argv: list[str]) -> int:
     given = parser.read(argv)
     rows = survey(given.folder)
     if given.json:
-        print(strict_json({"checkpoints": rows}))
+        say(strict_json({"checkpoints": rows}))
     for row in [] if given.json else rows:
         note = "no manifest, so only its structure was checked" if row["verdict"] == "plausible" else ""
-        print(f"{row['name']:20}{row['verdict']:12}{'; '.join(row['problems']) or note}".rstrip())
+        say(f"{row['name']:20}{row['verdict']:12}{'; '.join(row['problems']) or note}".rstrip())
     if all(row["verdict"] == "unfinished" for row in rows):
         raise RobustTrainerError(f"{given.folder} holds no committed checkpoint.")
     return int(any(row["verdict"] == "damaged" for row in rows))
@@ -83,5 +87,5 @@ def report(argv: list[str]) -> int:
     parser = _Parser("report", "Write one self-contained HTML page about a run.")
     parser.add_argument("--output", type=Path, metavar="FILE", help="where to write it (default: DIR/report.html)")
     given = parser.read(argv)
-    print(write_report(given.folder, survey(given.folder), given.output))
+    say(write_report(given.folder, survey(given.folder), given.output))
     return 0

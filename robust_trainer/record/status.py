@@ -1,26 +1,30 @@
 """``_robust/status.json``: where a run stands."""
 
+import contextlib
+import errno
 import json
 import os
-import re
 import socket
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import psutil
 from typing_extensions import Unpack
 
 from ..errors import RobustTrainerError
 from ..formats import FORMAT_VERSION, STATUS_FILE, Failure, Status
-from ..storage.files import write_json
+from ..storage.files import strict_json, write_json
 from .messages import logger
+from .secrets import masked, masked_command, masked_values
 
 HEARTBEAT_SECONDS = 5.0
 _PRESUMED_DEAD_SECONDS = 60.0
-_SECRET_OPTION = re.compile(r"--?[\w-]*(hub[_-]token|auth[_-]token|hf[_-]token|password|secret|api[_-]?key)|--token")
+_SECTOR_BYTES = 512
 
 
 def read_status(run_dir: Path) -> Status | None:
@@ -42,7 +46,14 @@ def read_status(run_dir: Path) -> Status | None:
         raise RobustTrainerError(f"{path} lacks some of its fields. {remedy}")
     if status["state"] == "running" and not _alive(status):
         status["state"] = "killed"
-    return status
+    if isinstance(status.get("command"), list):
+        status["command"] = masked_command([str(word) for word in status["command"]])
+    return _without_secrets(status)  # An earlier release may have stored some.
+
+
+def _without_secrets(status: Status) -> Status:
+    free_text = {key: value for key, value in status.items() if key in ("error", "guards")}
+    return cast(Status, {**status, **masked_values(free_text)})
 
 
 def _alive(status: Status) -> bool:
@@ -52,20 +63,34 @@ def _alive(status: Status) -> bool:
 
 
 def describe_error(error: BaseException, rank: int) -> Failure:
-    trace = "".join(traceback.format_exception(error))
-    return {"type": type(error).__name__, "message": str(error)[:10_000], "traceback": trace[-50_000:], "rank": rank}
+    # Masked first, since a cut could part a secret from the name that gives it away.
+    message, trace = masked(str(error)), masked("".join(traceback.format_exception(error)))
+    return {"type": type(error).__name__, "message": message[:10_000], "traceback": trace[-50_000:], "rank": rank}
 
 
-def _command() -> list[str]:
-    words = list(sys.orig_argv)
-    for index, word in enumerate(words):
-        name, equals, _ = word.partition("=")
-        if _SECRET_OPTION.fullmatch(name):
-            if equals:
-                words[index] = f"{name}=***"
-            elif index + 1 < len(words):
-                words[index + 1] = "***"
-    return words
+def _overwrite(path: Path, status: Status, disk_full: bool) -> None:
+    """For when there is no room for a draft: the blocks that the file already has can still be written."""
+    versions = [strict_json({**one, "disk_full": disk_full}).encode() for one in _ever_shorter(status)]
+    with path.open("r+b", buffering=0) as file:
+        room = file.seek(0, os.SEEK_END)
+        with contextlib.suppress(OSError):  # Spaces find out how far it can grow, and leave it valid meanwhile.
+            while room < len(versions[0]) and (added := file.write(b" " * (_SECTOR_BYTES - room % _SECTOR_BYTES))):
+                room += added
+        if fitting := [one for one in versions if len(one) <= room]:
+            file.seek(0)
+            file.write(fitting[0].ljust(room))
+
+
+def _ever_shorter(status: Status) -> Iterator[Status]:
+    yield status
+    if error := status.get("error"):
+        for head, tail in ((1000, 2000), (500, 500), (300, 0)):
+            trace = error["traceback"][-tail:] if tail else ""
+            status = {**status, "error": {**error, "message": error["message"][:head], "traceback": trace}}
+            yield status
+    for spare in ("guards", "versions", "command"):
+        status = cast(Status, {key: value for key, value in status.items() if key != spare})
+        yield status
 
 
 class StatusFile:
@@ -90,7 +115,7 @@ class StatusFile:
             "stopped_early": False,
             "signal": None,
             "error": None,
-            "command": _command(),
+            "command": masked_command(sys.orig_argv),
             "host": socket.gethostname(),
             "pid": os.getpid(),
             # These stay as the last attempt left them until this one has begun to train.
@@ -103,11 +128,13 @@ class StatusFile:
 
     def write(self, **changes: Unpack[Status]) -> None:
         with self._lock:
-            self.fields.update({**changes, "heartbeat": time.time()})
+            self.fields.update({**_without_secrets(changes), "heartbeat": time.time()})
             try:
                 if self._writes:
                     write_json(self._path, self.fields)
             except OSError as error:
+                with contextlib.suppress(OSError):
+                    _overwrite(self._path, self.fields, error.errno in (errno.ENOSPC, errno.EDQUOT))
                 if not self._complained:
                     logger.warning(f"{self._path} can't be written ({error}). Training goes on; free some disk space.")
                 self._complained = True

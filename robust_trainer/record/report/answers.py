@@ -8,6 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from ..events import INTERVENTIONS
+from ..secrets import MASK
 from .run import Checkpoint, RunRecord, listed
 
 _RISE = 1.25  # A loss this many times its earlier level is no longer noise.
@@ -41,7 +42,10 @@ def did_it_finish(run: RunRecord) -> Answer:
     if run.state == "running":
         return Answer("plain", "Still running", f"It was at {where} when this page was written.")
     if run.state == "interrupted":
-        signal = run.status.get("signal") or run.last("interrupted").get("signal") or "A signal"
+        ending = run.status or run.last("interrupted")
+        if not ending.get("signal") and (ending.get("stopped_early") or not run.status):
+            return Answer("warning", "No, it was paused", f"A callback paused it at {where}.")
+        signal = ending.get("signal") or run.last("interrupted").get("signal") or "A signal"
         return Answer("warning", "No, it was interrupted", f"{signal} stopped it at {where}.")
     if run.state == "killed":
         return Answer("bad", "No, it was killed", f"Its last sign of life was at {where}, and it recorded no error.")
@@ -155,7 +159,7 @@ def what_next(run: RunRecord) -> Answer:
 
     headline = f"Resume from {good[-1]['name']}" if good else "Start again, as no checkpoint is usable"
     if run.state == "failed":
-        headline = f"Fix the error. {headline}"
+        headline = f"{'Free some disk space' if run.status.get('disk_full') else 'Fix the error'}. {headline}"
     if len(words) < 2 or "ipykernel_launcher" in words:  # No command was recorded, or it only starts an interpreter.
         call = f"trainer.train({'resume_from_checkpoint=True' if good else ''})"
         return Answer("plain", headline, "Once the job is gone, build a RobustSFTTrainer as before, and call:", call)
@@ -171,6 +175,6 @@ def _again(run: RunRecord, headline: str, advice: str, words: list[str]) -> Answ
     detail = f"{advice}Run this from the folder where the job was started."
     if run.status.get("world_size") not in (None, 1):
         detail += f" It is one rank's command: give it to the launcher that started all {run.status['world_size']}."
-    if any(word.endswith("***") for word in words):
+    if any(MASK in word for word in words):
         detail += " Put the secret back in place of ***."
     return Answer("plain", headline, detail, shlex.join(words))

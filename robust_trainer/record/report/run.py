@@ -73,6 +73,8 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, object]]) -> RunRe
         run.status = read_status(folder) or {}
     except RobustTrainerError as error:
         run.notes.append(str(error))
+    if run.status.get("disk_full"):
+        run.notes.append("The disk was full when the run last wrote its status, so its last events may be missing.")
     try:
         _read_events(run)
         if (run.folder / LOG_FILE).is_file():
