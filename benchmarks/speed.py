@@ -80,9 +80,30 @@ def saves(device, rounds):
             print(f"save of 0.6 GB, limit {limit}, {name}: held up {spread(held[name], ' s')}, {ratio:.2f}x stock")
 
 
+def _saving_often(device, name, folder):
+    options = {"model": llama(1024, 4), "max_steps": 4 * 8 + 1, "per_device_train_batch_size": 1, "save_steps": 8}
+    return build("ours" if name == "ours" else "stock", folder, device, **options)
+
+
+def frequent_saves(device, rounds):
+    """Whole runs take turns here. A rest between steps would hide any wait for the last commit."""
+    names = ["stock", "ours", "stock again"]
+    held = {name: [] for name in names}
+    for number in range(rounds):
+        for name in names[number % 3 :] + names[: number % 3]:
+            _let_the_disk_settle()
+            found = take_turns(functools.partial(_saving_often, device), [name])[name]
+            held[name] += found["after_update"][6::8]
+    step = statistics.median(found["steps"])
+    for name in names:
+        ratio = statistics.median(held[name]) / statistics.median(held["stock"])
+        print(f"0.6 GB every 8 steps of {step:.2f} s, {name}: held up {spread(held[name], ' s')}, {ratio:.2f}x stock")
+
+
 ROWS = {
     "guards": guards,
     "saves": saves,
+    "frequent_saves": frequent_saves,
     "padding": padding.measure,
     "short_padding": functools.partial(padding.measure, median=64, checkpointing=False),
     "resume": resume.measure,

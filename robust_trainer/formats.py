@@ -54,7 +54,7 @@ class Position(TypedDict, total=False):
     window: int
     fetched: int
     starts: list[EpochStart]
-    past: str  # The starts of the epochs before those, packed.
+    past: Any  # A tensor of bytes: the starts of the epochs before those, packed.
     trail: dict[int, RandomState]
 
 
@@ -135,6 +135,7 @@ class Status(TypedDict, total=False):
     world_size: int
     versions: dict[str, str]
     guards: dict[str, str]
+    disk_full: bool
     run: dict[str, object] | None
 
 

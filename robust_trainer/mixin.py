@@ -20,6 +20,7 @@ from .errors import ConfigError, DivergedError
 from .guards.loss_scaling import LossScaling
 from .guards.memory import Memory
 from .guards.registered import PLAIN, RegisteredState, Stateful, why_not_loadable
+from .phase import Phase
 from .preflight import AddedCheck, Check
 from .session import Session
 from .step.plan import BatchRules
@@ -90,7 +91,8 @@ class GuardedTrainerMixin(_Base):
         session = session_of(self)
         if not isinstance(name, str) or not isinstance(obj, Stateful):
             raise ConfigError("register_state takes a name, and an object with state_dict and load_state_dict.")
-        if session.registered.get(name, obj) is not obj:
+        # on_train_begin may build its object anew for each train().
+        if session.registered.get(name, obj) is not obj and session.phase is Phase.IDLE:
             raise ConfigError(f"Another object is already registered as {name!r}. Choose another name.")
         if why := why_not_loadable(obj.state_dict()):
             raise ConfigError(f"The state of {name!r} could not be loaded with weights_only=True ({why}). {PLAIN}.")

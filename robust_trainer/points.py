@@ -16,7 +16,7 @@ _BOUNDARY = (Guard.before_log_save_evaluate, Guard.after_log_save_evaluate, Guar
 # A hook is attached only for the guards that define one of its points. The other hooks serve every guard's events.
 _POINTS_OF = {
     Hook.EPOCH_BEGIN: (Guard.on_epoch_begin,),
-    Hook.TRAINING_STEP: (Guard.on_micro_batch, *_UPDATE),
+    **dict.fromkeys((Hook.STEP_BEGIN, Hook.TRAINING_STEP), (Guard.on_micro_batch, *_UPDATE)),
     Hook.BOUNDARY: _BOUNDARY,
     Hook.EPOCH_END: _BOUNDARY,
     Hook.ON_PREDICTION_STEP: (Guard.on_prediction_step,),
@@ -37,12 +37,13 @@ class Points:
         self._session, self._guards = session, session.guards
         self._trainer, self._adapter = session.trainer, session.adapter
         self._first_step = self._checked_step = -1
-        self.stop_was_asked = self._epoch_has_batches = False
+        self.stop_was_asked = self._epoch_has_batches = self._batches_since_check = False
 
     def hooks(self) -> dict[Hook, Handler]:
         return {
             Hook.TRAIN_BEGIN: self._train_begin,
             Hook.EPOCH_BEGIN: self._epoch_begin,
+            Hook.STEP_BEGIN: lambda callbacks, *args, **kwargs: self._call(callbacks, args, kwargs),
             Hook.TRAINING_STEP: self._micro_batch,
             Hook.STEP_END: self._step_end,
             Hook.BOUNDARY: self._boundary,
@@ -62,9 +63,15 @@ class Points:
         if self._checked_step not in (-1, step):
             self._adapter.check_fired(max(moment, Due.EACH_STEP))
             self._adapter.step_checked()
+            self._batches_since_check = False
         else:
             self._adapter.check_fired(moment, steps=False)
         self._checked_step = step
+
+    def _call(self, callbacks: Original, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        self._trainer.control = callbacks(*args, **kwargs)
+        self._session.keep_attached()
+        return self._trainer.control
 
     def _train_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         session, state, self._checked_step = self._session, self._trainer.state, -1
@@ -75,24 +82,27 @@ class Points:
         for guard in self._guards:
             guard.on_train_begin()
         session.status.write(step=state.global_step, max_steps=state.max_steps)
-        self._trainer.control = callbacks(*args, **kwargs)
+        self._call(callbacks, args, kwargs)
+        self._checked_step = int(self._trainer.state.global_step)  # A callback may number the steps anew.
         return session.deliver()
 
     def _epoch_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         self._session.phase = Phase.TRAINING
-        self._trainer.control = callbacks(*args, **kwargs)
+        self._call(callbacks, args, kwargs)
         for guard in self._guards:
             guard.on_epoch_begin()
         return self._trainer.control
 
     def _micro_batch(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
         session = self._session
-        self._epoch_has_batches = True
         if session.phase is Phase.EPOCH_END:
             session.phase = Phase.TRAINING
         if session.phase is Phase.TRAINING and not session.runner.window:
+            if not self._batches_since_check:
+                self._checked_step = -1  # Whatever global_step says, no step has been taken.
             self._check_hooks(Due.FIRST_BATCH)
             self._adapter.fired.add(Hook.TRAINING_STEP)  # This call is the next step's.
+        self._epoch_has_batches = self._batches_since_check = True
         for guard in self._guards:
             guard.on_micro_batch()
         if Hook.CLIP not in self._adapter.needs:
@@ -105,7 +115,7 @@ class Points:
         session.phase = Phase.UPDATE
         session.events.step = session.status.fields["step"] = self._trainer.state.global_step
         try:
-            self._trainer.control = callbacks(*args, **kwargs)
+            self._call(callbacks, args, kwargs)
             session.deliver()
         finally:
             for guard in self._guards:
@@ -134,6 +144,7 @@ class Points:
             self.stop_was_asked = True
         self._epoch_has_batches &= not boundary.ends_epoch
         session.tick()
+        session.keep_attached()
         session.phase = outer
         return result
 

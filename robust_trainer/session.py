@@ -146,7 +146,7 @@ class Session:
             yield
         finally:
             self.phase, self.trial, self.guards = Phase.IDLE, None, [guard for guard in self.guards if guard.lasting]
-            for name in ("ranks", "status", "runner"):
+            for name in ("ranks", "status", "runner", "_rows", "_attached"):
                 vars(self).pop(name, None)
 
     def guard_report(self) -> dict[str, str]:
@@ -227,9 +227,17 @@ class Session:
             if hook.owner in (Owner.TRAINER, Owner.STATE) and any(map(self.options.enabled, hook.needed_by)):
                 adapter.require(hook)
         rows = [row for guard in reversed(self.guards) if not guard.lasting for row in guard.hooks().items()]
-        for hook, handler in [*rows, *(row for row in points.hooks().items() if row[0] in adapter.needs)]:
-            stack.enter_context(adapter.attach(hook, handler))
+        self._rows = [*rows, *(row for row in points.hooks().items() if row[0] in adapter.needs)]
+        self._attached = stack.enter_context(contextlib.ExitStack())
         stack.callback(self.runner.close_window)
+        self.keep_attached(afresh=True)
+
+    def keep_attached(self, afresh: bool = False) -> None:
+        """A callback may assign a method on the instance, which then goes behind our hooks as if it had been there."""
+        if afresh or any(self.adapter.is_displaced(*row) for row in self._rows):
+            self._attached.close()
+            for row in self._rows:
+                self._attached.enter_context(self.adapter.attach(*row))
 
     def _open_records(self, fresh: bool) -> None:
         if not self.events.is_open:

@@ -16,8 +16,9 @@ ANY_MODEL = {"loss_type": "nll"} if "loss_type" in tiny.STOCK_FIELDS else {}  # 
 def test_a_shallow_copy_evaluates_its_own_model_and_logs_once(tmp_path):
     options = {"eval_dataset": tiny.rows(4), **ANY_MODEL}
     twin = copy.copy(tiny.ours(tmp_path, **options))
-    twin.model = twin.model_wrapped = tiny.model(1)
-    expected = tiny.stock(tmp_path / "stock", model=tiny.model(1), **options).evaluate()["eval_loss"]
+    other = tiny.stock(tmp_path / "stock", model=tiny.model(1), **options)
+    twin.model = twin.model_wrapped = other.model
+    expected = other.evaluate()["eval_loss"]
     assert twin.evaluate()["eval_loss"] == expected
     assert len(faults.log_rows(tmp_path)) == 1
 
@@ -36,6 +37,10 @@ def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
 
 
 def test_a_pickled_trainer_is_still_guarded(tmp_path):
+    try:
+        pickle.dumps(tiny.stock(tmp_path / "stock", **ANY_MODEL))
+    except (TypeError, AttributeError):
+        pytest.skip("stock can't be pickled on this stack")
     trainer = pickle.loads(pickle.dumps(tiny.ours(tmp_path, **ANY_MODEL)))
     assert tiny.weights(tiny.trained(faults.poison_gradient(trainer, [2]))).isfinite().all()
     assert len(faults.log_rows(tmp_path)) == 7
@@ -101,3 +106,37 @@ def test_without_the_steps_guard_a_nan_spreads_to_the_end_but_is_not_saved(tmp_p
     with pytest.raises(CheckpointError, match="not finite.*checkpoint-1 is intact"):
         trainer.train()
     assert (trainer.state.global_step, faults.checkpoints(tmp_path)) == (6, [1])
+
+
+def renumber(trainer):
+    trainer.state.global_step += 2
+
+
+def swap_the_step(trainer):
+    trainer.training_step = type(trainer).training_step.__get__(trainer)
+
+
+def announce_a_save(trainer):
+    trainer.save_model(f"{trainer.args.output_dir}/mine")
+    trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+
+@pytest.mark.parametrize(
+    ("habit", "event", "step"),
+    [(renumber, "on_train_begin", 0), (renumber, "on_step_begin", 1), (announce_a_save, "on_step_end", 2)]
+    + [(swap_the_step, event, 0 if "train" in event else 2) for event in ("on_train_begin", "on_step_begin", "on_log")],
+)
+def test_a_callbacks_habit_is_not_taken_for_a_lost_hook(tmp_path, habit, event, step):
+    def run(kind, *others):
+        trainer = kind(
+            tmp_path / kind.__name__, callbacks=[faults.At(event, step, lambda **_: habit(trainer)), *others]
+        )
+        return trainer
+
+    ours = tiny.trained(faults.poison_gradient(run(tiny.ours), [5]))
+    assert tiny.same_weights(ours, tiny.trained(run(tiny.stock, faults.skipping([5]))))
+
+
+def test_a_shallow_copy_trains(tmp_path):
+    twin = tiny.trained(copy.copy(tiny.ours(tmp_path, save_steps=3)))
+    assert tiny.same_weights(twin, tiny.trained(tiny.stock(tmp_path / "stock")))

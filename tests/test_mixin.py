@@ -97,8 +97,9 @@ def test_a_callbacks_state_counts_no_event_twice(tmp_path, step, late):
 def test_a_rollback_restores_the_state_with_the_weights(tmp_path, resumed):
     if resumed:
         tiny.build(Ramped, tmp_path, callbacks=[faults.At("on_step_end", 3, faults.pause)], **ROLLBACK).train()
-    trainer = tiny.build(Ramped, tmp_path, callbacks=[blow_up(6)], **ROLLBACK)
+    trainer = tiny.build(Ramped, tmp_path, callbacks=[blow_up(5), heard := Listens()], **ROLLBACK)
     trainer.train(resume_from_checkpoint=True)
+    assert {verdict for _, verdict in heard.checkpoints} == {"verified"}
     (rollback,) = faults.events(tmp_path, "rollback")
     assert (rollback["checkpoint"], int(trainer.seen.count)) == ("checkpoint-4", 14 - rollback["steps_lost"])
 

@@ -9,7 +9,6 @@ import io
 import itertools
 import logging
 import lzma
-from base64 import b85decode, b85encode
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -44,17 +43,15 @@ def packed(position: Position) -> Position:
     if len(position["starts"]) < 3:
         return position
     torch.save(position["starts"][:-1], buffer := io.BytesIO())
-    return {
-        **position,
-        "starts": position["starts"][-1:],
-        "past": b85encode(lzma.compress(buffer.getvalue(), preset=1)).decode(),
-    }
+    past = torch.frombuffer(bytearray(lzma.compress(buffer.getvalue(), preset=1)), dtype=torch.uint8)
+    return {**position, "starts": position["starts"][-1:], "past": past}
 
 
 def unpacked(position: Position) -> Position:
-    past = lzma.decompress(b85decode(position.pop("past"))) if "past" in position else None
-    earlier = [] if past is None else torch.load(io.BytesIO(past), weights_only=True)
-    return {**position, "starts": [*earlier, *position["starts"]]}
+    if "past" in position:
+        past = io.BytesIO(lzma.decompress(position.pop("past").numpy().tobytes()))
+        position["starts"] = [*torch.load(past, weights_only=True), *position["starts"]]
+    return position
 
 
 def _misled(what: str) -> ConfigError:
@@ -243,7 +240,7 @@ class ResumableLoader:
         return self._may_hold_state() and (bool(overrides(self._session.trainer, *LOADER_METHODS)) or not forgets)
 
 
-def _sampler(loader: object) -> object:
+def _sampler(loader: object) -> Any:
     found = loader
     while (inner := getattr(found, "batch_sampler", None)) is not None or (
         inner := getattr(found, "sampler", None)
@@ -256,7 +253,9 @@ def _sampler_state(loader: object) -> Part:
     sampler = _sampler(loader)
     state = {name: value for name in ("epoch", "initial_seed") if type(value := getattr(sampler, name, None)) is int}
     generator = getattr(sampler, "generator", None)
-    return state | ({"generator": generator.get_state()} if isinstance(generator, torch.Generator) else {})
+    # One with an initial_seed seeds its generator from that and the epoch.
+    matters = isinstance(generator, torch.Generator) and not {"epoch", "initial_seed"} <= state.keys()
+    return state | ({"generator": sampler.generator.get_state()} if matters else {})
 
 
 def _restore_sampler(loader: object, state: Part) -> None:

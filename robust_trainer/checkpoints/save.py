@@ -21,6 +21,7 @@ from ..compat.overrides import Call, overrides
 from ..engines.tensors import innermost
 from ..errors import CheckpointError
 from ..formats import Manifest, Part, ResumePoint, Settings
+from ..phase import Phase
 from ..ranks import agreed
 from ..storage.base import step_of
 from ..storage.files import sizes
@@ -74,7 +75,8 @@ class Saver:
         self._commit: CommitThread | None = None
         self._commits = self._failures = 0
         self._failure = self._refusal = ""
-        self.kept_step = self._attempted_step = self.last_step = kept_step
+        self.kept_step = self.last_step = kept_step
+        self._attempted_step = -1
         self._last_attempt = time.monotonic()
         self._best_at_commit: Part = {}
         self.lineage, self.best = lineage, Best(self._adapter, self._storage)
@@ -138,9 +140,10 @@ class Saver:
     def on_save(
         self, on_save: Original, args: object, state: TrainerState, control: TrainerControl, **kw: object
     ) -> object:
-        if self._attempted_step != state.global_step:
+        was_attempted = self._attempted_step == state.global_step
+        if not was_attempted and control.should_save and self._session.phase is Phase.BOUNDARY:
             raise self._adapter.lost(Hook.SAVE_CHECKPOINT, "was not called for a save that the callbacks were told of")
-        if self.last_step == state.global_step:
+        if self.last_step == state.global_step or not was_attempted:  # The user's code may call it too.
             try:
                 return on_save(args, state, control, **kw)
             except BaseException:

@@ -19,6 +19,7 @@ from ..engines.tensors import innermost, uncompiled
 from ..errors import CheckpointError
 from ..formats import Settings
 from ..record.events import Events
+from ..record.secrets import masked_values
 from ..storage.files import strict_json
 from .weights import sample_of
 
@@ -63,12 +64,13 @@ def describe(trainer: Trainer, engine: str) -> Settings:
         "others": _other_settings(trainer),
         "base": None if trainer.model is None else _describe_base(uncompiled(trainer.model)),
     }
-    return json.loads(strict_json(found))
+    return json.loads(strict_json(masked_values(found)))
 
 
 def _other_settings(trainer: Trainer) -> Settings:
     """All that isn't known to be harmless, or compared on its own."""
     model, args = uncompiled(trainer.model), trainer.args.to_dict()
+    args |= {name: getattr(trainer.args, name) for name in args if name.endswith("_token")}  # Stock hides these.
     compared = {*_CHECKPOINT_WINS, *_CONFIG_WINS, *_ORDER, "per_device_train_batch_size", "gradient_accumulation_steps"}
     found = {name: value for name, value in args.items() if name not in compared and not _HARMLESS.fullmatch(name)}
     configs: list[PretrainedConfig] = [getattr(model, "config", None), *getattr(model, "peft_config", {}).values()]

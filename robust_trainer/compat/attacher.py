@@ -23,6 +23,11 @@ class Wrapper:
         self.hook, self.original, self.fired, self.was_assigned = hook, original, fired, was_assigned
         self.handlers: list[Handler] = []
 
+    @property
+    def __func__(self) -> object:
+        """A new scheduler of torch's takes the optimizer's ``step`` for a bound method."""
+        return self.original.__func__  # type: ignore[attr-defined]
+
     def __deepcopy__(self, memo: dict[int, object]) -> Original:
         """A copy of its owner is no part of the run."""
         return copy.deepcopy(self.original, memo)
@@ -85,6 +90,10 @@ class Attacher:
             self._attached.add(hook)
             undo.callback(_detach, owner, wrapper, handler)
         return undo
+
+    def is_displaced(self, hook: Hook, handler: Handler) -> bool:
+        wrapper = vars(self._owner(hook)).get(hook.attribute)
+        return hook in self._attached and not (isinstance(wrapper, Wrapper) and handler in wrapper.handlers)
 
     def attach_lasting(self, hook: Hook, handler: Handler) -> None:
         """Such a hook also follows the callback handler, which upstream builds late and users may replace."""

@@ -44,6 +44,7 @@ class Hook(Enum):
     # The points of the loop, at which the session calls the guards.
     TRAIN_BEGIN = Owner.CALLBACKS, "on_train_begin", Due.TRAIN_BEGIN
     EPOCH_BEGIN = Owner.CALLBACKS, "on_epoch_begin", Due.FIRST_BATCH
+    STEP_BEGIN = Owner.CALLBACKS, "on_step_begin"
     TRAINING_STEP = Owner.TRAINER, "training_step", Due.EACH_STEP
     STEP_END = Owner.CALLBACKS, "on_step_end", Due.EACH_STEP
     BOUNDARY = Owner.TRAINER, "_maybe_log_save_evaluate", Due.EACH_STEP

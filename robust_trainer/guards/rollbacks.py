@@ -41,6 +41,7 @@ class Rollbacks(Guard):
         if checkpoints and steps and self._used < budget:
             checkpoints.commit()
             checkpoints.saver.join()
+            session.deliver()  # While the checkpoint that it may announce is still there.
             count = f"{self._used + 1} of {budget}"
             if rollback.restore(session, checkpoints.saver.lineage, steps.suspect_step, why, count):
                 self._used, boundary.is_busy = self._used + 1, True
