@@ -1,0 +1,19 @@
+"""A quick sample of the draws that ``python -m benchmarks.differential`` runs by the hundred."""
+
+import pytest
+
+from . import check, draws
+
+SEEDS = [0, 1, 6, 9, 10, 13, 14, 16]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_draw_is_stocks_and_survives_its_faults(seed):
+    result = check.check(seed)
+    assert result.verdict == "passed", str(result)
+    assert result.fired
+
+
+def test_the_sample_has_every_family_of_fault():
+    drawn = {kind for seed in SEEDS for kind in draws.draw(seed).faults}
+    assert drawn >= {"kill", "kill in save", "sigterm", "exception", "memory recovered", "disk full"}
