@@ -1,0 +1,37 @@
+"""Seeded combinations of options and faults, beside stock: ``python -m benchmarks.differential --draws 500``."""
+
+import argparse
+import gc
+import importlib
+import sys
+import time
+from collections import Counter
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--draws", type=int, default=100, help="how many seeds; 1 shows that seed's full output")
+    options = parser.parse_args()
+    importlib.import_module("tests.conftest")  # Its environment must be in place before torch is imported.
+    from tests.differential.check import check
+
+    verdicts, fired, started = Counter(), Counter(), time.monotonic()
+    for seed in range(options.first, options.first + options.draws):
+        gc.freeze()  # Every train() collects garbage, and would walk all that was imported each time.
+        result = check(seed, is_quiet=options.draws > 1)
+        gc.collect()
+        verdicts[result.verdict] += 1
+        fired.update(result.fired)
+        if result.verdict == "failed" or options.draws == 1:
+            print(result, flush=True)
+        elif result.verdict == "skipped":
+            print(f"seed {seed} skipped: {result.reason}", flush=True)
+    totals = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in ("passed", "failed", "skipped"))
+    print(f"{totals}; {(time.monotonic() - started) / options.draws:.1f} s a draw")
+    print("Faults fired:", "; ".join(f"{count} {kind}" for kind, count in sorted(fired.items())))
+    return int(verdicts["failed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
