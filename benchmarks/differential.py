@@ -20,7 +20,6 @@ def main():
     for seed in range(options.first, options.first + options.draws):
         gc.freeze()  # Every train() collects garbage, and would walk all that was imported each time.
         result = check(seed, is_quiet=options.draws > 1)
-        gc.collect()
         verdicts[result.verdict] += 1
         fired.update(result.fired)
         if result.verdict == "failed" or options.draws == 1:

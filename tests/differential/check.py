@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import fnmatch
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -312,6 +313,9 @@ def surroundings(is_quiet):
     with contextlib.ExitStack() as stack:
         # Every save compiles the model card's template again, which takes longer than the rest of it.
         stack.enter_context(mock.patch.object(jinja2.Environment, "compile", _compile_once))
+        # When a loader is collected as part of a cycle, torch waits this long for each persistent worker: 5 seconds.
+        stack.enter_context(mock.patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1))
+        stack.callback(gc.collect)
         if is_quiet:
             nowhere = stack.enter_context(open(os.devnull, "w"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
