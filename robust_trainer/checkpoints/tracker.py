@@ -213,6 +213,10 @@ class ResumeTracker:
         self._point = self.point_now([] if settled else [one for one in _FLAGS if getattr(self._trainer.control, one)])
         return self._point
 
+    def owe_boundary(self) -> None:
+        if self._point is not None and not self._point["closed"]:
+            self._point["due"] = dict.fromkeys(_FLAGS, False)
+
     def take_epoch_point(self) -> None:
         if self._point is not None and self._point["position"]["epoch"] == self.loader.epoch:
             closed = resume_point.take(self._session)

@@ -99,7 +99,7 @@ DTYPE_RENAMED = Quirk(
 CUTS_WHILE_TOKENIZING = Quirk(
     "trl", "0", "0.13",
     "Rows are formatted in batches and cut by the tokenizer; prompt and completion go through the chat template.",
-    "tests/preflight/test_rows.py::test_cut_answers_are_told_from_lost_ones",
+    "tests/preflight/test_rows.py::test_a_formatting_function_is_followed",
 )  # fmt: skip
 CHAT_TOKENIZED_AS_TEXT = Quirk(
     "trl", "0.13", "0.17",

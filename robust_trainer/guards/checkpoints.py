@@ -149,6 +149,9 @@ class Checkpoints(Guard):
             self._tracker.take_point(settled=True)
         self._weights_version = self._count_changes()
 
+    def owe_boundary(self) -> None:
+        self._tracker.owe_boundary()
+
     def commit(self) -> None:
         if self.saver.uncommitted is not None:
             steps = self.session.guard(Steps)

@@ -39,6 +39,7 @@ class Rollbacks(Guard):
         if checkpoints:
             checkpoints.take_point(boundary)
         if checkpoints and steps and self._used < budget:
+            checkpoints.owe_boundary()  # So that a resume from this step rolls back too.
             checkpoints.commit()
             checkpoints.saver.join()
             session.deliver()  # While the checkpoint that it may announce is still there.

@@ -167,13 +167,14 @@ def test_weights_that_change_in_mid_step_are_not_saved(tmp_path, how):
     assert tiny.same_weights(resumed, tiny.trained(stepping_in_backward(build("stock", tmp_path / "stock"), how)))
 
 
-def test_a_rollback_that_fails_half_way_saves_nothing(tmp_path):
-    whole = tiny.trained(faults.poison_loss(tiny.ours(tmp_path / "whole", **ROLLBACK), [7, 8, 9]))
-    broken = faults.poison_loss(tiny.ours(tmp_path / "run", **ROLLBACK), [7, 8, 9])
+@pytest.mark.parametrize("bad", [[7, 8, 9], [6, 7, 8]], ids=["between saves", "at a save"])
+def test_a_rollback_that_fails_half_way_saves_nothing(tmp_path, bad):
+    whole = tiny.trained(faults.poison_loss(tiny.ours(tmp_path / "whole", **ROLLBACK), bad))
+    broken = faults.poison_loss(tiny.ours(tmp_path / "run", **ROLLBACK), bad)
     broken._load_optimizer_and_scheduler = lambda folder: folder and faults.boom()
     with pytest.raises(faults.Boom):
         broken.train()
-    resumed = faults.poison_loss(tiny.ours(tmp_path / "run", **ROLLBACK), [7, 8, 9])
+    resumed = faults.poison_loss(tiny.ours(tmp_path / "run", **ROLLBACK), bad)
     assert tiny.same_weights(tiny.trained(resumed, resume_from_checkpoint=True), whole)
 
 
