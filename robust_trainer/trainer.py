@@ -93,6 +93,6 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
         if values := session.guard(Values):
             values.clean_state()  # The log history becomes plain JSON, whoever added to it.
         if checkpoints := session.guard(Checkpoints):
-            checkpoints.saver.stage(write)  # Out of sight until it is whole.
+            checkpoints.saver.writer.stage(write)  # Out of sight until it is whole.
         else:
             write()

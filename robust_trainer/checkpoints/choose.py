@@ -103,8 +103,8 @@ class Chooser:
             self._events.report(
                 "earlier_run",
                 f"{self._storage.path} holds {len(self._present)} checkpoints of an earlier run, up to "
-                f"{self._present[-1]}. This run starts from step 0 and deletes none of them, and a later resume "
-                "follows this run. To continue the earlier one, pass its checkpoint as resume_from_checkpoint.",
+                f"{self._present[-1]}. This run starts from step 0 and deletes none of the last run's, and a later "
+                "resume follows this run. To continue the earlier one, pass its checkpoint as resume_from_checkpoint.",
             )
         elif asked_to_resume:
             had_one = self._session.status.previous.get("last_checkpoint")

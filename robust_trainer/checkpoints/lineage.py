@@ -42,10 +42,13 @@ class Lineage:
         """Go on as a new run, beside checkpoints that it no longer follows from."""
         self.id, self.generation, self.ignores = uuid.uuid4().hex, self.generation + 1, [*self.ignores, *ignores]
 
-    def rotate(self, storage: Storage, limit: int | None, best: set[str | None]) -> None:
-        """Keep ``limit`` of this run's checkpoints, in any case its newest and its best, and the last run's."""
+    def rotate(self, storage: Storage, limit: int | None, best: set[str | None]) -> list[str]:
+        """Keep ``limit`` of this run's checkpoints, in any case its newest and its best, and the last run's.
+
+        Returns those of still earlier runs that were removed.
+        """
         if not limit or limit < 0:
-            return
+            return []
         names = [*storage.names(), *storage.names_set_aside("earlier")]
         runs = {name: (manifest.read_if_sound(storage.path / name) or {}).get("run") for name in names}
         own = [name for name in storage.names() if self._owns(storage.path / name, runs[name])]
@@ -53,9 +56,12 @@ class Lineage:
         latest = max((run.generation for run in old.values()), default=0)
         superseded = [name for name, run in old.items() if run.generation < latest and run.id != self.id]
         surplus = [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]
+        superseded = [
+            one for one in superseded if one not in best and str((storage.path / one).resolve()) != self.parent
+        ]
         for name in [*surplus, *superseded]:
-            if name not in best and str((storage.path / name).resolve()) != self.parent:
-                storage.remove(name)
+            storage.remove(name)
+        return superseded
 
     def _owns(self, checkpoint: Path, run: dict[str, object] | None) -> bool:
         """A run that began with stock owns stock's checkpoints, which have nothing of ours in them."""

@@ -19,7 +19,7 @@ from ..engines.tensors import innermost, uncompiled
 from ..errors import CheckpointError
 from ..formats import Settings
 from ..record.events import Events
-from ..record.secrets import masked_values
+from ..record.secrets import masked, masked_values
 from ..storage.files import strict_json
 from .weights import sample_of
 
@@ -64,7 +64,7 @@ def describe(trainer: Trainer, engine: str) -> Settings:
         "others": _other_settings(trainer),
         "base": None if trainer.model is None else _describe_base(uncompiled(trainer.model)),
     }
-    return json.loads(strict_json(masked_values(found)))
+    return json.loads(strict_json(found))
 
 
 def _other_settings(trainer: Trainer) -> Settings:
@@ -80,7 +80,7 @@ def _other_settings(trainer: Trainer) -> Settings:
     found["The collator"] = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     if trainer.optimizer is not None:
         found["The optimizer"] = type(innermost(trainer.optimizer)).__name__
-    return {name: _comparable(value) for name, value in found.items()}
+    return masked_values({name: _comparable(value) for name, value in found.items()})
 
 
 def _comparable(value: object) -> object:
@@ -96,7 +96,11 @@ def _describe_base(model: torch.nn.Module) -> Settings:
     held = [one for one in model.parameters() if not (one.is_meta or (is_adapter and one.requires_grad))]
     values = [sample_of(one) for one in held[:: max(len(held) // _SAMPLED_TENSORS, 1)]]
     name = getattr(getattr(model, "config", None), "name_or_path", "")
-    return {"name": str(name), "digest": xxhash.xxh3_64_hexdigest(str(values).encode()), "is_needed": is_adapter}
+    return {
+        "name": masked(str(name)),
+        "digest": xxhash.xxh3_64_hexdigest(str(values).encode()),
+        "is_needed": is_adapter,
+    }
 
 
 def _describe_data(dataset: datasets.Dataset) -> Settings:

@@ -62,7 +62,7 @@ class Checkpoints(Guard):
         self.saver = Saver(session, self._choice.lineage, now, resume.step if resume and is_here else None)
         self._tracker = ResumeTracker(session, self.saver, resume, replay.is_needed if replay else bool)
         self._held.callback(self._tracker.close)
-        self.saver.point_while_saving = self._point_while_saving
+        self.saver.writer.point_while_saving = self._point_while_saving
         if self._choice.manifest and not has_checksums(self._choice.manifest):
             self.saver.last_step = None  # So that it is saved again if the run ends there.
 
@@ -180,18 +180,22 @@ class Checkpoints(Guard):
             self.take_point(self._boundary)
         in_mid_step = saver.uncommitted is None and any(self.session.ranks.gather(bool(self.session.runner.window)))
         if missed := self.session.ranks.first(self._tracker.missed_callback):
-            saver.doubt = f"{missed}.on_step_end was never called for that step, since an earlier callback raised"
+            saver.writer.doubt = (
+                f"{missed}.on_step_end was never called for that step, since an earlier callback raised"
+            )
         try:
             if saver.uncommitted is None:
                 saver.save_now()
         finally:  # A callback that fails in on_save must not cost the checkpoint.
-            if in_mid_step and saver.holds_own_state():
-                saver.doubt = "it was saved in the middle of the next step, with state of your own that may be ahead"
-            if saver.doubt and saver.uncommitted:
+            if in_mid_step and saver.writer.holds_own_state(saver.uncommitted):
+                saver.writer.doubt = (
+                    "it was saved in the middle of the next step, with state of your own that may be ahead"
+                )
+            if saver.writer.doubt and saver.uncommitted:
                 self.events.report(
                     "doubtful_save",
-                    f"{saver.uncommitted.name} is kept, but a resume passes it over, because {saver.doubt}. State "
-                    "that is given to register_state is saved as of the last step.",
+                    f"{saver.uncommitted.name} is kept, but a resume passes it over, because {saver.writer.doubt}. "
+                    "State that is given to register_state is saved as of the last step.",
                 )
             self.commit()
             saver.join()

@@ -117,6 +117,7 @@ class Unbroken:
         trainer.train()
         self.weights, self.last = tiny.weights(trainer), trainer.state.global_step
         self.history, self.kept = comparable(trainer.state.log_history), faults.checkpoints(folder)
+        self.losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         self.best = int((trainer.state.best_model_checkpoint or "-0").rpartition("-")[2])
         folder.mkdir(exist_ok=True)
         self.folder = folder.rename(scratch / base.__name__)
@@ -354,7 +355,8 @@ def check(seed, is_quiet=False):
             stock = Unbroken(one, trl.SFTTrainer, scratch)
         except Exception as error:
             return Result(one, "skipped", f"stock fails: {describe(error)}")
-        if not stock.weights.isfinite().all():
+        # The best model can hide NaN weights, and stock's log a NaN loss. An untrained model's loss is 3.5.
+        if not stock.weights.isfinite().all() or not all(loss < 1000 for loss in stock.losses):
             return Result(one, "skipped", "stock diverges")
         try:
             ours = Unbroken(one, RobustSFTTrainer, scratch)

@@ -1,0 +1,195 @@
+"""The writing of one save: stock's own code fills a staging folder, and every rank agrees on the outcome."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError
+from torch.distributed.checkpoint.api import CheckpointException
+
+from ..compat.attacher import assigned
+from ..compat.hooks import Hook, ignore
+from ..compat.overrides import overrides
+from ..engines.tensors import innermost
+from ..formats import Manifest, ResumePoint, Settings
+from ..storage.files import sizes
+from . import checks, describe, weights
+from .background import Snapshot
+from .best import Best
+from .lineage import Lineage
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+# A full disk comes as any of these, depending on the library that met it.
+WRITE_ERRORS = (OSError, RuntimeError, SafetensorError, CheckpointException)
+
+
+class SaveFailed(Exception):
+    """Raised on every rank, with the first rank's reason."""
+
+
+@dataclass
+class Save:
+    """One save, until its commit begins. ``jobs`` are the writes that ``background_save`` has put off."""
+
+    name: str
+    step: int
+    scheduled: bool
+    number: int  # Counts the commits of one train().
+    seconds: float = 0.0
+    is_published: bool = False
+    is_cut_short: bool = False  # An override or an on_save callback raised.
+    staged_files: set[str] | None = None  # None if the save didn't go through stage().
+    first_point: ResumePoint | None = None
+    jobs: list[Callable[[], object]] = field(default_factory=list)
+    proof: ResumePoint = field(default_factory=ResumePoint)
+
+
+class Writer:
+    """``current`` is the save that is being written."""
+
+    point_while_saving: Callable[[bool], ResumePoint]  # Takes whether stock would have made this save.
+    doubt: str | None = None
+    current: Save | None = None
+
+    def __init__(self, session: "Session", lineage: Lineage, settings: Settings, best: Best) -> None:
+        self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
+        self._ranks, self._events, self._status = session.ranks, session.events, session.status
+        self._storage, self._engine = session.storage, session.engine
+        self._lineage, self._settings, self._best = lineage, settings, best
+        self._snapshot = Snapshot(self._engine) if session.options.background_save else None
+
+    def write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
+        """Raises ``SaveFailed`` on every rank, or an override's own error."""
+        with assigned(self, "current", save):
+            self._together(lambda: self._begin(save))
+            self._write(save, save_checkpoint)
+
+    def estimate(self) -> int:
+        index = self._session.weights
+        return index.saved_bytes + (0 if self._trainer.args.save_only_model else 8 * index.trainable_count)
+
+    def _together(self, work: Callable[[], object], is_users_error: Callable[[], bool] = bool) -> None:
+        reason = None
+        try:
+            work()
+        except WRITE_ERRORS as error:
+            if is_users_error():
+                raise
+            where = f"rank {self._ranks.rank}: " if self._ranks.size > 1 else ""
+            reason = f"{where}{type(error).__name__}: {error}"
+        if reason := self._ranks.first(reason):
+            raise SaveFailed(reason)
+
+    def _begin(self, save: Save) -> None:
+        if not self._ranks.is_owner or save.is_published:
+            return
+        is_anothers = (path := self._storage.path / save.name).exists() and not self._lineage.wrote(path)
+        self._lineage.ignores = [name for name in self._lineage.ignores if name != save.name]
+        if is_anothers:
+            moved_to = self._storage.set_aside(save.name, "earlier")
+            message = f"{save.name} of an earlier run was in the way, and is now in {moved_to}. Delete it if unneeded."
+            self._events.report("moved_aside", message, checkpoint=save.name, moved_to=str(moved_to))
+            self._status.write(run=self._lineage.as_json())
+        self._storage.begin(save.name)
+
+    def _write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
+        folder = self._storage.path / save.name
+        with self._engine.saving():
+            self._together(save_checkpoint, is_users_error=lambda: save.staged_files is not None)
+        self._together(lambda: self.check(folder) if self._ranks.is_owner and not save.jobs else None)
+        if save.staged_files is None or (overrides(self._trainer, "_save_checkpoint") and not save.jobs):
+            self._describe(save, folder)
+
+    def _describe(self, save: Save, folder: Path) -> None:
+        """Afterwards the folder can be resumed, once any writes that were put off are done."""
+        trainer = self._trainer
+        save.proof = {  # Not before the write, in which FSDP shards its parameters again.
+            "weights": weights.probe(trainer.model) if self._engine.shows_weights else {},
+            "optimizer_states": len(innermost(trainer.optimizer).state),
+            "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
+        }
+        save.first_point = self.point_while_saving(save.scheduled)
+        files = {} if self._ranks.first(bool(save.jobs)) else self.resume_files(save, save.first_point)
+
+        def write() -> None:
+            if not self._engine.is_sharded:
+                self._session.weights.save_extras(trainer.model, folder)
+            if files:
+                describe.write_resume_files(folder, files)
+                describe.write_first_manifest(folder, self.manifest(save))
+
+        self._together(lambda: write() if self._ranks.is_owner and folder.is_dir() else None)
+
+    def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
+        point = {**point, **save.proof, "last_scheduled": self._best.last_scheduled}
+        return describe.gather_resume_files(self._session, point)
+
+    def manifest(self, save: Save) -> Manifest:
+        return {
+            "id": uuid.uuid5(uuid.UUID(self._ranks.token), str(save.number)).hex,
+            "step": save.step,
+            "time": time.time(),
+            "weights_finite": True,
+            "run": self._lineage.as_json(),
+            "settings": self._settings,
+            **({"doubt": self.doubt} if self.doubt else {}),
+        }
+
+    def check(self, folder: Path) -> None:
+        index = self._session.weights
+        if problem := checks.problem_with(self._session, folder):
+            raise RuntimeError(problem)
+        if left_out := index.beyond_adapter and index.unsaved_by_peft(folder):
+            self._events.once(
+                "unsaved_weights",
+                f"{len(left_out)} trainable tensors, among them {left_out[0]}, are no part of the adapter, so a saved "
+                "adapter lacks what they learn. Name their modules in the PEFT config's modules_to_save.",
+            )
+
+    def stage(self, write_checkpoint: Callable[[], None]) -> None:
+        """Inside any override, which so finds ``checkpoint-N`` in place when ``super()`` returns."""
+        save, staging = self.current, self._storage.staging
+        if save is None:
+            return write_checkpoint()
+
+        def write() -> None:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._engine.write_errors_postponed(WRITE_ERRORS))
+                stack.enter_context(self._adapter.attach(Hook.OUTPUT_DIR, lambda *_, **__: str(staging)))
+                stack.enter_context(self._adapter.attach(Hook.PUSH, ignore))
+                stack.enter_context(self._best.corrected(save.name, save.scheduled))
+                if self._snapshot is not None and self._ranks.is_owner and self._may_defer(self._snapshot):
+                    stack.enter_context(self._snapshot.deferring(staging / save.name, save.jobs))
+                write_checkpoint()
+
+        self._adapter.fired.discard(Hook.OUTPUT_DIR)
+        self._together(write)
+        if Hook.OUTPUT_DIR not in self._adapter.fired:
+            raise self._adapter.lost(Hook.OUTPUT_DIR, "was not asked where to write a checkpoint")
+        self._describe(save, staging / save.name)
+        files = set(sizes(staging / save.name)) if self._ranks.is_owner else set()
+        self._together(lambda: self._storage.publish(save.name) if self._ranks.is_owner and not save.jobs else None)
+        save.is_published, save.staged_files = True, files
+
+    def _may_defer(self, snapshot: Snapshot) -> bool:
+        if obstacle := snapshot.obstacle(self.estimate()):
+            self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
+        return obstacle is None
+
+    def holds_own_state(self, save: Save | None) -> bool:
+        """Whether the user's code may have saved something of its own, which we can't set back to the last step."""
+        callbacks = self._trainer.callback_handler.callbacks
+        if save is None:
+            return False
+        is_here = self._ranks.is_owner and not save.jobs
+        added = save.staged_files is None or (
+            is_here and set(sizes(self._storage.path / save.name)) - save.staged_files
+        )
+        writers = overrides(self._trainer, "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+        return any(self._ranks.gather(bool(added or writers or any(overrides(one, "state") for one in callbacks))))
