@@ -57,9 +57,11 @@ def examine_together(session: "Session", path: Path) -> Verdict:
     return found
 
 
-def _is_whole(checkpoint: Path) -> bool:
-    content = manifest.read_if_sound(checkpoint)
-    return content is not None and (manifest.has_checksums(content) or not verify.examine(checkpoint).problems)
+def _completeness(checkpoint: Path) -> int:
+    """2 if it was committed, 1 if it is whole all the same, or else 0."""
+    if (content := manifest.read_if_sound(checkpoint)) is None:
+        return 0
+    return 2 if manifest.has_checksums(content) else int(not verify.examine(checkpoint).problems)
 
 
 def _kinds_of_file(content: Manifest | None) -> set[str]:
@@ -76,7 +78,7 @@ class Chooser:
         self._storage = storage = session.storage
         lineage, names, recovered = None, [], []
         if self._ranks.is_owner:
-            for name, moved_to in storage.recover(_is_whole):
+            for name, moved_to in storage.recover(_completeness):
                 recovered.append(name)
                 message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
                 self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
@@ -149,6 +151,8 @@ class Chooser:
         # Anything but the newest begins a branch, which later resumes follow.
         self._new.ignores = [name for name in self._present if not (is_here and name == path.name)]
         self._new.parent = None if is_here else str(path.resolve())
+        if is_here and found.manifest and (source := Lineage.parse(found.manifest["run"])):
+            self._new.spares = [source.generation]  # A requeued script names it again.
         return Choice(self._new, path, found.manifest)
 
     def _newest(self) -> Choice:

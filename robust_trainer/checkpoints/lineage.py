@@ -9,6 +9,11 @@ from ..storage.base import Storage
 from . import manifest
 
 
+def _runs(storage: Storage) -> dict[str, dict[str, object] | None]:
+    names = [*storage.names(), *storage.names_set_aside("earlier")]
+    return {name: (manifest.read_if_sound(storage.path / name) or {}).get("run") for name in names}
+
+
 @dataclass
 class Lineage:
     """One run, over all of its attempts."""
@@ -17,12 +22,14 @@ class Lineage:
     generation: int = 1  # Orders the runs of a folder, without trusting clocks.
     ignores: list[str] = field(default_factory=list)  # Checkpoints that were there before it.
     parent: str | None = None  # The checkpoint elsewhere that it began from.
+    spares: list[int] = field(default_factory=list)  # Generations that rotation keeps, besides the last run's.
 
     @classmethod
     def parse(cls, saved: Any) -> "Lineage | None":
         try:
-            return cls(str(saved["id"]), int(saved["generation"]), list(saved["ignores"]), saved["parent"])
-        except (KeyError, TypeError, ValueError):
+            spares = list(saved.get("spares", ()))
+            return cls(str(saved["id"]), int(saved["generation"]), list(saved["ignores"]), saved["parent"], spares)
+        except (AttributeError, KeyError, TypeError, ValueError):
             return None
 
     @classmethod
@@ -38,8 +45,10 @@ class Lineage:
         content = manifest.read_if_sound(checkpoint)
         return content is not None and content["run"].get("id") == self.id
 
-    def branch(self, ignores: list[str]) -> None:
-        """Go on as a new run, beside checkpoints that it no longer follows from."""
+    def branch(self, storage: Storage, ignores: list[str]) -> None:
+        """Go on as a new run, beside checkpoints that it no longer follows from. The user's last run stays the last."""
+        others = [run.generation for run in map(Lineage.parse, _runs(storage).values()) if run and run.id != self.id]
+        self.spares = sorted({*self.spares, *sorted(others)[-1:]})
         self.id, self.generation, self.ignores = uuid.uuid4().hex, self.generation + 1, [*self.ignores, *ignores]
 
     def rotate(self, storage: Storage, limit: int | None, best: set[str | None]) -> list[str]:
@@ -49,12 +58,12 @@ class Lineage:
         """
         if not limit or limit < 0:
             return []
-        names = [*storage.names(), *storage.names_set_aside("earlier")]
-        runs = {name: (manifest.read_if_sound(storage.path / name) or {}).get("run") for name in names}
+        runs = _runs(storage)
         own = [name for name in storage.names() if self._owns(storage.path / name, runs[name])]
-        old = {name: run for name in names if name not in own and (run := Lineage.parse(runs[name]))}
+        old = {name: run for name in runs if name not in own and (run := Lineage.parse(runs[name]))}
         latest = max((run.generation for run in old.values()), default=0)
-        superseded = [name for name, run in old.items() if run.generation < latest and run.id != self.id]
+        kept = {latest, *self.spares}
+        superseded = [name for name, run in old.items() if run.generation not in kept and run.id != self.id]
         surplus = [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]
         superseded = [
             one for one in superseded if one not in best and str((storage.path / one).resolve()) != self.parent

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ..session import Session
 
 
-def restore(session: "Session", lineage: Lineage, suspect_step: int, why: str, count: str) -> bool:
-    """Go back to before ``suspect_step``, or as far as possible. False if no checkpoint can serve."""
+def restore(session: "Session", lineage: Lineage, suspect_step: int, why: str, count: str) -> int | None:
+    """Go back to before ``suspect_step``, or as far as possible. Returns the step, if a checkpoint can serve."""
     started, now = time.monotonic(), session.trainer.state.global_step
     listed = [name for name in session.storage.names() if name not in lineage.ignores]
     steps = [step_of(name) or 0 for name in session.ranks.gather(listed)[0]]
@@ -27,7 +27,7 @@ def restore(session: "Session", lineage: Lineage, suspect_step: int, why: str, c
         if not examine_together(session, path).problems and verify.has_optimizer(path):
             break
     else:
-        return False
+        return None
     outer, session.phase = session.phase, Phase.ROLLBACK
     _load(session, path)
     _forget(session, [f"checkpoint-{later}" for later in steps if later > step], path)
@@ -40,7 +40,7 @@ def restore(session: "Session", lineage: Lineage, suspect_step: int, why: str, c
         steps_lost=now - step,
         seconds=time.monotonic() - started + (now - step) * session.log_file.elapsed / now,
     )
-    return True
+    return step
 
 
 def _load(session: "Session", path: Path) -> None:

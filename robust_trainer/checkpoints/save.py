@@ -66,7 +66,7 @@ class Saver:
         """Later checkpoints now belong to an earlier run."""
         self.join()
         later = [name for name in self._storage.names() if (step_of(name) or 0) > step]
-        self.lineage.branch(self._ranks.gather(later)[0])
+        self.lineage.branch(self._storage, self._ranks.gather(later)[0])
         self.lineage.id = self._ranks.gather(self.lineage.id)[0]
         self.uncommitted, self.last_step, self.kept_step = None, None, step or None
         self._status.write(run=self.lineage.as_json())

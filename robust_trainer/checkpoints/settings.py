@@ -178,6 +178,7 @@ def compare(
         if name in was and name in now and was[name] != now[name]:
             if name in _CHECKPOINT_WINS:
                 warn(name, was[name], now[name], was[name], " To change it, start a new run from these weights.")
+                now[name] = was[name]  # Later manifests record what applied.
             else:
                 warn(name, was[name], now[name], now[name])
     for package, version in now["versions"].items():

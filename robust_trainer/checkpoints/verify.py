@@ -97,7 +97,9 @@ def _examine_uncommitted(folder: Path, content: Manifest, share: tuple[int, int]
         if not is_replaced and (problem := _difference(folder / name, entry, False, int)):
             problems.append(f"{name} {problem}")
     problems = problems or _malformed(folder, {name: entry["size"] for name, entry in content["files"].items()}, share)
-    return Verdict("unfinished" if problems else "plausible", problems, content)
+    if not problems:
+        return Verdict("plausible", problems, content)
+    return Verdict("unfinished" if storage_at(folder.parent).is_pending(folder.name) else "damaged", problems, content)
 
 
 def is_harmless(folder: Path, problem: str) -> bool:

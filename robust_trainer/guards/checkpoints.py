@@ -80,11 +80,14 @@ class Checkpoints(Guard):
         }
 
     def on_start(self) -> None:
-        self.session.status.write(run=self.saver.lineage.as_json())
+        if not self._choice.path:
+            self.session.status.write(run=self.saver.lineage.as_json())
 
     def on_train_begin(self) -> None:
         self.saver.warn_if_no_room()
         self._tracker.train_begins()
+        if self._choice.path:  # Only now, or later launches would follow a checkpoint that was refused.
+            self.session.status.write(run=self.saver.lineage.as_json())
         self._learned = list(weights.trainable(self.trainer.model).values())
         self._weights_version = self._count_changes()
 

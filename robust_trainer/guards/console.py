@@ -19,6 +19,13 @@ class _Forgiving:
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("stream"), name)
 
+    def __eq__(self, other: object) -> bool:
+        """Log handlers and progress bars hold the real stream, and are compared with ``sys.stderr``."""
+        return self is other or self.stream == other
+
+    def __hash__(self) -> int:
+        return hash(self.stream)
+
     @contextlib.contextmanager
     def _reader_may_be_gone(self) -> Iterator[None]:
         try:

@@ -44,7 +44,10 @@ class Rollbacks(Guard):
             checkpoints.saver.join()
             session.deliver()  # While the checkpoint that it may announce is still there.
             count = f"{self._used + 1} of {budget}"
-            if rollback.restore(session, checkpoints.saver.lineage, steps.suspect_step, why, count):
+            if (
+                step := rollback.restore(session, checkpoints.saver.lineage, steps.suspect_step, why, count)
+            ) is not None:
+                checkpoints.saver.last_step = checkpoints.saver.kept_step = step
                 self._used, boundary.is_busy = self._used + 1, True
                 return checkpoints.saver.save_now()
             why += " There is no checkpoint to roll back to."

@@ -45,8 +45,11 @@ class Storage(Protocol):
 
     def is_pending(self, name: str) -> bool: ...
 
-    def recover(self, is_whole: Callable[[Path], object]) -> list[tuple[str, Path]]:
-        """Finish or undo what a kill cut off. Returns the checkpoints that aren't whole, and where each went."""
+    def recover(self, completeness: Callable[[Path], int]) -> list[tuple[str, Path]]:
+        """Finish or undo what a kill cut off. Returns the checkpoints that were set aside, and where each went.
+
+        A save stands if its ``completeness`` is above 0, and no less than that of the one that it replaces.
+        """
 
     def set_aside(self, name: str, place: str = "quarantine") -> Path: ...
 

@@ -40,8 +40,8 @@ class PosixStorage(Storage):
 
     def publish(self, name: str) -> None:
         staged, target = self.staging / name, self.path / name
-        if target.exists():  # An override has already put files there.
-            for file in sizes(target):
+        if target.exists():  # An override or an earlier save has put files there. As with stock, the later one wins.
+            for file in sizes(target).keys() - sizes(staged).keys():
                 rename(target / file, staged / file)
             shutil.rmtree(target)
         rename(staged, target)
@@ -64,12 +64,12 @@ class PosixStorage(Storage):
         if (self._replaced / name).exists() and not (self.path / name).exists():
             rename(self._replaced / name, self.path / name)
 
-    def recover(self, is_whole: Callable[[Path], object]) -> list[tuple[str, Path]]:
+    def recover(self, completeness: Callable[[Path], int]) -> list[tuple[str, Path]]:
         moved = []
         shutil.rmtree(self.staging, ignore_errors=True)
         shutil.rmtree(self._own / "trash", ignore_errors=True)
         for name in {path.name for place in (self._pending, self._replaced) for path in place.glob("checkpoint-*")}:
-            if is_whole(self.path / name):
+            if completeness(self.path / name) >= max(completeness(self._replaced / name), 1):
                 self.conclude(name)
                 continue
             if (self.path / name).exists():

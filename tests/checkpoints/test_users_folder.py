@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from robust_trainer import CheckpointError
 from tests import faults, tiny
 from tests.checkpoints.test_exact_resume import NoisyCollator
 
@@ -51,6 +52,30 @@ def test_reruns_keep_the_limit_and_the_last_run(tmp_path, steps):
         tiny.ours(tmp_path, max_steps=count, save_steps=2, save_total_limit=1).train()
     runs = [json.loads(path.read_text())["run"]["generation"] for path in tmp_path.rglob("robust_manifest.json")]
     assert sorted(runs) == [3, 4]
+
+
+def test_a_requeued_script_keeps_the_checkpoint_that_it_names(tmp_path):
+    tiny.ours(tmp_path, save_steps=2).train()
+    for _ in range(3):
+        tiny.ours(tmp_path, save_steps=2, save_total_limit=1).train(str(tmp_path / "checkpoint-2"))
+    assert faults.checkpoints(tmp_path) == [2, 6]
+
+
+def test_a_refused_checkpoint_is_not_followed(tmp_path):
+    pause_at_3(tmp_path / "run")
+    tiny.ours(tmp_path / "other", save_steps=4, save_only_model=True).train()
+    with pytest.raises(CheckpointError):
+        tiny.ours(tmp_path / "run", save_steps=3).train(str(tmp_path / "other/checkpoint-4"))
+    tiny.ours(tmp_path / "run", save_steps=3).train(resume_from_checkpoint=True)
+    assert faults.events(tmp_path / "run", "resumed")[-1]["checkpoint"] == "checkpoint-3"
+
+
+def test_a_setting_that_did_not_apply_is_reported_at_every_resume(tmp_path):
+    pause_at_3(tmp_path)
+    for steps in (4, 6):
+        pause = faults.At("on_step_end", steps, faults.pause)
+        tiny.ours(tmp_path, save_steps=3, learning_rate=5e-3, callbacks=[pause]).train(resume_from_checkpoint=True)
+    assert changes(tmp_path) == ["learning_rate"] * 2
 
 
 def test_a_fresh_run_deletes_no_checkpoint_of_stocks(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from robust_trainer import RobustSFTTrainer
+from robust_trainer import CheckpointError, RobustSFTTrainer
 from robust_trainer.checkpoints import verify
 from tests import faults, processes, tiny
 from tests.checkpoints.test_resume import damage
@@ -63,13 +63,48 @@ def test_a_copy_taken_as_the_save_returns_resumes_exactly(tmp_path, where, sched
     assert {row["verdict"] for row in verify.survey(tmp_path / "copy")} == {"verified"}
 
 
-def test_a_copy_that_is_damaged_before_its_checksums_is_passed_over(tmp_path):
+def test_a_copy_that_is_damaged_before_its_checksums_is_refused(tmp_path):
     copy = faults.At(
         "on_save", 4, lambda **_: shutil.copytree(tmp_path / "run/checkpoint-4", tmp_path / "checkpoint-4")
     )
     build("ours", tmp_path / "run", callbacks=[copy]).train()
     damage(tmp_path / "checkpoint-4/optimizer.pt", "flipped")
-    assert verify.examine(tmp_path / "checkpoint-4").verdict == "unfinished"
+    assert verify.examine(tmp_path / "checkpoint-4").verdict == "damaged"
+    with pytest.raises(CheckpointError, match=r"optimizer\.pt"):
+        build("ours", tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_a_committed_checkpoint_outranks_a_second_save_that_was_cut_off(tmp_path):
+    def save_again(**_):
+        trainer._save_checkpoint(trainer.model, None)
+
+    class Copies(RobustSFTTrainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            if (tmp_path / "run/_robust/replaced/checkpoint-2").exists():
+                shutil.copytree(tmp_path / "run", tmp_path / "cut", ignore=shutil.ignore_patterns("status.json"))
+            (tmp_path / f"run/checkpoint-{self.state.global_step}/mine").touch()
+
+    trainer = build(Copies, tmp_path / "run", save_total_limit=1, callbacks=[faults.At("on_step_begin", 2, save_again)])
+    trainer.train()
+    build("ours", tmp_path / "cut").train(resume_from_checkpoint=True)
+    assert resumed_from(tmp_path / "cut") == ["checkpoint-2"]
+    assert (tmp_path / "cut/checkpoint-2/mine").exists()
+
+
+def test_the_later_of_two_saves_of_a_step_stands(tmp_path):
+    class SavesEarly(RobustSFTTrainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+
+    def save_before_evaluating(state, **_):
+        if "loss" in state.log_history[-1]:
+            trainer._save_checkpoint(trainer.model, None)
+
+    evaluated = {"eval_strategy": "steps", "eval_steps": 2, "eval_dataset": tiny.rows(2), "logging_steps": 2}
+    trainer = build(SavesEarly, tmp_path, callbacks=[faults.At("on_log", 2, save_before_evaluating)], **evaluated)
+    trainer.train()
+    assert "eval_loss" in (tmp_path / "checkpoint-2/trainer_state.json").read_text()
 
 
 class Counts(RobustSFTTrainer):
@@ -210,6 +245,13 @@ def test_auto_find_batch_size_starts_again_from_the_checkpoints_own_weights(tmp_
     late = tiny.trained(finding(tmp_path / "late", 5), resume_from_checkpoint=True)
     assert tiny.same_weights(late, tiny.trained(finding(tmp_path / "at once", 2), resume_from_checkpoint=True))
     assert len(faults.events(tmp_path / "late", "out_of_memory")) == 1
+
+
+def test_auto_find_batch_size_spares_the_last_run(tmp_path):
+    tiny.ours(tmp_path, max_steps=9, save_steps=9).train()
+    finding(tmp_path, 5, save_total_limit=1).train()
+    assert faults.events(tmp_path, "out_of_memory")
+    assert 9 in faults.checkpoints(tmp_path)
 
 
 def test_after_auto_find_batch_size_starts_over_a_resume_follows_the_new_start(tmp_path):
