@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from safetensors.torch import load_file
 
-from robust_trainer import ConfigError, DivergedError, RobustSFTTrainer
+from robust_trainer import CheckpointError, ConfigError, DivergedError, RobustSFTTrainer
 from tests import faults, tiny
 
 FAULTS = {
@@ -211,6 +211,19 @@ def test_the_rollback_budget_is_spent_across_attempts(tmp_path):
     tiny.ours(tmp_path, callbacks=[blow_up(3), faults.At("on_step_end", 8, faults.pause)], **ROLLBACK).train()
     with pytest.raises(DivergedError, match="rollbacks are spent"):
         tiny.ours(tmp_path, callbacks=[blow_up(9)], **ROLLBACK).train(resume_from_checkpoint=True)
+
+
+def test_a_failed_save_after_a_rollback_at_the_last_step_is_an_error(tmp_path):
+    def save_until_the_rollback(*args, **kwargs):
+        if faults.events(tmp_path, "rollback"):
+            raise OSError("No space left on device")
+        save_model(*args, **kwargs)
+
+    trainer = tiny.ours(tmp_path, callbacks=[blow_up(6)], **{**ROLLBACK, "max_steps": 9, "save_steps": 3})
+    save_model, trainer.save_model = trainer.save_model, save_until_the_rollback
+    with pytest.raises(CheckpointError, match="last save failed") as caught:
+        trainer.train()
+    assert f"checkpoint-{faults.checkpoints(tmp_path)[-1]} is intact" in str(caught.value)
 
 
 def test_non_finite_weights_are_rolled_back(tmp_path):
