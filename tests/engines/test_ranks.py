@@ -303,12 +303,17 @@ def test_each_rank_keeps_its_own_state_and_hears_of_every_commit(tmp_path):
 
 def train_with_an_own_mean(folder):
     options = {"optim": "sgd", "max_grad_norm": 0.0, "max_steps": 2, "learning_rate": 0.5}
-    stock = functools.partial(tiny.build, type("Stock", (tiny.trl.SFTTrainer,), {"compute_loss": OldMean.compute_loss}))
+
+    class Stock(tiny.trl.SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return OldMean.compute_loss(self, model, inputs)
+
+    stock = functools.partial(tiny.build, Stock)
     for name, kind in (("stock", stock), ("ours", ours_with_own_loss)):
         keep(tiny.trained(build(kind, "zero2", folder / name, model=tiny.model(), **options)), folder, name)
 
 
-@needs("zero2", (4, 38))
+@needs("zero2", (4, 46))
 def test_an_own_mean_has_stocks_scale_under_zero(tmp_path):
     assert processes.run_ranks(train_with_an_own_mean, tmp_path) == [0, 0]
     torch.testing.assert_close(kept(tmp_path, "ours"), kept(tmp_path, "stock"))
