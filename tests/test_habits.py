@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from accelerate.state import GradientState
 
 from robust_trainer import CheckpointError, MemoryExhaustedError, RobustSFTTrainer
 from tests import faults, tiny
@@ -23,6 +24,13 @@ def test_a_shallow_copy_evaluates_its_own_model_and_logs_once(tmp_path):
     assert len(faults.log_rows(tmp_path)) == 1
 
 
+@pytest.fixture
+def no_earlier_loaders():
+    """Old accelerate keeps every unfinished loader in a global that copies include, workers and all."""
+    GradientState._reset_state()
+
+
+@pytest.mark.usefixtures("no_earlier_loaders")
 @pytest.mark.parametrize("event", ["on_substep_end", "on_step_end", "on_save"])
 def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
     def run(kind):
@@ -36,6 +44,7 @@ def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
     assert tiny.same_weights(run(tiny.ours), run(tiny.stock))
 
 
+@pytest.mark.usefixtures("no_earlier_loaders")
 def test_a_pickled_trainer_is_still_guarded(tmp_path):
     try:
         pickle.dumps(tiny.stock(tmp_path / "stock", **ANY_MODEL))
