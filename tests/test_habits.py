@@ -26,7 +26,7 @@ def test_a_shallow_copy_evaluates_its_own_model_and_logs_once(tmp_path):
 
 @pytest.fixture
 def no_earlier_loaders():
-    """Old accelerate keeps every unfinished loader in a global that copies include, workers and all."""
+    """accelerate keeps every unfinished loader in a global that copies include, workers and all."""
     GradientState._reset_state()
 
 
@@ -47,9 +47,10 @@ def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
 @pytest.mark.usefixtures("no_earlier_loaders")
 def test_a_pickled_trainer_is_still_guarded(tmp_path):
     try:
-        pickle.dumps(tiny.stock(tmp_path / "stock", **ANY_MODEL))
+        pickle.loads(pickle.dumps(tiny.stock(tmp_path / "stock", **ANY_MODEL))).train()
     except (TypeError, AttributeError):
-        pytest.skip("stock can't be pickled on this stack")
+        pytest.skip("stock doesn't survive a pickle on this stack")
+    GradientState._reset_state()  # The control has left its loader there.
     trainer = pickle.loads(pickle.dumps(tiny.ours(tmp_path, **ANY_MODEL)))
     assert tiny.weights(tiny.trained(faults.poison_gradient(trainer, [2]))).isfinite().all()
     assert len(faults.log_rows(tmp_path)) == 7
