@@ -91,7 +91,9 @@ class Ending:
                 session.adapter.call(Hook.SAVE_CHECKPOINT, trial=session.trial)
                 return f"checkpoint-{self._trainer.state.global_step} is saved."
         except Exception as error:  # The error that ended the run is the one to come out.
-            note = f"Saving it failed too ({type(error).__name__}: {error}). "
+            stands = checkpoints and checkpoints.saver.kept_step == self._events.step
+            what = "A callback or override failed after the save" if stands else "Saving it failed too"
+            note = f"{what} ({type(error).__name__}: {error}). "
         last = session.status.fields["last_checkpoint"]
         return note + (
             f"The last good checkpoint is {last}." if last else "There is no checkpoint." * bool(checkpoints)

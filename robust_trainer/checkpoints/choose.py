@@ -47,7 +47,7 @@ def examine_together(session: "Session", path: Path) -> Verdict:
         found = Verdict("damaged", [problem]) if problem else found
     if edited := [problem for problem in found.problems if found.manifest and verify.is_harmless(path, problem)]:
         found.problems = [problem for problem in found.problems if problem not in edited]
-        message = f"In {path.name}, {edited[0]}. Training takes nothing from that file, so it is no obstacle."
+        message = f"In {path.name}, {edited[0]}. The trainer takes nothing from that file, so it is no obstacle."
         session.events.once("edited", message, logging.INFO, this_rank=True)
     everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
     if failed := [verdict for verdict, problems, _ in everyone if problems]:

@@ -127,7 +127,10 @@ class Resume:
         return loads | {Hook.LOAD_RANDOM_STATE: self._load_random_state}
 
     def _load_weights(self, load: Original, /, *args: object, **kwargs: object) -> None:
-        with self._engine.adapter_dtype_kept(), self._engine.loading_weights(self._session.weights.trainable_names):
+        with (
+            self._engine.loading_adapter(self.path),
+            self._engine.loading_weights(self._session.weights.trainable_names),
+        ):
             load(*args, **kwargs)
 
     def _check_weights(self) -> None:

@@ -48,7 +48,7 @@ def _load(session: "Session", path: Path) -> None:
     schedule = trainer.lr_scheduler.state_dict()
     rates = [group["lr"] for group in trainer.optimizer.param_groups]
     with randomness.preserved(), session.adapter.loadable_device():
-        with session.engine.adapter_dtype_kept():
+        with session.engine.loading_adapter(path):
             session.adapter.load_weights(path)
         complete_load(session, path)
         with session.engine.loading_optimizer():

@@ -103,14 +103,16 @@ def _examine_uncommitted(folder: Path, content: Manifest, share: tuple[int, int]
 
 
 def is_harmless(folder: Path, problem: str) -> bool:
-    """Whether it is in a file that people edit and that a resume takes nothing from. JSON has to stay JSON."""
+    """Whether it is in a file that people edit and that stock's resume takes nothing from. JSON has to stay JSON."""
     path = folder / problem.partition(" ")[0]
+    is_description = bool(_DESCRIPTIONS.fullmatch(path.name))
+    is_users = path.suffix == ".json" and not (is_description or path.name.endswith((STATE_FILE, ".index.json")))
     try:
-        if path.name in _READ_BY_A_RESUME:
+        if is_users or path.name in _READ_BY_A_RESUME:
             json.loads(path.read_bytes())
     except (OSError, ValueError):
         return False
-    return bool(_DESCRIPTIONS.fullmatch(path.name))
+    return is_description or is_users
 
 
 def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:

@@ -17,7 +17,7 @@ from ..compat.overrides import overrides
 from ..engines.tensors import innermost
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
-from . import checks, describe, weights
+from . import checks, describe, verify, weights
 from .background import Snapshot
 from .best import Best
 from .lineage import Lineage
@@ -89,7 +89,9 @@ class Writer:
     def _begin(self, save: Save) -> None:
         if not self._ranks.is_owner or save.is_published:
             return
-        is_anothers = (path := self._storage.path / save.name).exists() and not self._lineage.wrote(path)
+        # A folder with no trainer state holds what the script has put there in advance, and joins the checkpoint.
+        path = self._storage.path / save.name
+        is_anothers = (path / verify.STATE_FILE).exists() and not self._lineage.wrote(path)
         self._lineage.ignores = [name for name in self._lineage.ignores if name != save.name]
         if is_anothers:
             moved_to = self._storage.set_aside(save.name, "earlier")

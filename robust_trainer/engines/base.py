@@ -1,9 +1,11 @@
 """What the guards need from an engine, as one process provides it."""
 
 import contextlib
+import filecmp
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
+from pathlib import Path
 
 import torch
 from peft import PeftModel
@@ -15,6 +17,7 @@ from ..formats import Part
 from .tensors import innermost, local, norms
 
 Block = contextlib.AbstractContextManager[object]
+_ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class Feature(Enum):
@@ -152,12 +155,31 @@ class Engine:
         """Let restricted unpickling read what this engine keeps in its checkpoints."""
         return contextlib.nullcontext()
 
-    def adapter_dtype_kept(self) -> Block:
-        """Whenever peft loads a half-precision adapter, it replaces the parameters with float32 ones."""
-        model, option = self.trainer.model, "autocast_adapter_dtype"
-        if not (isinstance(model, PeftModel) and option in inspect.signature(model.load_adapter).parameters):
-            return contextlib.nullcontext()
-        return self.adapter.attach(Hook.LOAD_ADAPTER, lambda load, *a, **k: load(*a, **{**k, option: False}), model)
+    @contextlib.contextmanager
+    def loading_adapter(self, checkpoint: Path) -> Iterator[None]:
+        """peft would replace a half-precision adapter's parameters with float32 ones.
+
+        And where there are subfolders with adapters, stock loads those instead of the one that was trained.
+        """
+        model, loaded = self.trainer.model, []
+        if not isinstance(model, PeftModel):
+            yield
+            return
+        has_option = "autocast_adapter_dtype" in inspect.signature(model.load_adapter).parameters
+        own = next(checkpoint.glob(_ADAPTER_FILE), None)
+
+        def load_adapter(load: Original, folder: str, adapter_name: str, **options: object) -> object:
+            copy = Path(folder, _ADAPTER_FILE)
+            is_copy = own and copy.is_file() and filecmp.cmp(own, copy, shallow=False)
+            if is_copy and adapter_name not in model.peft_config:
+                return None  # A callback has saved it a second time.
+            loaded.append(adapter_name)
+            return load(folder, adapter_name, **options, **({"autocast_adapter_dtype": False} if has_option else {}))
+
+        with self.adapter.attach(Hook.LOAD_ADAPTER, load_adapter, model):
+            yield
+            if own and not self.is_sharded and "default" in model.peft_config and "default" not in loaded:
+                model.load_adapter(str(checkpoint), "default", is_trainable="default" in model.active_adapters)
 
     def loading_weights(self, trainable_names: set[str]) -> Block:
         return contextlib.nullcontext()

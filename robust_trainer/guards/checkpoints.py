@@ -144,6 +144,8 @@ class Checkpoints(Guard):
 
     def on_train_end(self) -> None:
         self._no_clean_up.close()
+        if not self._choice.path and not self.saver.keeps_checkpoints:  # A trial run leaves the folder to its last run.
+            self.session.status.write(run=self.session.status.previous.get("run"))
 
     def take_point(self, boundary: Boundary) -> None:
         if boundary.ends_epoch:
@@ -194,11 +196,13 @@ class Checkpoints(Guard):
                 saver.writer.doubt = (
                     "it was saved in the middle of the next step, with state of your own that may be ahead"
                 )
-            if saver.writer.doubt and saver.uncommitted:
-                self.events.report(
-                    "doubtful_save",
-                    f"{saver.uncommitted.name} is kept, but a resume passes it over, because {saver.writer.doubt}. "
-                    "State that is given to register_state is saved as of the last step.",
-                )
+            save = saver.uncommitted
             self.commit()
             saver.join()
+            if save and saver.writer.doubt and saver.kept_step == save.step and self.session.ranks.is_owner:
+                moved_to = self.session.storage.set_aside(save.name)  # Or get_last_checkpoint() would name it.
+                message = (
+                    f"{save.name} is kept in {moved_to}, and a resume passes it over, because {saver.writer.doubt}. "
+                    "State that is given to register_state is saved as of the last step."
+                )
+                self.events.report("doubtful_save", message)

@@ -106,7 +106,8 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     done = 0
     for found in _NAME.finditer(text):
         is_flag, in_query = found[1].startswith("-"), text.endswith(("?", "&", "&amp;"), 0, found.start())
-        if found.start() < done or not (is_flag or found[2]) or not _is_secret(words := _words(found[1])):
+        is_pair = text.endswith(("('", '("', "['", '["'), 0, found.start()) and "," in found[0]
+        if found.start() < done or not (is_flag or is_pair or found[2]) or not _is_secret(words := _words(found[1])):
             continue
         if not found[2] and _NEXT_FLAG.match(text, found.end()):
             continue

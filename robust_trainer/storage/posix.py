@@ -44,6 +44,11 @@ class PosixStorage(Storage):
             for file in sizes(target).keys() - sizes(staged).keys():
                 rename(target / file, staged / file)
             shutil.rmtree(target)
+        replaced = self._replaced / name  # It has to stay whole until this save is concluded.
+        for file in sizes(replaced).keys() - sizes(staged).keys():
+            if not file.startswith("robust_"):
+                (staged / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(replaced / file, staged / file)
         rename(staged, target)
 
     def commit(self, name: str, manifest: Mapping[str, object]) -> None:

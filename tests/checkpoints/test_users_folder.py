@@ -1,6 +1,8 @@
 """The folder is the user's, and a resume says what they changed."""
 
+import contextlib
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +38,52 @@ def test_an_edited_description_is_no_obstacle(tmp_path, name, options):
     resumed = tiny.trained(tiny.ours(tmp_path, save_steps=3, **options()), resume_from_checkpoint=str(path.parent))
     assert tiny.same_weights(resumed, tiny.trained(tiny.stock(tmp_path / "stock", **options())))
     assert not changes(tmp_path)
+
+
+def writing(name, text):
+    def write(args, state, **_):
+        path = Path(args.output_dir, f"checkpoint-{state.global_step}", name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+
+    return write
+
+
+def test_files_that_are_put_there_before_the_save_join_the_checkpoint(tmp_path):
+    early = faults.At("on_step_end", [3, 6], writing("scores.json", "[1]"))
+    tiny.ours(tmp_path, save_steps=3, save_total_limit=1, callbacks=[early]).train()
+    assert list(tmp_path.rglob("scores.json")) == [tmp_path / "checkpoint-6/scores.json"]
+    assert not faults.events(tmp_path, "moved_aside")
+
+
+@pytest.mark.parametrize(("text", "resumes"), [('"done"', True), ('"pend', False)])
+def test_the_users_own_json_may_be_edited_but_not_torn(tmp_path, text, resumes):
+    trainer = tiny.ours(
+        tmp_path, save_steps=6, callbacks=[faults.At("on_save", 6, writing("upload.json", '"pending"'))]
+    )
+    trainer.train()
+    (tmp_path / "checkpoint-6/upload.json").write_text(text)
+    with contextlib.nullcontext() if resumes else pytest.raises(CheckpointError, match="upload.json"):
+        tiny.ours(tmp_path, save_steps=6, max_steps=7).train(resume_from_checkpoint=True)
+    assert len(faults.events(tmp_path, "resumed")) == resumes
+
+
+def test_a_trial_run_that_saves_nothing_leaves_the_checkpoints_to_their_run(tmp_path):
+    pause_at_3(tmp_path)
+    tiny.ours(tmp_path, max_steps=1).train()
+    tiny.ours(tmp_path, save_steps=3).train(resume_from_checkpoint=True)
+    assert faults.events(tmp_path, "resumed")[-1]["checkpoint"] == "checkpoint-3"
+
+
+@pytest.mark.versioned
+def test_a_callbacks_copy_of_the_adapter_does_not_take_its_place(tmp_path):
+    def copy(model, **_):
+        model.save_pretrained(str(tmp_path / "checkpoint-3/adapter_model"))
+
+    callbacks = [faults.At("on_save", 3, copy), faults.At("on_step_end", 3, faults.pause)]
+    tiny.ours(tmp_path, save_steps=3, callbacks=callbacks, **adapter()).train()
+    resumed = tiny.trained(tiny.ours(tmp_path, save_steps=3, **adapter()), resume_from_checkpoint=True)
+    assert tiny.same_weights(resumed, tiny.trained(tiny.stock(tmp_path / "stock", **adapter())))
 
 
 def test_saving_a_model_spares_every_file_but_the_model_that_it_replaces(tmp_path):

@@ -143,6 +143,8 @@ def test_a_subclasss_own_file_is_whole_and_of_its_step(tmp_path, fault, error, s
     vars(broken).update(fault)
     with pytest.raises(error):
         broken.train()
+    if "crash_at" in fault:  # A script may read its own files from that path before it calls train().
+        assert get_last_checkpoint(tmp_path / "run").endswith("checkpoint-2")
     resumed = build(Counts, tmp_path / "run", max_grad_norm=0.0)
     resumed.train(resume_from_checkpoint=get_last_checkpoint(tmp_path / "run") if by_path else True)
     assert resumed_from(tmp_path / "run") == [f"checkpoint-{step}"]

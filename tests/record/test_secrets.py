@@ -23,6 +23,7 @@ SECRET = "s3cr3tV4lue"
         "train --use_auth_token --wandb_key @@ --seed 1",
         "['train', '--db-password', '@@']",
         "logger.apiKey=@@",
+        "[('api_key', '@@')]",
         "PGPASSWORD='a @@'",
         '{"a": {"client_secret": "a\\" @@"}}',
         '{\\"token\\": \\"@@\\"}',
