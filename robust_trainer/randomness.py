@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.mps
 
 from .formats import RandomState
 

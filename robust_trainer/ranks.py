@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 _Error = TypeVar("_Error", bound=BaseException)
 _Value = TypeVar("_Value")
+_NO_NOTE = "?"  # No JSON reads so.
 
 
 def agreed(error: _Error) -> _Error:
@@ -55,8 +56,9 @@ class RankStore:
     def read(self, key: str) -> Any:
         if key not in self._local and self._is_shared:
             with self._may_be_lost():
-                if self._store.check([key]):
-                    self._local[key] = json.loads(self._store.get(key))
+                # get() would wait for the key, and torch has check() only from 2.3. This echoes where there is none.
+                if (found := self._store.compare_set(key, _NO_NOTE, _NO_NOTE)) != _NO_NOTE.encode():
+                    self._local[key] = json.loads(found)
         return self._local.get(key)
 
     def claim(self, key: str, value: _Value) -> _Value:

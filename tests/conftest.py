@@ -24,6 +24,11 @@ def _own_environment():
     os.environ.update(before)
 
 
+def in_contract(cases, *chosen):
+    """For ``parametrize``, where all of the cases would make the contract suite too slow."""
+    return [pytest.param(case, marks=[pytest.mark.contract] * (case in chosen)) for case in cases]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -67,8 +67,12 @@ def skipping(steps):
 
     class Skip(TrainerCallback):
         def on_train_begin(self, args, state, control, model, optimizer, **_):
-            inner = getattr(optimizer, "optimizer", optimizer)
-            inner.register_step_pre_hook(lambda *_: drop_gradients(model) if state.global_step + 1 in steps else None)
+            if inner := getattr(optimizer, "optimizer", optimizer):  # transformers 4.49 hands callbacks none.
+                inner.register_step_pre_hook(lambda *_: self.on_pre_optimizer_step(args, state, control, model))
+
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            if state.global_step + 1 in steps:
+                drop_gradients(model)
 
     return Skip()
 

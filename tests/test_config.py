@@ -14,6 +14,8 @@ from robust_trainer import ConfigError, RobustSFTConfig
 from robust_trainer.compat import arguments
 from tests import tiny
 
+pytestmark = pytest.mark.contract
+
 SPELLINGS = [
     ("evaluation_strategy", "epoch", "eval_strategy", "epoch"),
     ("max_seq_length", 77, "max_length", 77),
@@ -93,7 +95,6 @@ def test_retired_fields_reach_their_successors():
     ("name", "neutral", "value", "version"),
     [
         ("assistant_only_loss", False, True, "trl 0.24"),
-        ("completion_only_loss", False, True, "trl 0.24"),
         ("padding_free", False, True, "trl 0.16"),
         ("train_sampling_strategy", "random", "sequential", "transformers 5.27"),
         ("save_safetensors", True, False, "transformers 4.57"),
@@ -164,7 +165,7 @@ def test_yaml_parses(tmp_path):
     path = tmp_path / "run.yaml"
     path.write_text("output_dir: x\nmax_length: 9\neval_strategy: no\nreport_to: none\nrun_metadata: {team: a}\n")
     found = list(transformers.HfArgumentParser(RobustSFTConfig).parse_yaml_file(str(path)))
-    if tiny.TRANSFORMERS >= (4, 50):
+    if tiny.TRL >= (0, 16):
         found += trl.TrlParser(RobustSFTConfig).parse_args_and_config(["--config", str(path)])
     for built in found:
         assert (built.max_seq_length, built.eval_strategy, built.run_metadata) == (9, "no", {"team": "a"})

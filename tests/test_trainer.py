@@ -19,7 +19,10 @@ def evaluated(**options):
 
 def stream():
     rows = tiny.rows(20)
-    if tiny.TRANSFORMERS < (4, 46):  # That trl can't tokenise a stream.
+    if tiny.TRL == (0, 15):
+        rows = rows.map(lambda row: tiny.tokenizer()(row["text"]), remove_columns=["text"])
+        return {"train_dataset": rows.to_iterable_dataset(), "dataset_kwargs": {"skip_prepare_dataset": True}}
+    if tiny.TRL < (0, 12):  # That trl can't tokenise a stream.
         rows = rows.map(lambda row: tiny.tokenizer()(row["text"]), remove_columns=["text"])
         return {"train_dataset": rows.to_iterable_dataset(), "dataset_text_field": "text"}
     return {"train_dataset": rows.to_iterable_dataset()}
@@ -55,6 +58,7 @@ def comparable(history):
     return [{name: value for name, value in entry.items() if not name.endswith(timings)} for entry in history]
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("setup", SETUPS)
 def test_weights_and_logs_are_stocks(tmp_path, setup):
     stock = tiny.trained(tiny.stock(tmp_path / "stock", **SETUPS[setup]()))

@@ -20,7 +20,7 @@ CHAT_TEMPLATE = (
 )
 STOCK_CONFIG = getattr(trl, "SFTConfig", transformers.TrainingArguments)
 STOCK_FIELDS = {field.name for field in dataclasses.fields(STOCK_CONFIG)}
-TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+TRANSFORMERS, TRL, TORCH = (tuple(map(int, one.__version__.split(".")[:2])) for one in (transformers, trl, torch))
 
 
 def tokenizer(**options):
@@ -88,11 +88,14 @@ def build(trainer_class, output_dir, **options):
     if "model" not in given:
         given["model"] = model()
     given.setdefault("train_dataset", rows())
+    is_text = "formatting_func" not in given and "text" in (getattr(given["train_dataset"], "column_names", None) or ())
     if "dataset_text_field" not in STOCK_FIELDS:
         given.setdefault("max_seq_length", options.pop("max_length", 64))
-        if "formatting_func" not in given and "text" in (getattr(given["train_dataset"], "column_names", None) or ()):
+        if is_text:
             given.setdefault("dataset_text_field", "text")
-    elif "max_length" in options and "max_length" not in STOCK_FIELDS:
+    elif STOCK_CONFIG.dataset_text_field is None and is_text:  # trl 0.9 to 0.11
+        options.setdefault("dataset_text_field", "text")
+    if "max_length" in options and "max_length" not in STOCK_FIELDS:
         options["max_seq_length"] = options.pop("max_length")
     ours = set(options) - STOCK_FIELDS - {"eval_strategy"}
     args = arguments(output_dir, robust_trainer.RobustSFTConfig if ours else STOCK_CONFIG, **options)

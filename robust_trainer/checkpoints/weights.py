@@ -1,5 +1,6 @@
 """Checks that the trainable weights are finite, that a folder holds all of them, and that a load restored them."""
 
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -56,7 +57,8 @@ def first_non_finite_in(folder: Path, model: torch.nn.Module) -> str | None:
 
 def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     if path.suffix != ".safetensors":
-        yield from torch.load(path, "cpu", weights_only=True, mmap=True).items()
+        lazily: dict[str, Any] = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
+        yield from torch.load(path, "cpu", weights_only=True, **lazily).items()
         return
     with safe_open(path, "pt") as file:
         names = file.keys()

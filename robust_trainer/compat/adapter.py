@@ -77,15 +77,20 @@ class TrainerAdapter(Attacher):
 
     def running_metrics(self, mode: str = "train") -> Part:
         """What trl has collected since it last logged."""
-        lists = getattr(self.trainer, "_metrics", {}).get(mode, {})
+        lists = self._metric_lists(mode)
         tokens = getattr(self.trainer, "_total_train_tokens", 0)
         return {"lists": {name: list(values) for name, values in lists.items()}, "tokens": tokens}
 
     def restore_running_metrics(self, saved: Part, mode: str = "train") -> None:
         if hasattr(self.trainer, "_total_train_tokens"):
             self.trainer._total_train_tokens = saved["tokens"]
-            self.trainer._metrics[mode].clear()
-            self.trainer._metrics[mode].update({name: list(values) for name, values in saved["lists"].items()})
+        self._metric_lists(mode).clear()
+        self._metric_lists(mode).update({name: list(values) for name, values in saved["lists"].items()})
+
+    def _metric_lists(self, mode: str) -> dict[str, list[float]]:
+        """trl 0.15 keeps training's and evaluation's together."""
+        metrics = getattr(self.trainer, "_metrics", {})
+        return metrics.get(mode, metrics)
 
     def forget_unscaling(self) -> None:
         """The fp16 scaler remembers having unscaled a gradient, which is now thrown away."""

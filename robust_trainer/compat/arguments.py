@@ -57,7 +57,9 @@ PAIRS = [
     _pair("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"),
     _pair("group_by_length", "train_sampling_strategy", lambda on: "group_by_length" if on else "random", _is_grouped),
 ]
-if "warmup_ratio" in FOREIGN:
+# Early transformers 5 still has the field, but only copies it to warmup_steps.
+_STEPS_TAKE_A_RATIO = "warmup_ratio" in FOREIGN or default("warmup_ratio") is None
+if _STEPS_TAKE_A_RATIO:
     # warmup_steps=1.0 would be one step, not the whole run.
     PAIRS.append(_pair("warmup_ratio", "warmup_steps", lambda r: min(r, math.nextafter(1, 0)), lambda n: n * (n < 1)))
 
@@ -81,11 +83,10 @@ _MOVED: dict[str, tuple[str, Convert | str | None]] = {
 _SUPPLIED = {
     "chars_per_token", "dataset_batch_size", "dataset_kwargs", "dataset_num_proc", "dataset_text_field",
     "enable_jit_checkpoint", "logging_dir", "model_init_kwargs", "num_of_sequences", "overwrite_output_dir", "packing",
-    "trust_remote_code",
+    "trust_remote_code", "completion_only_loss", "eos_token", "pad_token",
 } | {name for pair in PAIRS for name in (pair.live, pair.other)}  # fmt: skip
 # Values that ask for what a stack without the field does anyway.
 _NEUTRAL: dict[str, Callable[[object, Any], bool]] = {
-    "completion_only_loss": lambda value, args: not value,
     "ddp_static_graph": lambda value, args: not value,
     "eval_packing": lambda value, args: value == read(args, "packing"),
     "include_for_metrics": lambda value, args: not value,
@@ -95,19 +96,16 @@ _NEUTRAL: dict[str, Callable[[object, Any], bool]] = {
 }
 _INSTEAD = {
     "assistant_only_loss": "mask the prompts with DataCollatorForCompletionOnlyLM",
-    "completion_only_loss": "mask the prompts with DataCollatorForCompletionOnlyLM",
     "chat_template_path": "set tokenizer.chat_template",
-    "eos_token": "set tokenizer.eos_token",
-    "pad_token": "set tokenizer.pad_token",
 }
 
 
-def unsupported(name: str, value: object, version: str) -> ConfigError:
+def unsupported(name: str, value: object, version: str, instead: str = "") -> ConfigError:
     package = version.split()[0]
     shown = f"{name}={value!r}" if isinstance(value, int | float) or name.endswith(("strategy", "type")) else name
     return ConfigError(
         f"{shown} can't be honoured by the installed {package} {installed(package)}; {version} has it. "
-        f"Install that version, or {_INSTEAD.get(name, f'leave {name} unset')}."
+        f"Install that version, or {instead or _INSTEAD.get(name, f'leave {name} unset')}."
     )
 
 
@@ -198,7 +196,9 @@ def settle_built(args: Any) -> None:
 
 
 def _settle_rest(args: Any) -> None:
-    if "warmup_ratio" in STOCK_FIELDS and isinstance(args.warmup_steps, float):
+    if {read(args, "packing_strategy"), default("packing_strategy")} == {"bfd", "ffd"}:  # trl 0.19's name is ffd
+        args.packing_strategy = default("packing_strategy")
+    if not _STEPS_TAKE_A_RATIO and isinstance(args.warmup_steps, float):
         if 0 < args.warmup_steps < 1:
             args.warmup_ratio = args.warmup_steps
         args.warmup_steps = int(args.warmup_steps)

@@ -42,6 +42,8 @@ class ConstructorArgs:
     settings: transformers.TrainingArguments
     source: tuple[Any, Any] = (None, None)  # The train dataset as it was given, and the function that formats it.
     is_prepared: Callable[[Any], bool] | None = None
+    cut_to: int | None = None
+    hides_limit: bool = False
     attributes: dict[str, object] = field(default_factory=dict)
 
 
@@ -62,11 +64,13 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     raw = given.get("train_dataset")
     data.adapt()
     call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else data.function)
-    call.is_prepared = data.is_prepared
+    call.is_prepared, call.cut_to, call.hides_limit = data.is_prepared, data.cut_to, data.hides_limit
     call.attributes.update(data.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
         for name in set(TAKES) & set(_SETTINGS) - {"dataset_text_field", "neftune_noise_alpha"}:
             given.setdefault(name, read(call.settings, name))
+    for name in {"chars_per_token", "dataset_batch_size", "num_of_sequences"} & set(overrides) & set(TAKES):
+        given[name] = overrides[name]  # trl 0.9 writes these arguments' defaults over the config's fields
     return call
 
 
@@ -76,15 +80,20 @@ def adapted(adapter: Attacher, call: ConstructorArgs) -> Iterator[None]:
     trainer = adapter.trainer
 
     def prepare(original: Original, data: object, *args: object, **kwargs: object) -> object:
-        return data if call.is_prepared and call.is_prepared(data) else original(data, *args, **kwargs)
+        prepared = data if call.is_prepared and call.is_prepared(data) else original(data, *args, **kwargs)
+        return formatting.cut(prepared, call.cut_to)
 
-    with adapter.attach(Hook.PREPARE_DATASET, prepare) if call.is_prepared else nullcontext():
+    with (
+        adapter.attach(Hook.PREPARE_DATASET, prepare) if call.is_prepared or call.cut_to else nullcontext(),
+        adapter.assign(Hook.MAX_LENGTH, None, call.config) if call.hides_limit else nullcontext(),
+    ):
         yield
     for name, value in call.attributes.items():
         setattr(trainer, name, value)
-    if "logging_dir" in FOREIGN and (folder := read(call.config, "logging_dir")):
+    if folder := read(call.config, "logging_dir"):
         for callback in trainer.callback_handler.callbacks:
-            if isinstance(callback, transformers.integrations.TensorBoardCallback):
+            # From transformers 5 the callback keeps the folder itself, even where the config still has the field.
+            if isinstance(callback, transformers.integrations.TensorBoardCallback) and hasattr(callback, "logging_dir"):
                 callback.logging_dir = os.path.expanduser(folder)
 
 
@@ -158,6 +167,8 @@ def _load_options(call: ConstructorArgs) -> None:
     if (dtype := options.pop(other, None)) is not None and options.get(live) is None:
         options[live] = dtype
     if "model_init_kwargs" in STOCK_FIELDS:
+        if options and "model_init_kwargs" in TAKES:
+            options.setdefault(live, None)  # trl 0.9 takes that key for granted
         settings.model_init_kwargs = options or settings.model_init_kwargs
         return
     if isinstance(options.get(live), str) and options[live] != "auto":

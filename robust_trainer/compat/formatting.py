@@ -1,8 +1,6 @@
 """Gets a constructor's datasets to the installed trl as the text, or the tokens, that its caller meant."""
 
 import copy
-import inspect
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,18 +8,31 @@ from typing import Any
 
 import datasets
 import transformers
+import trl
 
 from .. import randomness
 from ..errors import ConfigError
 from ..record.messages import logger
-from .fields import FOREIGN, STOCK_FIELDS, read
-from .versions import TOOLS_COLUMN_IGNORED
+from .arguments import unsupported
+from .chats import Row
+from .chats import chat_text as _chat_text  # Pickled streams know it under this name.
+from .completions import labelled_completion
+from .fields import FOREIGN, STOCK_FIELDS, default, read
+from .preparation import MASK_COLUMNS
+from .versions import (
+    CUTS_IN_COLLATOR,
+    ONLY_TABLES_OF_TEXT,
+    PEEKING_CONSUMES,
+    STREAMS_NOT_TOKENIZED,
+    TOOLS_COLUMN_IGNORED,
+)
 
-# Up to 0.12 trl tokenises batches of text and appends no EOS. In 0.7 it has no config either.
-BATCHED_TRL = "max_length" in FOREIGN
+# Up to 0.14 trl tokenises batches of text and appends no EOS. Up to 0.8 it has no config either.
+BATCHED_TRL = hasattr(trl.SFTTrainer, "_prepare_non_packed_dataloader")
 OLDEST_TRL = "dataset_text_field" in FOREIGN
-
-Row = dict[str, Any]  # A row or a batch, as the datasets library hands it over.
+# Up to 0.11 the text field has no default, and wins over a formatting function.
+FIELD_HAS_NO_DEFAULT = OLDEST_TRL or default("dataset_text_field") is None
+PADDING_FREE_REFUSES_A_LIMIT = "`max_length` is not enforced" in str(trl.SFTTrainer.__init__.__code__.co_consts)
 
 
 @dataclass
@@ -33,8 +44,9 @@ class Formatter:
     tokenizer_key: str
     overrides: dict[str, Any]
     from_2024: bool
-    # Tells which datasets trl 0.7 must leave alone: it would tokenise any, and has no option to skip that.
-    is_prepared: Callable[[Any], bool] | None = None
+    is_prepared: Callable[[Any], bool] | None = None  # Tells which datasets trl must leave alone.
+    cut_to: int | None = None  # The length that trl was asked for, where it would leave rows longer.
+    hides_limit: bool = False  # Whether trl must not see that length.
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -48,16 +60,22 @@ class Formatter:
         self.options = dict(read(self.settings, "dataset_kwargs") or {})
         self.collator = self.given.get("data_collator")
         self.masks_prompts = hasattr(self.collator, "response_token_ids")
+        self.finds_its_own_format = False
+        on_config = FIELD_HAS_NO_DEFAULT and not OLDEST_TRL and self.settings.dataset_text_field is not None
+        self.field_wins = on_config or (FIELD_HAS_NO_DEFAULT and "dataset_text_field" in self.overrides)
 
     def adapt(self) -> None:
         if self.packing and self.masks_prompts and not type(self.collator).__module__.startswith("trl."):
             raise ConfigError("DataCollatorForCompletionOnlyLM needs one example a row. Set packing=False.")
+        self._set_special_tokens()
         skip = self.options.get("skip_prepare_dataset")
         if OLDEST_TRL:
             self.options.pop("skip_prepare_dataset", None)
             self.given["dataset_kwargs"] = self.options
         if skip or not isinstance(self.data, datasets.Dataset | datasets.IterableDataset):
             self.is_prepared = (lambda data: True) if OLDEST_TRL and skip else None
+        elif self._lacks_completion_mask():
+            self._label_completions()
         elif BATCHED_TRL:
             self._for_batched_trl()
         elif TOOLS_COLUMN_IGNORED and self.function is None and _stored_as_json(self.data):
@@ -68,12 +86,66 @@ class Formatter:
                 self._warn_of_prompts()
         elif "input_ids" not in _columns(self.data):
             self._for_current_trl()
-        if OLDEST_TRL and ("dataset_text_field" in self.overrides or self.given.get("formatting_func") is None):
+        is_plain = isinstance(self.data, datasets.Dataset | datasets.IterableDataset) and not (skip or self.packing)
+        if ONLY_TABLES_OF_TEXT and is_plain and not self.is_prepared:
+            self._for_trl_0_15()
+        if CUTS_IN_COLLATOR and is_plain and self.from_2024 and self.collator:
+            self.cut_to = self._length()
+        if PADDING_FREE_REFUSES_A_LIMIT and is_plain and self.settings.padding_free and not self.collator:
+            self.hides_limit = self.settings.truncation_mode == "keep_start"
+            self.cut_to = self._length()
+        has_format = self.finds_its_own_format or self.given.get("formatting_func") is not None
+        if FIELD_HAS_NO_DEFAULT and (self.field_wins or not has_format):
             self.given["dataset_text_field"] = self.text_field
+
+    def _set_special_tokens(self) -> None:
+        for name in ("eos_token", "pad_token"):
+            # A team's own field of that name is its own business.
+            is_ours = hasattr(self.settings, "_spellings") or not hasattr(type(self.settings), name)
+            if name in FOREIGN and is_ours and (token := read(self.settings, name)) is not None:
+                if token not in self._tokenizer().get_vocab():
+                    raise ConfigError(f"{name}={token!r} is not in the tokenizer's vocabulary. Give a token that is.")
+                setattr(self._tokenizer(), name, token)
+
+    def _lacks_completion_mask(self) -> bool:
+        if "completion_only_loss" not in FOREIGN or not read(self.settings, "completion_only_loss"):
+            return False
+        columns = _columns(self.data)
+        return "completion_mask" in columns if "input_ids" in columns else {"prompt", "completion"} <= set(columns)
+
+    def _label_completions(self) -> None:
+        obstacles = {"packing": self.packing, "padding_free": read(self.settings, "padding_free")}
+        for name, value in {**obstacles, "data_collator": self.collator, "formatting_func": self.function}.items():
+            if value:
+                raise unsupported(f"completion_only_loss with {name}", None, "trl 0.24", f"leave {name} unset")
+        tokenizer = self._tokenizer()
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        label = partial(labelled_completion, tokenizer, self._length())
+
+        def labelled(data: Any) -> Any:
+            read_columns = [name for name in _columns(data) if name not in ("input_ids", "attention_mask", "labels")]
+            if "input_ids" in _columns(data) and "completion_mask" not in read_columns:
+                return data
+            return data.map(label, remove_columns=self._replaced(read_columns), **self._workers(data))
+
+        self._change_all(labelled)
+        self.given["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer)
+        self.is_prepared = _is_tokenized
+
+    def _for_trl_0_15(self) -> None:
+        stream = self.given.get("train_dataset")
+        if isinstance(stream, datasets.IterableDataset) and not _is_tokenized(stream):
+            function: Any = self.given.get("formatting_func")
+            if function is None and self.text_field not in _columns(stream):
+                return
+            per_row = function and _calling_styles(function, self.data)[0]
+            on_batches = partial(_on_each_row, function) if per_row else function
+            self._map(partial(_tokens, self._tokenizer(), on_batches, self.text_field, None, True))
+        self.is_prepared, self.cut_to = _is_tokenized, self._length()
 
     def _for_batched_trl(self) -> None:
         columns = _columns(self.data)
-        field_wins = OLDEST_TRL and "dataset_text_field" in self.overrides
+        field_wins = self.field_wins
         if "input_ids" in columns and not (OLDEST_TRL and (self.function or field_wins) and len(columns) > 1):
             self.is_prepared = _is_tokenized if OLDEST_TRL else None
             return
@@ -86,17 +158,19 @@ class Formatter:
             elif not self.packing and per_row and not batched:
                 self.function = partial(_on_each_row, self.function)
             self.given["formatting_func"] = self.function
-        # trl 0.7 hands a stream to the collator untouched.
-        if OLDEST_TRL and isinstance(self.data, datasets.IterableDataset) and (not self.collator or self.masks_prompts):
-            if self.packing:
-                raise ConfigError("trl 0.7 can't pack a stream; trl 0.12 can. Install that, or set packing=False.")
-            self._tokenize(None if field_wins else self.function)
-            self.is_prepared = _is_tokenized
+        # trl 0.7 hands a stream to the collator untouched, which may be what a collator of the user's expects.
+        is_raw = OLDEST_TRL and self.collator and not self.masks_prompts
+        if STREAMS_NOT_TOKENIZED and isinstance(self.data, datasets.IterableDataset) and not is_raw:
+            if self.packing and OLDEST_TRL:
+                raise ConfigError("This trl can't pack a stream; trl 0.12 can. Install that, or set packing=False.")
+            if not self.packing:
+                self._tokenize(None if field_wins else self.function)
+                self.is_prepared = _is_tokenized
 
     def _chat_function(self, columns: list[str]) -> Callable[[Row], object] | None:
         from trl.extras.dataset_formatting import get_formatting_func_from_dataset
 
-        if OLDEST_TRL and self.text_field != "text":
+        if FIELD_HAS_NO_DEFAULT and self.text_field != "text":
             return None
         detected = get_formatting_func_from_dataset(self.data, None) is not None
         paired = {"prompt", "completion"} <= set(columns)
@@ -105,6 +179,7 @@ class Formatter:
         if paired:
             self._warn_of_prompts()
         if detected and not {"messages", "tools"} <= set(columns):
+            self.finds_its_own_format = not OLDEST_TRL
             return get_formatting_func_from_dataset(self.data, self._tokenizer()) if OLDEST_TRL else None
         logger.info("This trl can't format these conversations, so the tokenizer's chat template is applied for it.")
         if not OLDEST_TRL:
@@ -148,7 +223,7 @@ class Formatter:
         if self.collator is None and read(self.settings, "completion_only_loss") is not False:
             logger.warning(
                 "The prompts will be trained on as well as the completions. To mask them, pass "
-                "DataCollatorForCompletionOnlyLM, or use trl 0.24 or later without a formatting_func."
+                "DataCollatorForCompletionOnlyLM, or set completion_only_loss=True and give no formatting_func."
             )
 
     def _tokenizer(self) -> Any:
@@ -159,29 +234,37 @@ class Formatter:
         return self.given[self.tokenizer_key]
 
     def _tokenize(self, function: Callable[[Row], list[str]] | None) -> None:
-        tokenizer = self._tokenizer()
-        if BATCHED_TRL:
-            length = read(self.settings, "max_seq_length") or min(tokenizer.model_max_length, 1024)
-        else:
-            length = self.settings.max_length
         special = self.options.get("add_special_tokens", True)
-        self._map(partial(_tokens, tokenizer, function, self.text_field, length, special))
+        self._map(partial(_tokens, self._tokenizer(), function, self.text_field, self._length(), special))
+
+    def _length(self) -> int | None:
+        if BATCHED_TRL:
+            return read(self.settings, "max_seq_length") or min(self._tokenizer().model_max_length, 1024)
+        return getattr(self.settings, "max_length" if "max_length" in STOCK_FIELDS else "max_seq_length")
+
+    def _workers(self, data: Any) -> dict[str, int | None]:
+        return {"num_proc": read(self.settings, "dataset_num_proc")} if hasattr(data, "__len__") else {}
+
+    def _replaced(self, columns: list[str]) -> list[str]:
+        consumed = ("prompt", "completion", "messages", "completion_mask")
+        return [name for name in columns if self.settings.remove_unused_columns or name in consumed]
+
+    def _change_all(self, change: Callable[[Any], Any]) -> None:
+        for name in ("train_dataset", "eval_dataset"):
+            if isinstance(data := self.given.get(name), dict):
+                self.given[name] = {key: change(part) for key, part in data.items()}
+            elif data is not None:
+                self.given[name] = change(data)
 
     def _map(self, function: Callable[[Row], Row], writes: str = "input_ids") -> None:
         def mapped(data: Any) -> Any:
-            if isinstance(data, dict):
-                return {name: mapped(part) for name, part in data.items()}
-            if data is None or "input_ids" in (columns := _columns(data)):
+            if "input_ids" in (columns := _columns(data)):
                 return data
-            if not self.settings.remove_unused_columns:
-                columns = [name for name in columns if name in ("prompt", "completion", "messages")]
-            workers = {"num_proc": read(self.settings, "dataset_num_proc")} if hasattr(data, "__len__") else {}
             size = read(self.settings, "dataset_batch_size") or 1000
-            replaced = [name for name in columns if name != writes]  # a stream would drop the new column too
-            return data.map(function, batched=True, batch_size=size, remove_columns=replaced, **workers)
+            replaced = [name for name in self._replaced(columns) if name != writes]  # a stream would drop that too
+            return data.map(function, batched=True, batch_size=size, remove_columns=replaced, **self._workers(data))
 
-        for name in ("train_dataset", "eval_dataset"):
-            self.given[name] = mapped(self.given.get(name))
+        self._change_all(mapped)
         self.given["formatting_func"] = None
 
 
@@ -189,12 +272,17 @@ def model_name(model: Any) -> str:
     return model if isinstance(model, str) else model.config._name_or_path
 
 
+def _first_row(data: Any) -> Row:
+    is_spent = PEEKING_CONSUMES and isinstance(data, datasets.IterableDataset)
+    return next(iter(copy.deepcopy(data) if is_spent else data), {})
+
+
 def _columns(data: Any) -> list[str]:
-    return getattr(data, "column_names", None) or list(next(iter(data), ()))
+    return getattr(data, "column_names", None) or list(_first_row(data))
 
 
 def _is_tokenized(data: Any) -> bool:
-    return "input_ids" in (getattr(data, "column_names", None) or ())
+    return isinstance(data, datasets.Dataset | datasets.IterableDataset) and "input_ids" in _columns(data)
 
 
 def _stored_as_json(data: Any) -> bool:
@@ -213,7 +301,7 @@ def _calling_styles(function: Callable[[Row], object], data: Any) -> tuple[bool,
 
     # A function that picks a template at random must find the generators as stock would leave them.
     with randomness.preserved():
-        row: Row = next(iter(data), {})
+        row = _first_row(data)
         per_row = isinstance(attempt(row), str)
         texts = attempt({name: [value] for name, value in row.items()})
     # row["a"] + row["b"] also returns a list for a batch, but one that is twice as long.
@@ -245,27 +333,12 @@ def _tokens(tokenizer: Any, function: Any, text_field: str, length: int | None, 
     return {name: found[name] for name in ("input_ids", "attention_mask") if name in found}
 
 
-def _chat_text(tokenizer: Any, row: Row) -> str:
-    if row.get("messages") is not None:
-        messages = row["messages"]
-    elif isinstance(row["prompt"], str):
-        messages = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
-    else:
-        messages = row["prompt"] + row["completion"]
-    messages, tools = _without_nulls(messages), row.get("tools")
-    tools = json.loads(tools) if tools and isinstance(tools, str) else _without_nulls(tools)
-    variables = {**({"tools": tools} if tools else {}), **_without_nulls(row.get("chat_template_kwargs") or {})}
-    if not variables or "tools" in inspect.signature(tokenizer.apply_chat_template).parameters:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **variables)
-    # transformers 4.38 has no way to hand a variable to the template.
-    template = tokenizer._compile_jinja_template(tokenizer.chat_template or tokenizer.default_chat_template)
-    return template.render(
-        {**tokenizer.special_tokens_map, **variables}, messages=messages, add_generation_prompt=False
-    )
+def cut(data: Any, length: int | None) -> Any:
+    """Tokenised rows, as trl's own preparation would leave them."""
+    if length is None or not _is_tokenized(data):
+        return data
+    return data.map(partial(_cut_row, length))
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every message the keys of all the others, and templates test for a key's presence."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _cut_row(length: int, row: Row) -> Row:
+    return {name: row[name][:length] for name in ("input_ids", "attention_mask", *MASK_COLUMNS) if name in row}

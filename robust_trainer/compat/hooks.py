@@ -68,7 +68,8 @@ class Hook(Enum):
     # A batch in several passes.
     GATHER = Owner.ACCELERATOR, "gather", Due.NEVER, _PIECES
     LABEL_COUNT = Owner.TRAINER, "_get_num_items_in_batch", Due.NEVER, _PIECES, arrived_by("4.57")
-    DDP_PRE_FORWARD = Owner.GIVEN, "_pre_forward", Due.NEVER, _PIECES
+    DDP_PRE_FORWARD = Owner.GIVEN, "_pre_forward", Due.NEVER, _PIECES, arrived_by("2.1", "torch")
+    DDP_FORWARD = Owner.GIVEN, "_run_ddp_forward", Due.NEVER, _PIECES
 
     # Evaluation and logging.
     EVALUATION_LOOP = Owner.TRAINER, "evaluation_loop"
@@ -88,12 +89,12 @@ class Hook(Enum):
     MODEL_CARD = Owner.TRAINER, "create_model_card", Due.NEVER, _SAVES
     SAVE_MODEL = Owner.TRAINER, "save_model", Due.NEVER, _SAVES
     SAVE_OPTIMIZER = Owner.TRAINER, "_save_optimizer_and_scheduler", Due.NEVER, _SAVES
-    SAVE_SCALER = Owner.TRAINER, "_save_scaler", Due.NEVER, _SAVES, arrived_by("4.50")
+    SAVE_SCALER = Owner.TRAINER, "_save_scaler", Due.NEVER, _SAVES, arrived_by("4.49")
     SAVE_RANDOM_STATE = Owner.TRAINER, "_save_rng_state", Due.NEVER, _SAVES
     SAVE_STATE = Owner.STATE, "save_to_json", Due.NEVER, _SAVES
     SAVE_PRETRAINED = Owner.MODEL, "save_pretrained", Due.NEVER, _SAVES
     OPTIMIZER_STATE = Owner.OPTIMIZER, "state_dict", Due.NEVER, _SAVES
-    SAVES_ON_THIS_RANK = Owner.MODEL, "should_save_on_this_rank", Due.NEVER, _SAVES, arrived_by("5.27")
+    SAVES_ON_THIS_RANK = Owner.MODEL, "should_save_on_this_rank", Due.NEVER, _SAVES, arrived_by("5.15")
     ZERO_SAVE_SHARD = Owner.GIVEN, "save", Due.NEVER, _SAVES
     ZERO_SAVE_SCRIPT = Owner.GIVEN, "_copy_recovery_script", Due.NEVER, _SAVES
     JIT_CHECKPOINT = Owner.GIVEN, "enable_jit_checkpoint", Due.NEVER, ("signals",)
@@ -102,9 +103,9 @@ class Hook(Enum):
     TRAINING_LOOP = Owner.TRAINER, "_inner_training_loop", Due.TRAIN_BEGIN
     LOADER = Owner.TRAINER, "get_train_dataloader", Due.TRAIN_BEGIN
     WINDOW = Owner.TRAINER, "get_batch_samples", Due.FIRST_BATCH, (), arrived_by("4.46")
-    RUN_EPOCH = Owner.TRAINER, "_run_epoch", Due.FIRST_BATCH, (), arrived_by("5.5")
+    RUN_EPOCH = Owner.TRAINER, "_run_epoch", Due.FIRST_BATCH, (), arrived_by("5.3")
     STATE_REPLACED = Owner.ADAPTER, "state_replaced", Due.TRAIN_BEGIN
-    EVALUATE = Owner.TRAINER, "_evaluate", Due.NEVER, (), arrived_by("4.46")
+    EVALUATE = Owner.TRAINER, "_evaluate", Due.NEVER, (), arrived_by("4.42")
     LOAD_WEIGHTS = Owner.TRAINER, "_load_from_checkpoint"
     LOAD_OPTIMIZER = Owner.TRAINER, "_load_optimizer_and_scheduler", Due.TRAIN_BEGIN
     LOAD_RANDOM_STATE = Owner.TRAINER, "_load_rng_state"
@@ -118,6 +119,7 @@ class Hook(Enum):
 
     # What no guard owns: the translation between versions.
     PREPARE_DATASET = Owner.TRAINER, "_prepare_dataset"
+    MAX_LENGTH = Owner.GIVEN, "max_length"
     AFTER_FORWARD = Owner.GIVEN, "register_forward_hook"
 
     def __init__(

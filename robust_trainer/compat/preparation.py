@@ -13,18 +13,22 @@ from typing import Any
 
 from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArguments
+from trl import SFTTrainer
 
 from .adapter import TrainerAdapter
-from .fields import STOCK_FIELDS
+from .fields import FOREIGN, STOCK_FIELDS
 from .versions import (
     CHAT_TOKENIZED_AS_TEXT,
     CUTS_WHILE_TOKENIZING,
-    OWN_METRICS_ONLY_LOGGED,
+    EOS_APPENDED_AS_TOKEN,
     PADDING_FREE_RESCALES,
     TOOLS_COLUMN_IGNORED,
 )
 
 Row = dict[str, Any]
+
+# Whether trl adds its metrics to the ones that choose the best model, or only to a copy. That has gone back and forth.
+OWN_METRICS_RANK = "log" in vars(SFTTrainer) and "update" in SFTTrainer.log.__code__.co_names
 
 
 class Preparation:
@@ -48,6 +52,12 @@ class Preparation:
         self.in_collator = TrainerAdapter(trainer).prepares_in_collator
         self.skipped = bool(setting("dataset_kwargs", {}).get("skip_prepare_dataset"))
         self.special_tokens = setting("dataset_kwargs", {}).get("add_special_tokens", True)
+        self.collator_cuts = getattr(trainer.data_collator, "max_length", None) is not None
+        self._labels_completions = "completion_only_loss" in FOREIGN and setting("completion_only_loss")
+
+    def _is_as_today(self, row: Row) -> bool:
+        """Whether we have tokenized it ourselves, as later releases would."""
+        return bool(self._labels_completions) and "prompt" in row and "completion" in row
 
     def conversation(self, row: Row, formatting_func: Callable | None) -> list[Row] | None:
         """The row's messages, if trl gives them to the chat template."""
@@ -56,7 +66,7 @@ class Preparation:
             prompt, completion = row["prompt"], row["completion"]
             if isinstance(prompt, list):
                 turns = prompt + completion
-            elif CUTS_WHILE_TOKENIZING and len(row) == 2:
+            elif CUTS_WHILE_TOKENIZING and len(row) == 2 and not self._is_as_today(row):
                 turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
         if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
             return None
@@ -82,7 +92,8 @@ class Preparation:
             trained = trained_tokens(row)
             return list(row["input_ids"]), trained.index(True) if any(trained) and not all(trained) else None
         turns = self.conversation(row, formatting_func)
-        prompt = None
+        prompt, is_old = None, not self._is_as_today(row)
+        batched, as_text = is_old and CUTS_WHILE_TOKENIZING, is_old and CHAT_TOKENIZED_AS_TEXT
         if turns:
             text = self.render(turns, row)
             roles = [turn.get("role") for turn in turns]
@@ -91,17 +102,17 @@ class Preparation:
                 prompt = self.render(turns[:first], row, add_generation_prompt=True)
         elif formatting_func:
             text = self._formatted(row, formatting_func)
-        elif "prompt" in row and "completion" in row and not CUTS_WHILE_TOKENIZING:
+        elif "prompt" in row and "completion" in row and not batched:
             prompt, text = row["prompt"], row["prompt"] + row["completion"]
         else:
             text = row[self.text_field]
 
         eos = self.tokenizer.eos_token
-        special = self.special_tokens if CUTS_WHILE_TOKENIZING else bool(CHAT_TOKENIZED_AS_TEXT or not turns)
-        if eos and not (CUTS_WHILE_TOKENIZING or CHAT_TOKENIZED_AS_TEXT or turns or text.endswith(eos)):
+        special = self.special_tokens if batched else bool(as_text or not turns)
+        if eos and not (batched or as_text or turns or text.endswith(eos)):
             text += eos
         ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-        if eos and CHAT_TOKENIZED_AS_TEXT and ids[-1:] != [self.tokenizer.eos_token_id]:
+        if eos and is_old and EOS_APPENDED_AS_TOKEN and ids[-1:] != [self.tokenizer.eos_token_id]:
             ids.append(self.tokenizer.eos_token_id)
         if prompt is None:
             return ids, None
@@ -174,7 +185,7 @@ def consults_best_metric(trainer: Trainer) -> bool:
 
 def built_in_metrics() -> list[str]:
     names = ["loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time"]
-    return names if OWN_METRICS_ONLY_LOGGED else [*names, "mean_token_accuracy", "entropy", "num_tokens", "aux_loss"]
+    return [*names, "mean_token_accuracy", "entropy", "num_tokens", "aux_loss"] if OWN_METRICS_RANK else names
 
 
 def generation_config_as_saved(model: PreTrainedModel) -> GenerationConfig:

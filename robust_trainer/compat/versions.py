@@ -50,10 +50,10 @@ class Quirk:
         return found >= Version(self.since) and (self.until is None or found < Version(self.until))
 
 
-def arrived_by(release: str) -> Quirk:
-    """Excuses a hook that earlier transformers may lack. ``release`` is the first that was tested with it."""
+def arrived_by(release: str, package: str = "transformers") -> Quirk:
+    """Excuses a hook that earlier releases lack. ``release`` is the first that has it."""
     test = "tests/compat/test_hooks.py::test_every_hook_is_there_or_excused"
-    return Quirk("transformers", "0", release, "This release has no such method, and so nothing to guard there.", test)
+    return Quirk(package, "0", release, "This release has no such method, and so nothing to guard there.", test)
 
 
 UNSYNCHRONISED_STEP = Quirk(
@@ -97,27 +97,47 @@ DTYPE_RENAMED = Quirk(
     "tests/compat/test_constructor.py::test_a_model_given_by_name_loads_in_either_dtype_spelling",
 )  # fmt: skip
 CUTS_WHILE_TOKENIZING = Quirk(
-    "trl", "0", "0.13",
+    "trl", "0", "0.15",
     "Rows are formatted in batches and cut by the tokenizer; prompt and completion go through the chat template.",
     "tests/preflight/test_rows.py::test_a_formatting_function_is_followed",
 )  # fmt: skip
 CHAT_TOKENIZED_AS_TEXT = Quirk(
-    "trl", "0.13", "0.17",
-    "A conversation is rendered, tokenized with special tokens like any text, and given a last EOS.",
+    "trl", "0.15", "0.17",
+    "A conversation is rendered, and tokenized with special tokens like any text.",
     "tests/preflight/test_rows.py::test_cut_answers_are_told_from_lost_ones",
+)  # fmt: skip
+EOS_APPENDED_AS_TOKEN = Quirk(
+    "trl", "0.16", "0.17",
+    "Every row is given a last EOS after it is tokenized, a conversation too.",
+    "tests/preflight/test_rows.py::test_rare_cut_rows_are_counted_exactly_and_an_exact_fit_is_not_cut",
+)  # fmt: skip
+STREAMS_NOT_TOKENIZED = Quirk(
+    "trl", "0", "0.10",
+    "A stream reaches the collator as text, or fails on the way.",
+    "tests/compat/test_constructor.py::test_a_formatting_func_works_per_row_or_batched",
+)  # fmt: skip
+ONLY_TABLES_OF_TEXT = Quirk(
+    "trl", "0.15", "0.16",
+    "Preparation fails on streams, and on rows that are already tokenized.",
+    "tests/compat/test_constructor.py::test_tokenised_rows_are_taken_as_they_are",
+)  # fmt: skip
+CUTS_IN_COLLATOR = Quirk(
+    "trl", "1.0", "1.8",
+    "Rows are stored whole and cut by trl's own collator, so that with another max_length has no effect.",
+    "tests/compat/test_constructor.py::test_a_2024_call_cuts_rows_for_any_collator",
 )  # fmt: skip
 TOOLS_COLUMN_IGNORED = Quirk(
     "trl", "0", "0.19",
     "The tools column never reaches the chat template.",
     "tests/preflight/test_rows.py::test_tools_are_reported_when_they_are_missing_from_the_batch",
 )  # fmt: skip
-OWN_METRICS_ONLY_LOGGED = Quirk(
-    "trl", "0", "0.17",
-    "Token accuracy is logged, but missing from the metrics that choose the best model.",
-    "tests/preflight/test_model.py::test_a_best_metric_is_refused_when_stock_fails_on_it",
+PEEKING_CONSUMES = Quirk(
+    "datasets", "2.20", "2.21",
+    "A stream goes on where its last iterator stopped, so a look at its first row would take that row away.",
+    "tests/compat/test_constructor.py::test_a_formatting_func_works_per_row_or_batched",
 )  # fmt: skip
 PADDING_FREE_RESCALES = Quirk(
-    "transformers", "0", "5",
+    "transformers", "0", "5.10",
     "Padding-free batches give a gradient of another scale, because first tokens are counted differently.",
     "tests/preflight/test_batches.py::test_padding_free_is_suggested_only_where_it_gives_the_same_update",
 )  # fmt: skip

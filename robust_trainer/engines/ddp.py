@@ -47,13 +47,20 @@ class Ddp(Engine):
             self._forward_begun = True
             return result
 
+        def forward(call: Original, /, *args: object, **kwargs: object) -> object:
+            self._forward_begun = True
+            return call(*args, **kwargs)
+
         def backward(call: Original, loss: torch.Tensor, **options: object) -> object:
             if ddp.require_backward_grad_sync:
                 self._reduction = _Reduction(ddp, loss)
             return call(loss, **options)
 
+        # The second serves where the first is missing. Under torch.compile it would be traced along with the model.
+        has_own_step = self.adapter.require(Hook.DDP_PRE_FORWARD, ddp)
+        hook, handler = (Hook.DDP_PRE_FORWARD, pre_forward) if has_own_step else (Hook.DDP_FORWARD, forward)
         with (
-            self.adapter.attach(Hook.DDP_PRE_FORWARD, pre_forward, ddp),
+            self.adapter.attach(hook, handler, ddp),
             self.adapter.attach(Hook.BACKWARD, backward),
             contextlib.nullcontext() if last else ddp.no_sync(),
         ):

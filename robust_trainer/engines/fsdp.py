@@ -6,7 +6,6 @@ import traceback
 import torch
 from accelerate.utils import load_fsdp_optimizer, save_fsdp_optimizer
 from peft import PeftModel
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ..compat.adapter import TrainerAdapter
@@ -62,6 +61,8 @@ class Fsdp(ShardedEngine):
             attachment.close()  # Only the first call asks for the template, and the functions below make the next.
             if is_flattened(model):
                 return FullyShardedDataParallel.optim_state_dict(model, optimizer)
+            from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict  # As new as FSDP2 is.
+
             return get_optimizer_state_dict(model, innermost(optimizer))
 
         attachment = self.adapter.attach(Hook.OPTIMIZER_STATE, by_name)

@@ -44,21 +44,28 @@ def check_truncation(found: Findings, trainer: Trainer, source: Source, how: Pre
         stored = prepared.data.column("input_ids")
         widths = lengths(stored)
         limit = limit or int(widths.max())
-        suspects = np.flatnonzero(widths == limit)
+        if not how.collator_cuts and (longer := int((widths > limit).sum())):
+            message = (
+                f"{longer:,} of {total:,} rows are longer than max_length={limit}, which this trl applies only in its "
+                "own collator. Cut them in yours, or in the dataset."
+            )
+            found.add("rows_uncut", "warning", message)
+            return None
+        suspects = np.flatnonzero(widths >= limit)
     if limit is None:
         return None
     if not in_child:
         if stored is not None:
-            _report_full_rows(found, int((widths == limit).sum()), total, how, sampled=False)
+            _report_full_rows(found, int((widths >= limit).sum()), total, how, sampled=False)
         return None
     indices = None if suspects is None else pick(suspects)
     needs, read, lost, tokens = [], 0, 0, 0
     for row in draw(source.dataset.with_format(None) if _is_plain(source.dataset) else source.dataset, indices):
         ids, answer = how.uncut(row, source.formatting_func)
-        kept = ids[-limit:] if how.keeps_end else ids[:limit]
+        kept = slice(-limit, None) if how.keeps_end else slice(limit)
         # The last token is spared: a tokenizer that cuts may put its EOS there.
-        if indices and stored is not None and stored[indices[read]].as_py()[:-1] != kept[:-1]:
-            _report_full_rows(found, int((widths == limit).sum()), total, how, sampled=False)
+        if indices and stored is not None and stored[indices[read]].as_py()[kept][:-1] != ids[kept][:-1]:
+            _report_full_rows(found, int((widths >= limit).sum()), total, how, sampled=False)
             return None
         read, tokens = read + 1, tokens + len(ids)
         if len(ids) > limit:

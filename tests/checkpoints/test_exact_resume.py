@@ -12,8 +12,11 @@ import trl
 
 from robust_trainer import RobustSFTTrainer
 from tests import faults, tiny
+from tests.conftest import in_contract
 from tests.guards.test_steps import with_scaler
 from tests.test_trainer import stream
+
+pytestmark = pytest.mark.versioned
 
 STEPS = 9
 
@@ -75,7 +78,7 @@ def build(kind, folder, setup=dict, **options):
     return kind(folder, **{**defaults, **setup(), **options})
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", in_contract(SETUPS, "uneven accumulation", "unread last batches"))
 def test_from_every_checkpoint(tmp_path, setup):
     stock = tiny.trained(build(tiny.stock, tmp_path / "stock", SETUPS[setup]))
     whole = tiny.trained(build(tiny.ours, tmp_path / "whole", SETUPS[setup]))

@@ -76,7 +76,9 @@ def assert_resumes_exactly(folder, unbroken, **options):
 
 
 @pytest.mark.parametrize(
-    ("point", "background"), [(point, False) for point in POINTS] + [(point, True) for point in list(POINTS)[1:8]]
+    ("point", "background"),
+    [pytest.param(point, False, marks=[pytest.mark.contract] * ("trainer state" in point)) for point in POINTS]
+    + [(point, True) for point in list(POINTS)[1:8]],
 )
 def test_a_kill_at_each_point_of_a_save(tmp_path, unbroken, point, background):
     folder = tmp_path / "run"

@@ -191,6 +191,7 @@ def test_another_model_is_refused(folder):
         resumed(folder, model=tiny.model(num_hidden_layers=3))
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("stopped_at", [2, 4])
 def test_stocks_checkpoint_resumes_exactly_with_restricted_unpickling(tmp_path, stopped_at):
     options = {"train_dataset": tiny.rows(12), "gradient_accumulation_steps": 2}

@@ -9,6 +9,8 @@ from datasets import Dataset
 import robust_trainer
 from tests import tiny
 
+pytestmark = pytest.mark.contract
+
 QUESTIONS = ["a b c", "d e", "f", "g h i j k l m"]
 ANSWERS = ["n o", "p q <eos>", "r s t u", "v w x y z"]
 # What stock trains on with those versions: no prompt, no added EOS, and the last row cut at 12 tokens.
@@ -102,7 +104,7 @@ def test_padding_with_eos_masks_it_as_it_did(tmp_path):
 def test_stock_agrees_in_2024_and_fails_later(tmp_path):
     collator = getattr(trl, "DataCollatorForCompletionOnlyLM", robust_trainer.DataCollatorForCompletionOnlyLM)
     stock = transformers.TrainingArguments, trl.SFTTrainer, collator
-    if tiny.TRANSFORMERS > (4, 38):
+    if tiny.TRANSFORMERS >= (4, 46):
         with pytest.raises(TypeError, match="unexpected keyword argument"):
             script(tmp_path, tiny.tokenizer(), *stock)
         return

@@ -11,12 +11,16 @@ from datasets import Dataset
 import robust_trainer
 from robust_trainer import ConfigError, DataCollatorForCompletionOnlyLM, RobustSFTConfig
 from robust_trainer.compat import constructor
-from tests import tiny
+from robust_trainer.compat.adapter import TrainerAdapter
+from tests import faults, tiny
+
+pytestmark = pytest.mark.contract
 
 CONFIGS = [transformers.TrainingArguments, tiny.STOCK_CONFIG, RobustSFTConfig]
 PAIRS = {"q": ["a b", "c", "d e f"], "r": ["x", "y z", "w"]}
 USER, REPLY = {"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}
-OLD_TRL = tiny.TRANSFORMERS < (4, 50)
+LABELLED = ("input_ids", "labels")
+OLD_TRL = tiny.TRL < (0, 15)
 
 
 @dataclasses.dataclass
@@ -48,7 +52,9 @@ def texts(dataset):
 
 
 def longest(trainer):
-    return max(len(row["input_ids"]) for row in trainer.train_dataset)
+    """In the batches, as some trl releases cut only there."""
+    rows, collator = TrainerAdapter(trainer).without_unused_columns()
+    return max(collator([row])["input_ids"].shape[1] for row in rows)
 
 
 def per_row(row):
@@ -89,9 +95,87 @@ def test_a_spelling_set_on_a_built_config_is_honoured(build, tmp_path, kind, nam
 
 def test_no_max_length_means_no_truncation(build):
     data = Dataset.from_dict({"text": ["a " * 1499 + "<eos>"]})
-    assert longest(build(train_dataset=data)) == 1024
+    assert longest(build(train_dataset=data)) == 1024 or tiny.TRL == (0, 9)  # which forgets its own default
     assert longest(build({"max_length": None}, train_dataset=data)) == 1500
     assert longest(build(train_dataset=data, max_length=None)) == 1500
+
+
+def test_a_2024_call_cuts_rows_for_any_collator(build):
+    collator = transformers.DataCollatorWithPadding(tiny.tokenizer())
+    assert longest(build(max_seq_length=5, data_collator=collator)) == 5
+
+
+@pytest.mark.skipif("padding_free" not in tiny.STOCK_FIELDS, reason="this trl lacks it")
+def test_padding_free_rows_are_cut_to_max_length(build):
+    trainer = build({"padding_free": True, "max_length": 5}, processing_class=tiny.tokenizer())
+    assert (longest(trainer), trainer.args.max_length) == (5, 5)
+
+
+def first_batch(trainer):
+    rows, collator = TrainerAdapter(trainer).without_unused_columns()
+    batch = collator(list(rows))
+    words = trainer.processing_class
+    return [[" ".join(words.convert_ids_to_tokens(row[row != -100])) for row in batch[name]] for name in LABELLED]
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "trained"),
+    [
+        (
+            {"prompt": ["a b ", "c "], "completion": ["x", "y z w v u"]},
+            ["a b x <eos> <pad> <pad>", "c y z w v u"],
+            ["x <eos>", "y z w v u"],
+        ),
+        ({"prompt": [[USER]], "completion": [[REPLY]]}, ["<user> a b <eos> <assistant> c"], ["c"]),
+        ({"input_ids": [[6, 7, 8]], "completion_mask": [[0, 1, 1]]}, ["a b c"], ["b c"]),
+    ],
+)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_completion_only_loss_works_on_every_stack(build, rows, tokens, trained, streamed):
+    if not isinstance(rows.get("prompt", [""])[0], str) and (0, 18) < tiny.TRL < (0, 23):
+        trained = ["<assistant> c"]  # These render the prompt without the start of the answer's turn.
+    words, data = tiny.tokenizer(), Dataset.from_dict(rows)
+    data = data.to_iterable_dataset() if streamed else data
+    trainer = build({"completion_only_loss": True, "max_length": 6}, train_dataset=data, processing_class=words)
+    assert first_batch(trainer) == [tokens, trained]
+
+
+def test_completion_only_loss_trains_and_raises_no_alarm(build, tmp_path):
+    data, words = (
+        Dataset.from_dict({"prompt": ["a b "] * 4, "completion": ["x y"] * 4}),
+        tiny.tokenizer(chat_template=None),
+    )
+    options = {"completion_only_loss": True, "max_steps": 1}
+    trainer = tiny.trained(build(options, train_dataset=data, eval_dataset=data, processing_class=words))
+    assert trainer.evaluate()["eval_loss"] > 0
+    assert not [row for row in faults.json_lines(tmp_path / "_robust/events.jsonl") if row["level"] == "warning"]
+
+
+@pytest.mark.skipif("completion_only_loss" in tiny.STOCK_FIELDS, reason="this trl has it")
+def test_our_completion_only_loss_is_refused_with_packing(build):
+    data = Dataset.from_dict({"prompt": ["a"], "completion": ["b"]})
+    with pytest.raises(ConfigError, match="completion_only_loss with packing.*leave packing unset"):
+        build({"completion_only_loss": True, "packing": True, "max_length": 8}, train_dataset=data)
+
+
+def test_eos_token_and_pad_token_work_on_every_stack(build):
+    data = Dataset.from_dict({"prompt": ["a ", "b c "], "completion": ["x ", "y "]})
+    options = {"completion_only_loss": True, "eos_token": "<bos>", "pad_token": "<unk>"}
+    trainer = build(options, train_dataset=data, processing_class=tiny.tokenizer())
+    assert first_batch(trainer)[0] == ["a x <bos> <unk>", "b c y <bos>"]
+
+
+@pytest.mark.skipif("eos_token" in tiny.STOCK_FIELDS, reason="this trl has it")
+def test_a_special_token_outside_the_vocabulary_is_refused(build):
+    with pytest.raises(ConfigError, match="eos_token='<end>' is not in the tokenizer's vocabulary"):
+        build({"eos_token": "<end>"})
+
+
+@pytest.mark.skipif("packing_strategy" not in tiny.STOCK_FIELDS, reason="this trl packs in one way")
+@pytest.mark.parametrize("name", ["bfd", "ffd"])
+def test_best_fit_packing_has_two_names(build, name):
+    trainer = build({"packing": True, "packing_strategy": name, "max_length": 16})
+    assert len(trainer.train_dataset) == len(build({"packing": True, "max_length": 16}).train_dataset) < 24
 
 
 def test_a_subclass_of_training_arguments_keeps_what_is_its_own(build, tmp_path):
@@ -159,7 +243,8 @@ def test_a_formatting_func_works_per_row_or_batched(build, function, streamed):
 def test_a_formatting_func_works_with_packing(build, function):
     given = {"train_dataset": Dataset.from_dict(PAIRS), "formatting_func": function, "max_seq_length": 16}
     (packed,) = texts(build(packing=True, **given).train_dataset)
-    assert sorted(packed.split(" <eos> ")) == ["a b <assistant> x", "c <assistant> y z", "d e f <assistant> w"]
+    expected = ["a b <assistant> x", "c <assistant> y z", "d e f <assistant> w"]
+    assert sorted(packed.split(" <eos> ")) == ([" ".join(expected)] if tiny.TRL == (0, 15) else expected)  # No EOS.
 
 
 def test_a_formatting_func_may_read_prompt_and_completion(build):

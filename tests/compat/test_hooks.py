@@ -15,12 +15,29 @@ from robust_trainer.mixin import session_of
 from tests import faults, tiny
 
 
+@pytest.mark.contract
 def test_every_hook_is_there_or_excused(tmp_path):
     adapter = session_of(tiny.trained(tiny.ours(tmp_path))).adapter
     hooks = [hook for hook in Hook if hook.owner is not Owner.GIVEN and hook is not Hook.OLD_DEVICE]
     absent = {hook for hook in hooks if not adapter.require(hook)}
     assert all(hook.absent_when for hook in absent)
-    assert bool(absent) == (tiny.TRANSFORMERS < (5, 27))
+    assert bool(absent) == (tiny.TRANSFORMERS < (5, 15))
+
+
+@pytest.mark.contract
+def test_every_hook_that_a_plain_run_needs_fires(tmp_path):
+    def note(**_):
+        fired.update(session_of(trainer).adapter.fired)
+
+    fired, watchers = set(), [faults.At(event, range(9), note) for event in ("on_step_end", "on_save", "on_train_end")]
+    options = {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    tiny.ours(tmp_path, save_steps=2, max_steps=2, **options).train()
+    trainer = tiny.ours(tmp_path, save_steps=2, callbacks=watchers, **options)
+    trainer.train(resume_from_checkpoint=True)
+    adapter = session_of(trainer).adapter
+    needed = {hook for hook in adapter.needs if hook.owner is not Owner.GIVEN and adapter.require(hook)}
+    assert needed - fired <= {Hook.EVALUATE, Hook.NO_SYNC}  # Upstream calls these under other options.
+    assert len(needed) > 20
 
 
 def without(monkeypatch, name):

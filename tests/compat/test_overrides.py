@@ -6,6 +6,8 @@ import trl
 from robust_trainer import RobustSFTTrainer
 from tests import faults, tiny
 
+pytestmark = pytest.mark.contract
+
 
 class From2024(RobustSFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False):

@@ -8,6 +8,7 @@ import pytest
 
 from robust_trainer.compat import versions
 from tests import processes, tiny
+from tests.conftest import in_contract
 from tests.engines.engine import HAS_DEEPSPEED
 
 SHOWN_ON = {
@@ -21,8 +22,12 @@ SHOWN_ON = {
     "DTYPE_RENAMED": (5, 27),
     "CUTS_WHILE_TOKENIZING": (4, 46),
     "CHAT_TOKENIZED_AS_TEXT": (4, 50),
+    "EOS_APPENDED_AS_TOKEN": (4, 50),
+    "STREAMS_NOT_TOKENIZED": (4, 38),
+    "ONLY_TABLES_OF_TEXT": (4, 49),
+    "CUTS_IN_COLLATOR": (5, 5),
     "TOOLS_COLUMN_IGNORED": (4, 50),
-    "OWN_METRICS_ONLY_LOGGED": (4, 50),
+    "PEEKING_CONSUMES": (4, 42),
     "PADDING_FREE_RESCALES": (4, 57),
     "EPOCH_LENGTH_READ_ONCE": (5, 5),
     "TORCH_RESTRICTS_UNPICKLING": (4, 46),
@@ -37,9 +42,15 @@ def run_its_test_without(name, folder):
     sys.exit(int(pytest.main([test, "-qx", "-p", "no:cacheprovider", "--tb", "line", f"--basetemp={folder}"])))
 
 
-@pytest.mark.parametrize("name", [name for name, value in vars(versions).items() if isinstance(value, versions.Quirk)])
+QUIRKS = [name for name, value in vars(versions).items() if isinstance(value, versions.Quirk)]
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("name", in_contract(QUIRKS, "ONLY_TABLES_OF_TEXT", "PEEKING_CONSUMES"))  # Only in the sweep.
 def test_its_test_fails_without_it(tmp_path, name):
     if SHOWN_ON[name] != tiny.TRANSFORMERS or name.startswith("DEEPSPEED") != HAS_DEEPSPEED:
         pytest.skip("shown on another stack")
+    if name.startswith("TORCH") and tiny.TORCH < (2, 6):
+        pytest.skip("shown with another torch")
     assert getattr(versions, name)
     assert processes.run(run_its_test_without, name, tmp_path) == pytest.ExitCode.TESTS_FAILED

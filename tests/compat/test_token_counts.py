@@ -6,6 +6,8 @@ import torch
 from robust_trainer.compat import versions
 from tests import tiny
 
+pytestmark = pytest.mark.contract
+
 
 class Elsewhere(torch.Tensor):
     @property

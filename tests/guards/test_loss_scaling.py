@@ -100,6 +100,7 @@ def doubts(folder):
     return [event for event in faults.events(folder, "loss_scaling") if "confirmed" in event["message"].lower()]
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(
     "subclass",
     [
@@ -115,6 +116,7 @@ def test_accumulation_does_not_change_the_scale(tmp_path, subclass):
     assert not doubts(tmp_path / "accumulated")
 
 
+@pytest.mark.contract
 def test_a_mean_on_a_model_without_loss_arguments(tmp_path):
     class Unaware(OldMean):
         def train(self):
@@ -129,6 +131,7 @@ def test_a_mean_on_a_model_without_loss_arguments(tmp_path):
 needs_count = pytest.mark.skipif(tiny.TRANSFORMERS < (4, 46), reason="this stack has no token count")
 
 
+@pytest.mark.contract
 @needs_count
 def test_a_mean_without_a_token_count(tmp_path):
     class Uncounted(OldMean):

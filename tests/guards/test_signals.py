@@ -44,7 +44,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(
     ("number", "event", "step", "saved", "options"),
     [
-        (signal.SIGTERM, "on_substep_end", 2, 3, {}),
+        pytest.param(signal.SIGTERM, "on_substep_end", 2, 3, {}, marks=pytest.mark.contract),
         (signal.SIGUSR1, "on_step_begin", 3, 4, {}),
         (signal.SIGINT, "on_substep_end", 0, 1, {}),
         (signal.SIGTERM, "on_prediction_step", 4, 4, {}),

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from robust_trainer import CheckpointError, ConfigError, DivergedError, RobustSFTTrainer
 from tests import faults, tiny
+from tests.conftest import in_contract
 
 FAULTS = {
     "nan gradient": lambda trainer, steps: faults.poison_gradient(trainer, steps),
@@ -27,7 +28,7 @@ def all_finite(folder):
 
 
 @pytest.mark.parametrize("clipping", [1.0, 0.0])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", in_contract(FAULTS, "nan loss"))
 def test_a_bad_step_leaves_no_trace(tmp_path, fault, clipping):
     options = {"max_grad_norm": clipping, "gradient_accumulation_steps": 2}
     reference = tiny.trained(tiny.stock(tmp_path / "stock", callbacks=[faults.skipping([3])], **options))

@@ -18,7 +18,7 @@ from tests import faults, tiny
         (torch.tensor([[2]]), 2),
         (torch.tensor([True, False]), [True, False]),
         (torch.eye(2).to_sparse(), [[1.0, 0.0], [0.0, 1.0]]),
-        (torch.tensor(0.5).to(torch.float8_e4m3fn), 0.5),
+        (torch.tensor(0.5).to(getattr(torch, "float8_e4m3fn", torch.float16)), 0.5),
         (np.float64(0.25), 0.25),
         (np.bool_(True), True),
         (np.arange(3, dtype=np.uint8), [0, 1, 2]),

@@ -173,11 +173,12 @@ def test_padding_over_a_third_gets_a_suggestion_unless_it_is_trimmed(tmp_path):
     assert not judge(tmp_path)[1].notes
 
 
+@pytest.mark.contract
 def test_padding_free_is_suggested_only_where_it_gives_the_same_update(tmp_path):
     trainer, found = judge(tmp_path, optim="sgd", max_grad_norm=1e9, **UNEVEN)
     suggested = "padding_free=True" in message(found, "padding")
     assert suggested == (not PADDING_FREE_RESCALES)
     if "padding_free" in tiny.STOCK_FIELDS:
         padded = tiny.weights(tiny.trained(trainer))
-        flat = tiny.trained(tiny.stock(tmp_path, optim="sgd", max_grad_norm=1e9, padding_free=True, **UNEVEN))
+        flat = tiny.trained(tiny.ours(tmp_path, optim="sgd", max_grad_norm=1e9, padding_free=True, **UNEVEN))
         assert torch.allclose(padded, tiny.weights(flat), atol=1e-6) == suggested

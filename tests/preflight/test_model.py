@@ -3,7 +3,7 @@ import torch
 import transformers
 import trl
 
-from robust_trainer.compat.versions import OWN_METRICS_ONLY_LOGGED
+from robust_trainer.compat.preparation import OWN_METRICS_RANK
 from tests import tiny
 from tests.preflight.cases import Source, examine
 
@@ -51,6 +51,7 @@ def test_a_generation_config_is_refused_when_the_save_fails(tmp_path, adapter):
             trainer.save_model()
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(
     ("metric", "named_sets", "exists"),
     [
@@ -58,7 +59,7 @@ def test_a_generation_config_is_refused_when_the_save_fails(tmp_path, adapter):
         ("eval_accuracy", False, False),
         ("loss", True, False),
         ("eval_one_loss", True, True),
-        ("mean_token_accuracy", False, not OWN_METRICS_ONLY_LOGGED),
+        ("mean_token_accuracy", False, OWN_METRICS_RANK),
     ],
 )
 def test_a_best_metric_is_refused_when_stock_fails_on_it(tmp_path, metric, named_sets, exists):

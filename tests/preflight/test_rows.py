@@ -48,6 +48,7 @@ def test_a_count_from_a_sample_says_so(tmp_path):
     assert re.search(r"rows truncated +\d+ \(estimated", found.text)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("tokenizer", [tiny.tokenizer, tokenizer_with_bos])
 def test_cut_answers_are_told_from_lost_ones(tmp_path, tokenizer):
     data = chats([chat()] * 5 + [chat(answer=words(30))] * 2 + [chat(question=words(30))] * 3)
@@ -73,6 +74,7 @@ def test_a_dataset_whose_every_answer_is_lost_is_refused(tmp_path):
     assert re.search("fill max_length=16.*needs 33", message(found, "no_labels"))
 
 
+@pytest.mark.contract
 def test_a_formatting_function_is_followed(tmp_path):
     def formatted(row):
         return [f"{one} <eos>" for one in row["q"]] if CUTS_WHILE_TOKENIZING else f"{row['q']} <eos>"
@@ -103,6 +105,7 @@ def test_a_role_is_known_when_the_template_renders_it(tmp_path, role, expected):
     assert alarms(found) == expected
 
 
+@pytest.mark.contract
 @takes_tool_calls
 @pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, TOOLS_TEMPLATE], ids=["plain", "tools"])
 @pytest.mark.parametrize("part", ["call", "definition"])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from robust_trainer import MemoryExhaustedError, RobustSFTTrainer
 from robust_trainer.step.plan import Rows
 from tests import faults, processes, tiny
+from tests.conftest import in_contract
 from tests.guards import test_loss_scaling as losses
 from tests.guards.test_steps import with_scaler
 
@@ -73,7 +74,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", in_contract(LOSSES, "stock", "own mean"))
 def test_out_of_memory_reaches_the_same_update(tmp_path, loss, where):
     kind, options = LOSSES[loss]
     reference = tiny.trained(build(kind, tmp_path / "reference", **options))
@@ -109,6 +110,7 @@ def test_an_undeclared_custom_loss_stops_and_says_why(tmp_path):
     assert faults.checkpoints(tmp_path) == [1]
 
 
+@pytest.mark.contract
 def test_evaluation_retries_alone_with_the_same_result(tmp_path):
     def evaluate(limit):
         metrics = {
