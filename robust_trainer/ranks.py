@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import threading
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -12,7 +14,10 @@ from transformers import TrainingArguments
 
 _Error = TypeVar("_Error", bound=BaseException)
 _Value = TypeVar("_Value")
-_NO_NOTE = "?"  # No JSON reads so.
+# A counter tells whether a note is there: get() would wait for it, check() came with torch 2.3, and compare_set()
+# crashes the interpreter on torch 2.0.
+_POSTED = "/posted"
+_CLAIM_SECONDS = 2.0
 
 
 def agreed(error: _Error) -> _Error:
@@ -34,6 +39,7 @@ class RankStore:
     def __init__(self, store: "dist.Store | None" = None) -> None:
         self._store: Any = store
         self._local: dict[str, Any] = {}
+        self._one_at_a_time = threading.Lock()  # torch 2.0's client mixes up the answers to several threads.
         self.is_lost = False
 
     @property
@@ -43,7 +49,8 @@ class RankStore:
     @contextlib.contextmanager
     def _may_be_lost(self) -> Iterator[None]:
         try:
-            yield
+            with self._one_at_a_time:
+                yield
         except RuntimeError:
             self.is_lost = True
 
@@ -52,20 +59,22 @@ class RankStore:
         if self._is_shared:
             with self._may_be_lost():
                 self._store.set(key, json.dumps(value))
+                self._store.add(key + _POSTED, 1)
 
     def read(self, key: str) -> Any:
         if key not in self._local and self._is_shared:
             with self._may_be_lost():
-                # get() would wait for the key, and torch has check() only from 2.3. This echoes where there is none.
-                if (found := self._store.compare_set(key, _NO_NOTE, _NO_NOTE)) != _NO_NOTE.encode():
-                    self._local[key] = json.loads(found)
+                if self._store.add(key + _POSTED, 0):
+                    self._local[key] = json.loads(self._store.get(key))
         return self._local.get(key)
 
     def claim(self, key: str, value: _Value) -> _Value:
         """Post unless another rank already has, and return what stands."""
-        if key not in self._local and self._is_shared:
-            with self._may_be_lost():
-                self._local[key] = json.loads(self._store.compare_set(key, "", json.dumps(value)))
+        if key not in self._local and self.add(f"{key}/claims", 1) == 1:
+            self.post(key, value)
+        deadline = time.monotonic() + _CLAIM_SECONDS  # The first may have died before it could post.
+        while self.read(key) is None and self._is_shared and time.monotonic() < deadline:
+            time.sleep(0.01)
         return self._local.setdefault(key, value)
 
     def add(self, key: str, amount: int) -> int:
@@ -79,6 +88,7 @@ class RankStore:
         self._local = {key: value for key, value in list(self._local.items()) if not key.startswith(prefix)}
         for key in own_keys if self._is_shared else ():
             with self._may_be_lost():
+                self._store.delete_key(key + _POSTED)
                 self._store.delete_key(key)
 
 

@@ -31,6 +31,7 @@ def no_earlier_loaders():
 
 
 @pytest.mark.usefixtures("no_earlier_loaders")
+@pytest.mark.skipif(tiny.TORCH < (2, 4), reason="this torch can't copy a generator, which stock's optimizer leads to")
 @pytest.mark.parametrize("event", ["on_substep_end", "on_step_end", "on_save"])
 def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
     def run(kind):

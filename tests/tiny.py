@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import string
 
+import pytest
 import torch
 import transformers
 import trl
@@ -47,6 +48,12 @@ def texts(count=24):
 
 def rows(count=24):
     return Dataset.from_dict({"text": texts(count)})
+
+
+def cpu_scaler(**options):
+    if TORCH < (2, 3):
+        pytest.skip("this torch has a gradient scaler for CUDA only")
+    return torch.amp.GradScaler("cpu", **options)
 
 
 def lora(**options):

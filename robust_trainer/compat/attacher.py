@@ -28,6 +28,10 @@ class Wrapper:
         """A new scheduler of torch's takes the optimizer's ``step`` for a bound method."""
         return self.original.__func__  # type: ignore[attr-defined]
 
+    @property
+    def __self__(self) -> object:
+        return self.original.__self__  # type: ignore[attr-defined]
+
     def __deepcopy__(self, memo: dict[int, object]) -> Original:
         """A copy of its owner is no part of the run."""
         return copy.deepcopy(self.original, memo)

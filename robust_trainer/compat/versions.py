@@ -72,17 +72,17 @@ LAST_WINDOW_COUNTS_ROWS = Quirk(
     "tests/checkpoints/test_exact_resume.py::test_from_every_checkpoint[unread last batches]",
 )  # fmt: skip
 MEAN_LOSS_NEVER_DIVIDED = Quirk(
-    "transformers", "4.46", "4.47",
+    "transformers", "4.46", "4.48",
     "Without a token count the logged loss is divided by the accumulation count, but the gradient is not.",
     "tests/guards/test_loss_scaling.py::test_a_mean_on_a_model_without_loss_arguments",
 )  # fmt: skip
 MISSING_COUNT_IGNORED = Quirk(
-    "transformers", "4.47", "4.53",
+    "transformers", "4.48", "4.53",
     "A model that takes loss arguments is trusted to have scaled its loss even when it got no token count.",
     "tests/guards/test_loss_scaling.py::test_a_mean_without_a_token_count",
 )  # fmt: skip
 DEEPSPEED_DIVIDES_LOSS = Quirk(
-    "transformers", "0", "4.48",
+    "transformers", "0", "4.49",
     "DeepSpeed is left to divide every loss by the accumulation count.",
     "tests/engines/test_ranks.py::test_an_own_mean_has_stocks_scale_under_zero",
 )  # fmt: skip

@@ -80,7 +80,7 @@ class _Reduction:
     """Watches one backward pass under DDP, so that a rank that fails in it can still send what the others await."""
 
     def __init__(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
-        self._graph = loss.grad_fn if ddp.find_unused_parameters else None
+        self._loss = loss if ddp.find_unused_parameters else None  # On old torch its grad_fn dies without it.
         trainable = [one for one in ddp.parameters() if one.requires_grad]
         self._before = [(one, one.grad, getattr(one.grad, "_version", 0)) for one in trainable]
 
@@ -89,9 +89,9 @@ class _Reduction:
         waiting = [
             one for one, grad, version in self._before if one.grad is grad and getattr(grad, "_version", 0) == version
         ]
-        if self._graph is not None:  # DDP has already excused the parameters outside the graph.
-            used = _leaves(self._graph)
-            waiting, self._graph = [one for one in waiting if id(one) in used], None
+        if self._loss is not None:  # DDP has already excused the parameters outside the graph.
+            used = _leaves(self._loss.grad_fn)
+            waiting, self._loss = [one for one in waiting if id(one) in used], None
         if waiting:
             torch.stack([one.sum().float() for one in waiting]).sum().mul(0).backward()
 

@@ -202,7 +202,7 @@ def test_stocks_checkpoint_resumes_exactly_with_restricted_unpickling(tmp_path, 
     assert [row["current_steps"] for row in faults.log_rows(tmp_path / "run")] == [1, 2, 3, 4, 5, 6, 6]
 
 
-@pytest.mark.skipif(tiny.TRANSFORMERS >= (4, 50), reason="this stack can")
+@pytest.mark.skipif(tiny.TRANSFORMERS >= (4, 50) or tiny.TORCH < (2, 6), reason="this stack can")
 def test_stock_cannot_read_its_own_rng_file(tmp_path):
     build(tiny.stock, tmp_path, **paused_at(4)).train()
     with pytest.raises(Exception, match="Weights only load failed"):

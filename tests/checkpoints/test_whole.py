@@ -194,7 +194,7 @@ def stepping_in_backward(trainer, how):
     return trainer
 
 
-@pytest.mark.parametrize("how", ["hook", "callback"])
+@pytest.mark.parametrize("how", ["hook", "callback"][tiny.TORCH < (2, 1) :])
 def test_weights_that_change_in_mid_step_are_not_saved(tmp_path, how):
     broken = stepping_in_backward(build("ours", tmp_path / "run"), how)
     broken.add_callback(faults.At("on_substep_end", 3, faults.boom))

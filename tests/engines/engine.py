@@ -22,6 +22,8 @@ WRAPPERS = {
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
 if HAS_DEEPSPEED:
     ENGINES = ["zero2", "zero3"]
+elif tiny.TORCH < (2, 2):  # Its FSDP runs on CUDA only.
+    ENGINES = ["ddp"]
 elif tiny.TRANSFORMERS >= (5, 0):
     ENGINES = ["ddp", "ddp-lora", "fsdp1", "fsdp1-sharded", "fsdp1-lora", "fsdp2", "fsdp2-sharded", "fsdp2-lora"]
 elif tiny.TRANSFORMERS >= (4, 57):

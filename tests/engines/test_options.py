@@ -78,7 +78,7 @@ def meet_wide_moments(folder):
         offloading(tiny.stock, "stock", fault).train()
 
 
-@pytest.mark.skipif(HAS_DEEPSPEED, reason="runs on another stack")
+@pytest.mark.skipif(HAS_DEEPSPEED or not SHARDED, reason="runs on another stack")
 def test_optimizer_state_is_repaired_under_fsdp_offload(tmp_path):
     assert processes.run_ranks(meet_wide_moments, tmp_path) == [0, 0]
     assert same(kept(tmp_path, "ours"), kept(tmp_path, "healthy"))

@@ -20,7 +20,7 @@ def spoil_one_moment(optimizer, **_):
 
 @pytest.mark.parametrize("fault", [cast, spoil_one_moment])
 def test_state_follows_its_parameter(tmp_path, fault):
-    with pytest.raises(RuntimeError, match="dtype"):
+    with pytest.raises(RuntimeError, match="dtype|needs_dynamic_casting"):
         tiny.stock(tmp_path / "stock", callbacks=[faults.At("on_step_end", 2, fault)]).train()
     trainer = tiny.trained(tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 2, fault)]))
     for parameter, state in trainer.optimizer.state.items():

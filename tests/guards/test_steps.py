@@ -104,7 +104,7 @@ def test_non_finite_weights_are_never_committed_or_called_finished(tmp_path, sav
 
 def with_scaler(trainer, scale):
     """CPU runs get no scaler, so one is attached as accelerate would on a GPU."""
-    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    trainer.accelerator.scaler = tiny.cpu_scaler(init_scale=scale)
     trainer.accelerator.unscale_gradients = lambda *_: trainer.accelerator.scaler.unscale_(trainer.optimizer.optimizer)
     trainer.model.lm_head.weight.register_hook(lambda grad: grad.half().float())
     return trainer

@@ -147,6 +147,7 @@ def leaks(trainer):
     ids=["packing", "wrapped", "padding_free"],
 )
 def test_joined_rows_are_reported_exactly_where_they_leak(tmp_path, options, name, attention):
+    attention = "eager" if tiny.TORCH < (2, 1) else attention
     trainer, found = judge(tmp_path, model=architecture(name, attention), **options)
     assert not unchecked(found)
     assert alarms(found) == ({"rows_leak": "warning"} if leaks(trainer) else {})

@@ -23,7 +23,7 @@ def test_fp16_scaling_is_refused_on_fp16_weights_only(tmp_path):
     trainer.args.fp16 = True
     assert alarms(examine(trainer, Source())) == {"fp16_weights": "error"}
 
-    optimizer, scaler = torch.optim.SGD(trainer.model.parameters(), lr=1), torch.amp.GradScaler("cpu")
+    optimizer, scaler = torch.optim.SGD(trainer.model.parameters(), lr=1), tiny.cpu_scaler()
     scaler.scale(sum(weight.sum() for weight in trainer.model.parameters())).backward()
     with pytest.raises(ValueError, match="unscale FP16"):
         scaler.unscale_(optimizer)

@@ -46,7 +46,7 @@ def test_a_refusal_comes_before_step_one_and_names_the_remedy(tmp_path, options,
 
 def test_a_gradient_scaler_on_fp16_weights_is_refused(tmp_path):
     trainer = tiny.ours(tmp_path, model=tiny.model().half())
-    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.accelerator.scaler = tiny.cpu_scaler()
     with pytest.raises(PreflightError, match="float32"):
         trainer.train()
 
