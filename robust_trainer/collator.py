@@ -94,9 +94,9 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
         batch["position_ids"] = (real.cumsum(1) - 1)[real][None]
         batch["input_ids"] = batch["input_ids"][real][None]
         batch["labels"] = batch["labels"][real][None].masked_fill(batch["position_ids"] == 0, self.ignore_index)
-        bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()[None]
+        bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()  # The kernel takes one dimension.
         batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = bounds
-        batch["max_length_q"] = batch["max_length_k"] = lengths.max()[None]
+        batch["max_length_q"] = batch["max_length_k"] = int(lengths.max())
 
 
 def _paddable(example: Any) -> Any:

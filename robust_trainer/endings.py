@@ -34,6 +34,8 @@ class Ending:
         self.signals = session.guard(Signals) or Signals(session)  # One that isn't held receives nothing.
 
     def finished(self, output: TrainOutput, stop_was_asked: bool) -> TrainOutput:
+        for guard in self._session.guards:
+            guard.before_exit(bool(self.signals.received))
         self.signals.agree()  # A signal after the last step still ends the program, though it costs the run nothing.
         state, losses, status = self._trainer.state, self._session.guard(Losses), self._session.status
         is_short = state.global_step < state.max_steps
@@ -71,6 +73,10 @@ class Ending:
             message = f"The run failed{where} after step {self._events.step} with {cause['type']}. {saved}"
             self._events.report("failed", message, logging.ERROR, error=cause)
         session.deliver()
+        all_are_here = together or ranks.size == 1 or ranks.store.read("save")
+        if all_are_here and failed_in is not Phase.PREPARING and not signals.impatient:
+            for guard in session.guards:
+                guard.before_exit(bool(interrupted))
         for guard in session.guards:
             guard.after_failure(bool(interrupted))
         self._trainer.is_in_train = False
@@ -119,6 +125,7 @@ class Ending:
         return None if store.claim("save", arrived == self._ranks.size) else why or "the other ranks couldn't join in"
 
     def close_records(self) -> None:
+        self._session.log_file.flush()
         if self._ranks.is_owner and not self.signals.impatient:
             write_report(self._session, verifies=not self.signals.agreed)  # A scheduler's notice is too short for it.
         self._events.summarise()

@@ -8,6 +8,7 @@ LOG_FILE = "trainer_log.jsonl"
 STATUS_FILE = f"{OWN_FOLDER}/status.json"
 EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
 MANIFEST_FILE = "robust_manifest.json"
+UNFINISHED_FILE = "robust_unfinished"  # In a checkpoint that is written in place, until it is whole.
 
 # Mappings whose keys upstream, a library or a guard chooses.
 Settings = dict[str, Any]
@@ -34,6 +35,7 @@ class Manifest(TypedDict, total=False):
     settings: Settings
     files: dict[str, FileEntry]
     unsettled: bool  # An override or a callback may not have got to add its files.
+    nodes: int  # How many disks hold a part of it, if more than one.
     doubt: str  # Why the user's own state in it may be of another moment than the weights.
 
 
@@ -105,13 +107,29 @@ class Checkpoint(TypedDict):
     weights_finite: bool | None
 
 
-class Failure(TypedDict):
+class Shortage(TypedDict):
+    """A pass that didn't fit in memory, on an engine that can't redo it in the process."""
+
+    step: int
+    positions: int
+
+
+class Failure(TypedDict, total=False):
     """The error that ended a run."""
 
     type: str
     message: str
     traceback: str
     rank: int
+    shortage: Shortage
+
+
+class MirrorStatus(TypedDict):
+    """``error`` is set for as long as an outage lasts."""
+
+    url: str
+    last_checkpoint: str | None
+    error: str | None
 
 
 class Status(TypedDict, total=False):
@@ -136,6 +154,8 @@ class Status(TypedDict, total=False):
     versions: dict[str, str]
     guards: dict[str, str]
     disk_full: bool
+    mirror: MirrorStatus
+    shortage: Shortage | None
     run: dict[str, object] | None
 
 

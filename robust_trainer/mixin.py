@@ -158,7 +158,7 @@ class GuardedTrainerMixin(_Base):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
         session, save = self.__session, functools.partial(super()._save, state_dict=state_dict)
         target = Path(self.args.output_dir if output_dir is None else output_dir)
-        if not session.options.enabled("checkpoints") or target.parent == session.storage.staging:
+        if not session.options.enabled("checkpoints") or session.storage.is_staged(target):
             return save(output_dir)
         export(session, save, target, state_dict)
 

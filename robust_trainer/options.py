@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -27,6 +28,7 @@ class Options:
     trim_padding: bool = _option(False, "Compute the same update from fewer padded positions.")
     plot_loss: bool = _option(False, "Write the loss plots and the report when the run ends.")
     disabled_guards: list[str] = _option(None, "Guards to switch off.")
+    checkpoint_mirror: str | None = _option(None, "An fsspec URL that gets a copy of each checkpoint, to resume from.")
 
     @classmethod
     def of(cls, args: object, guards: Sequence[str]) -> "Options":
@@ -52,6 +54,7 @@ class Options:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and value > 0):
                 raise ConfigError(f"{name}={value!r} is not valid. Give a number above 0, or leave it unset.")
+        _check_url(self.checkpoint_mirror)
         for name, guard in _NEEDS:
             if getattr(self, name) and not self.enabled(guard):
                 raise ConfigError(f"{name} needs the {guard!r} guard. Take it out of disabled_guards, or unset {name}.")
@@ -68,8 +71,17 @@ _NEEDS = (
     ("max_rollbacks", "checkpoints"),
     ("save_every_minutes", "checkpoints"),
     ("background_save", "checkpoints"),
+    ("checkpoint_mirror", "checkpoints"),
     ("hang_timeout", "stalls"),
 )
+
+
+def _check_url(url: object) -> None:
+    if url and not (isinstance(url, str) and re.match(r"[\w+:.-]+://.", url)):
+        raise ConfigError("checkpoint_mirror is no URL. Give one like s3://bucket/run, or file:///mnt/shared/run.")
+    # The config is saved in every checkpoint, and sent to every tracker.
+    if url and re.search(r"://[^/@]*:[^@]*@|[?&][\w-]*(key|secret|token|sig|password)[\w-]*=", str(url), re.IGNORECASE):
+        raise ConfigError("checkpoint_mirror holds credentials. Give them to its driver, as in AWS_ACCESS_KEY_ID.")
 
 
 def _metadata(given: object) -> dict[str, object]:

@@ -106,6 +106,7 @@ class Ranks:
         self.owner: int = owner
         self.owners: list[int] = sorted(set(owners))
         self.disk_peers: list[int] = [rank for rank, its_owner in enumerate(owners) if its_owner == owner]
+        self.sees_owner = True  # Whether files that the owner writes show up here, as far as is known.
         self.token: str = tokens[0]
         # torchrun's store outlives a restart, so each attempt gets keys of its own.
         store = dist.PrefixStore(self.token, dist.distributed_c10d._get_default_store()) if together else None
@@ -141,6 +142,12 @@ class Ranks:
         packed = torch.cat([*parts, on_host.to(self._device, non_blocking=True)])
         dist.all_reduce(packed)
         return dict(zip([*tensors, *numbers], packed.tolist(), strict=True))
+
+    def most(self, count: int) -> int:
+        largest = torch.tensor(count, device=self._device)
+        if self.size > 1:
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return int(largest)
 
     def collectives_started(self) -> int:
         """In a hang, the rank with the fewest is the one that the others wait for."""

@@ -49,7 +49,7 @@ class Session:
     ranks: Ranks
     status: StatusFile
     runner: StepRunner
-    start: bool | str = False  # What upstream is to resume from.
+    start: bool | str = False  # What was asked for, until the guards have chosen what upstream is to resume from.
     trial: object = None
     ignore_keys_for_eval: list[str] | None = None
 
@@ -173,6 +173,7 @@ class Session:
                 if self.ranks.is_owner:
                     write_report(self, verifies=True)
                 return output
+            self.start = choose.requested(resume, self.trainer.args)
             for guard in self.guards:
                 held.enter_context(guard.hold())
             self.status = StatusFile(self.storage.path, self.ranks.is_owner)
@@ -185,7 +186,7 @@ class Session:
             held.callback(ending.close_records)
             attached = held.enter_context(contextlib.ExitStack())
             try:
-                self._prepare(attached, points, resume)
+                self._prepare(attached, points)
                 output = upstream(self.start or None)
                 points.check_all_fired()
                 self.deliver()
@@ -199,8 +200,7 @@ class Session:
             raise ending.signals.exit(stop)
         return output
 
-    def _prepare(self, attached: contextlib.ExitStack, points: Points, resume: object) -> None:
-        self.start = choose.requested(resume, self.trainer.args)
+    def _prepare(self, attached: contextlib.ExitStack, points: Points) -> None:
         for guard in self.guards:
             self.start = guard.choose_start(self.start)
         for guard in self.guards:

@@ -53,7 +53,8 @@ def test_padding_free_joins_the_rows():
     batch = collator([words("<assistant> a"), words("b <assistant> c")])
     assert batch["position_ids"].tolist() == [[0, 1, 0, 1, 2]]
     assert batch["labels"].tolist() == [[-100, 6, -100, -100, 8]]
-    assert batch["cu_seq_lens_q"].tolist() == [[0, 2, 5]]
+    assert batch["cu_seq_lens_q"].tolist() == [0, 2, 5]
+    assert (batch["cu_seq_lens_k"].dtype, batch["max_length_q"]) == (torch.int32, 3)
 
 
 @pytest.mark.skipif(THEIRS is None, reason="this trl has removed its own")
@@ -76,8 +77,11 @@ def test_batches_equal_those_of_trl():
         texts = [draw.choices(["<user>", "<assistant>", "<eos>", "a", "b"], k=draw.randint(1, 14)) for _ in range(3)]
         rows = [dict(words(" ".join(text))) for text in texts]
         ours, theirs = (kind(tokenizer=words, **options)(rows) for kind in (DataCollatorForCompletionOnlyLM, THEIRS))
-        # trl 0.12 gives a flattened batch no bounds.
-        assert_same({name: ours[name] for name in theirs} if tiny.TRANSFORMERS == (4, 46) else ours, theirs)
+        for name in [name for name in ours if name.startswith(("cu_seq_lens", "max_length"))]:
+            # trl 0.12 gives a flattened batch no bounds, and later ones give them a dimension that the kernel refuses.
+            bounds = torch.as_tensor(ours.pop(name))
+            assert torch.as_tensor(theirs.pop(name, bounds)).flatten().tolist() == bounds.flatten().tolist()
+        assert_same(ours, theirs)
 
 
 def assert_same(one, other):

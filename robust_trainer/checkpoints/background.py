@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import psutil
 import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from .. import host_memory
 from ..compat import reporting
 from ..compat.hooks import Hook, Original
 from ..compat.overrides import handles, overrides
@@ -44,7 +44,7 @@ class Snapshot:
             if handles(callback, "on_save") and not reporting.leaves_checkpoints_alone(callback):
                 return f"{type(callback).__name__}.on_save may need the files at once"
         headroom = _PINNED_HEADROOM if trainer.args.device.type == "cuda" else _HEADROOM
-        if not self._buffers and needed_bytes * headroom > _free_memory():
+        if not self._buffers and needed_bytes * headroom > host_memory.free_bytes():
             return f"a snapshot of {needed_bytes / 1e9:.1f} GB doesn't fit in the free host memory"
         return None
 
@@ -108,12 +108,3 @@ class Snapshot:
         if index >= len(self._buffers) or len(self._buffers[index]) != size:
             self._buffers[index : index + 1] = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)]
         return self._buffers[index]
-
-
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # A container's limit, which psutil doesn't see.
-        group = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    return free

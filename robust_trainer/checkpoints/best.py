@@ -44,7 +44,7 @@ class Best:
         before = state.best_model_checkpoint
 
         def correct() -> None:
-            if Path(state.best_model_checkpoint or "").parent == self._storage.staging:
+            if Path(state.best_model_checkpoint or "") == self._storage.staging / name:
                 state.best_model_checkpoint = str(self._storage.path / name) if scheduled else before
             elif scheduled and self._newest_is_best():  # It was evaluated after its save.
                 state.best_model_checkpoint = str(self._storage.path / f"checkpoint-{self.last_scheduled}")

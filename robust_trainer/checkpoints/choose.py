@@ -13,7 +13,8 @@ from ..errors import CheckpointError
 from ..formats import Manifest
 from ..ranks import agreed
 from ..storage.base import step_of
-from . import manifest, verify, weights
+from . import manifest, sharing, verify, weights
+from .fetch import Fetcher
 from .lineage import Lineage
 from .verify import Verdict
 
@@ -41,6 +42,7 @@ def requested(given: object, args: TrainingArguments) -> bool | str:
 def examine_together(session: "Session", path: Path) -> Verdict:
     """The ranks on one disk share the reading. A problem on any disk is a problem for all."""
     ranks = session.ranks
+    sharing.await_files(session, path)
     found = verify.examine(path, (ranks.disk_peers.index(ranks.rank), len(ranks.disk_peers)), session.tick)
     if found.verdict == "plausible" and ranks.is_owner:
         problem = weights.first_non_finite_in(path, session.trainer.model)
@@ -72,8 +74,8 @@ def _kinds_of_file(content: Manifest | None) -> set[str]:
 class Chooser:
     """Building one is a collective, and first clears up after a kill."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
+    def __init__(self, session: "Session", fetcher: Fetcher | None) -> None:
+        self._session, self._fetcher = session, fetcher
         self._ranks, self._events = session.ranks, session.events
         self._storage = storage = session.storage
         lineage, names, recovered = None, [], []
@@ -83,17 +85,32 @@ class Chooser:
                 message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
                 self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
             lineage = Lineage.newest_in(storage, session.status.previous.get("run"))
+            lineage = self._as_in_mirror(lineage, fetcher) if fetcher else lineage
             names = [(name, bool(lineage and lineage.wrote(storage.path / name))) for name in storage.names()]
         self._recovered = [name for names in self._ranks.gather(recovered) for name in names]
         everyone = self._ranks.gather((lineage, names, Lineage()))
         known = [lineage for lineage, *_ in everyone if lineage]
         self._latest = max(known, key=lambda one: one.generation, default=None)
         self._new = everyone[0][2]
-        self._new.generation = self._latest.generation + 1 if self._latest else 1
+        earlier = [*known, *(fetcher.lineages() if fetcher else ())]
+        self._new.generation = max((one.generation for one in earlier), default=0) + 1
+        self._mirrored = fetcher.of(self._latest) if fetcher else []
         listed = [entry for _, names, _ in everyone for entry in names]
         self._present = sorted({name for name, _ in listed}, key=lambda name: step_of(name) or 0)
         ignored = set(self._latest.ignores if self._latest else ()) - {name for name, is_own in listed if is_own}
         self._own = [name for name in self._present if name not in ignored]
+
+    def _as_in_mirror(self, local: Lineage | None, fetcher: Fetcher) -> Lineage | None:
+        """A later run in the mirror takes this folder over, unless the folder's own run was never mirrored there."""
+        mirrored = fetcher.lineages()
+        if local is not None and local.id not in {one.id for one in mirrored}:
+            return local
+        latest = max([*filter(None, [local]), *mirrored], key=lambda one: one.generation, default=None)
+        for name in self._storage.names() if latest else ():
+            content = manifest.read_if_sound(self._storage.path / name)
+            if latest and content and latest.id != content["run"].get("id") and latest.origin != content["id"]:
+                latest.ignores = list(dict.fromkeys([*latest.ignores, name]))
+        return latest
 
     def choose(self, request: bool | str) -> Choice:
         if isinstance(request, str):
@@ -108,12 +125,20 @@ class Chooser:
                 f"{self._present[-1]}. This run starts from step 0 and deletes none of the last run's, and a later "
                 "resume follows this run. To continue the earlier one, pass its checkpoint as resume_from_checkpoint.",
             )
+        elif self._mirrored and not asked_to_resume:
+            message = (
+                f"The mirror holds an earlier run, up to {self._mirrored[0][0].name}. This run starts from step 0 and "
+                "deletes none of it. To continue the earlier one instead, pass resume_from_checkpoint=True."
+            )
+            self._events.report("earlier_run", message)
         elif asked_to_resume:
             had_one = self._session.status.previous.get("last_checkpoint")
             message = f"{had_one} is gone from" if had_one else "There is no checkpoint in"
             level = logging.WARNING if had_one else logging.INFO
             self._events.report("fresh_start", f"{message} {self._storage.path}, so training starts at step 0.", level)
         self._new.ignores = self._present
+        if asked_to_resume and self._latest and self._session.status.previous.get("state") != "finished":
+            self._new.trackers = self._latest.trackers  # It is the same run, which had not got to a checkpoint.
         return Choice(self._new)
 
     def _examine(self, path: Path) -> Verdict:
@@ -150,6 +175,7 @@ class Chooser:
             return Choice(self._latest or self._new, path, found.manifest)
         # Anything but the newest begins a branch, which later resumes follow.
         self._new.ignores = [name for name in self._present if not (is_here and name == path.name)]
+        self._new.origin = found.manifest["id"] if found.manifest else None
         self._new.parent = None if is_here else str(path.resolve())
         if is_here and found.manifest and (source := Lineage.parse(found.manifest["run"])):
             self._new.spares = [source.generation]  # A requeued script names it again.
@@ -158,12 +184,19 @@ class Chooser:
     def _newest(self) -> Choice:
         rejected: dict[Path, Verdict] = {}
         parent = [Path(self._latest.parent)] if self._latest and self._latest.parent else []
-        for path in [*(self._storage.path / name for name in reversed(self._own)), *parent]:
-            found = self._examine(path)
+        names = sorted({*self._own, *(parts[0].name for parts in self._mirrored)}, key=lambda one: step_of(one) or 0)
+        for path in [*(self._storage.path / name for name in reversed(names)), *parent]:
+            found = self._examine(path) if path in parent or path.name in self._own else None
+            if found is None or found.problems:
+                found = self._fetched(path, found) or found or Verdict("damaged", ["the mirror's copy is damaged"])
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
+                if self._fetcher and (best := self._fetcher.best_of(path)):
+                    self._fetched(self._storage.path / best, None)
                 return Choice(self._latest or self._new, path, found.manifest)
             rejected[path] = found
+        for name, damage in self._fetcher.damaged.items() if self._fetcher else ():
+            rejected.setdefault(self._storage.path / name, Verdict("damaged", [f"in the mirror, {damage}"]))
         # Nothing is moved before this error, or the scheduler's next retry would find the folder empty and restart.
         if any(found.verdict == "damaged" for found in rejected.values()):
             listing = " ".join(f"{path.name}: {'; '.join(found.problems[:3])}." for path, found in rejected.items())
@@ -178,9 +211,32 @@ class Chooser:
         self._present = [name for name in self._present if name not in self._own]
         return self._fresh(asked_to_resume=True)
 
+    def _fetched(self, path: Path, local: Verdict | None) -> Verdict | None:
+        """Put the mirror's copy there, if one verifies. What is there now is set aside."""
+        fetcher = self._fetcher
+        for parts in [parts for parts in self._mirrored if self._storage.path / parts[0].name == path]:
+            assert fetcher is not None
+            found = examine_together(self._session, copy := fetcher.download(parts))
+            if found.problems:
+                fetcher.discard(copy)
+                message = f"The mirror's {path.name} is damaged, and is passed over: {'; '.join(found.problems[:3])}."
+                self._events.report("mirror_damaged", message, checkpoint=path.name)
+                continue
+            if local is not None:
+                self._quarantine({path: local}, "the mirror's copy is used instead")
+            elif self._ranks.is_owner and path.exists():
+                moved_to = self._storage.set_aside(path.name, "earlier")
+                message = (
+                    f"{path.name} was in the way of the mirror's, and is now in {moved_to}. Delete it if unneeded."
+                )
+                self._events.report("moved_aside", message, checkpoint=path.name, moved_to=str(moved_to))
+            fetcher.place(copy)
+            return found
+        return None
+
     def _quarantine(self, rejected: dict[Path, Verdict], instead: str) -> None:
         for path, found in rejected.items():
-            if self._ranks.is_owner and path.is_dir():
+            if self._ranks.is_owner and path.is_dir() and path.name in self._own:
                 moved_to = self._storage.set_aside(path.name)
                 self._events.report(
                     "quarantined",

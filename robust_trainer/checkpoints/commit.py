@@ -1,11 +1,14 @@
 """Syncs, hashes and commits a written checkpoint, off the training thread and shared between the ranks."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict
 
+from torch.distributed.checkpoint.api import CheckpointException
+
 from ..formats import MANIFEST_FILE, FileEntry, Manifest
-from ..storage.files import checksum, sizes, sync
+from ..storage.files import checksum, size_of, sizes, sync
 from . import manifest
 
 if TYPE_CHECKING:
@@ -21,7 +24,7 @@ class _Note(TypedDict, total=False):
 
     failure: str
     sizes: dict[str, int]
-    sums: dict[str, str]
+    sums: dict[str, FileEntry]
 
 
 class CommitThread(threading.Thread):
@@ -45,7 +48,7 @@ class CommitThread(threading.Thread):
         self._prepare, self._conclude = prepare, conclude
         self.cancelled = threading.Event()
         self.failure: str | None = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
 
     def run(self) -> None:
         ranks = self._ranks
@@ -71,7 +74,7 @@ class CommitThread(threading.Thread):
             outcome = work()
         except _Cancelled:
             raise
-        except Exception as error:
+        except (Exception, CheckpointException) as error:
             self.error = self.error or error
             outcome = {"failure": f"{type(error).__name__}: {error}"}
         self._ranks.store.post(f"commit/{self._number}/{stage}/{self._ranks.rank}", outcome)
@@ -85,9 +88,9 @@ class CommitThread(threading.Thread):
 
     def _plan(self) -> _Note:
         self._prepare()
-        return {"sizes": {name: size for name, size in sizes(self.path).items() if name != MANIFEST_FILE}}
+        return {"sizes": {name: size for name, size in sizes(self.path, size_of).items() if name != MANIFEST_FILE}}
 
-    def _hash(self, name: str) -> str:
+    def _hash(self, name: str) -> FileEntry:
         sync(self.path / name)
         return checksum(self.path / name, self._progress)
 
@@ -95,18 +98,20 @@ class CommitThread(threading.Thread):
         ranks = self._ranks
         sizes = self._await("plan", ranks.owner).get("sizes", {})
         share = manifest.share_out(sizes, len(ranks.disk_peers))[ranks.disk_peers.index(ranks.rank)]
-        # A network filesystem may not show a file here yet. The owner then hashes it.
-        seen = [name for name in share if (self.path / name).is_file()]
-        return {"sums": {name: self._hash(name) for name in seen if (self.path / name).stat().st_size == sizes[name]}}
+        sums = {}
+        for name in share:  # A network filesystem may not show a file here yet, or not whole. The owner then hashes it.
+            with contextlib.suppress(FileNotFoundError):
+                sums[name] = self._hash(name)
+        return {"sums": {name: entry for name, entry in sums.items() if entry["size"] == sizes[name]}}
 
     def _commit(self) -> _Note:
         notes = [self._await("plan", self._ranks.rank), *(self._await("sums", peer) for peer in self._ranks.disk_peers)]
         if failed := next((note for note in notes if "failure" in note), None):
             return failed
         sums = {name: value for note in notes[1:] for name, value in note["sums"].items()}
-        files = {
-            name: FileEntry(size=n, xxh3_128=sums.get(name) or self._hash(name))
-            for name, n in notes[0]["sizes"].items()
-        }
+        written = (manifest.read_if_sound(self.path) or {}).get("files", {})
+        # A file that appeared after the save and is gone again was a neighbour's.
+        names = [name for name in notes[0]["sizes"] if name in written or (self.path / name).exists()]
+        files = {name: sums.get(name) or self._hash(name) for name in names}
         self._storage.commit(self.path.name, manifest.signed({**self._content, "files": files}))
         return {}

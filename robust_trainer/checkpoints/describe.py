@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..formats import FORMAT_VERSION, MANIFEST_FILE, FileEntry, Manifest, ResumePoint
-from ..storage.files import replacing, sizes, write_json
+from ..storage.files import replacing, size_of, sizes, write_json
 from . import manifest
 
 if TYPE_CHECKING:
@@ -33,5 +33,6 @@ def write_resume_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def write_first_manifest(folder: Path, content: Manifest) -> None:
-    files = {name: FileEntry(size=size, xxh3_128=None) for name, size in sizes(folder).items() if name != MANIFEST_FILE}
+    found = sizes(folder, size_of)
+    files = {name: FileEntry(size=size, xxh3_128=None) for name, size in found.items() if name != MANIFEST_FILE}
     write_json(folder / MANIFEST_FILE, manifest.signed({**content, "unsettled": True, "files": files}))

@@ -23,12 +23,14 @@ class Lineage:
     ignores: list[str] = field(default_factory=list)  # Checkpoints that were there before it.
     parent: str | None = None  # The checkpoint elsewhere that it began from.
     spares: list[int] = field(default_factory=list)  # Generations that rotation keeps, besides the last run's.
+    origin: str | None = None  # The id of the checkpoint that it branched from.
+    trackers: dict[str, str] = field(default_factory=dict)  # Where each tracker keeps this run.
 
     @classmethod
     def parse(cls, saved: Any) -> "Lineage | None":
         try:
-            spares = list(saved.get("spares", ()))
-            return cls(str(saved["id"]), int(saved["generation"]), list(saved["ignores"]), saved["parent"], spares)
+            later = list(saved.get("spares", ())), saved.get("origin"), dict(saved.get("trackers", {}))
+            return cls(str(saved["id"]), int(saved["generation"]), list(saved["ignores"]), saved["parent"], *later)
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
 
@@ -51,10 +53,10 @@ class Lineage:
         self.spares = sorted({*self.spares, *sorted(others)[-1:]})
         self.id, self.generation, self.ignores = uuid.uuid4().hex, self.generation + 1, [*self.ignores, *ignores]
 
-    def rotate(self, storage: Storage, limit: int | None, best: set[str | None]) -> list[str]:
+    def rotate(self, storage: Storage, limit: int | None, best: set[str | None], pinned: set[str]) -> list[str]:
         """Keep ``limit`` of this run's checkpoints, in any case its newest and its best, and the last run's.
 
-        Returns those of still earlier runs that were removed.
+        ``pinned`` ones stay for now, beyond the limit. Returns those of still earlier runs that were removed.
         """
         if not limit or limit < 0:
             return []
@@ -69,8 +71,9 @@ class Lineage:
             one for one in superseded if one not in best and str((storage.path / one).resolve()) != self.parent
         ]
         for name in [*surplus, *superseded]:
-            storage.remove(name)
-        return superseded
+            if name not in pinned:
+                storage.remove(name)
+        return [name for name in superseded if name not in pinned]
 
     def _owns(self, checkpoint: Path, run: dict[str, object] | None) -> bool:
         """A run that began with stock owns stock's checkpoints, which have nothing of ours in them."""

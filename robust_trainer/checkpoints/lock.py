@@ -11,9 +11,21 @@ from pathlib import Path
 from ..errors import RobustTrainerError
 from ..formats import OWN_FOLDER, Status
 from ..record.status import HEARTBEAT_SECONDS, read_status
+from ..storage.files import UNSUPPORTED
 
 _SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
 _held_here: set[Path] = set()  # A POSIX lock doesn't stop its own process.
+
+
+def _open(path: Path) -> int | None:
+    """None on a bucket that opens files only to replace them."""
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        path.write_bytes(b"")  # Raises if the folder is simply not ours to write to.
+        return None
 
 
 def _try_lock(descriptor: int) -> bool | None:
@@ -59,10 +71,10 @@ def exclusive(run_dir: Path) -> Iterator[str | None]:
         yield refusal.replace("{}", " (in this process)")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = _open(path)
     _held_here.add(path)
     try:
-        locked, other = _try_lock(descriptor), _running(run_dir)
+        locked, other = None if descriptor is None else _try_lock(descriptor), _running(run_dir)
         # A granted lock proves little: other hosts may not see theirs, and a job that reads this file loses its own.
         if locked is False or (other and _heart_beats(run_dir, other["heartbeat"])):
             yield refusal.replace("{}", f" (process {other['pid']} on {other.get('host')})" if other else "")
@@ -70,4 +82,5 @@ def exclusive(run_dir: Path) -> Iterator[str | None]:
             yield None
     finally:
         _held_here.discard(path)
-        os.close(descriptor)
+        if descriptor is not None:
+            os.close(descriptor)

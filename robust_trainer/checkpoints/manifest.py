@@ -1,6 +1,7 @@
 """The manifest: what a checkpoint holds, and once it is committed, the checksums."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
@@ -10,7 +11,7 @@ from ..errors import CheckpointError
 from ..formats import FORMAT_VERSION, MANIFEST_FILE, Manifest
 from ..storage.files import strict_json
 
-_MAX_MANIFEST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 
 class Damaged(Exception):
@@ -48,15 +49,25 @@ def read(folder: Path) -> Manifest | None:
     if not path.exists():
         return None
     try:
-        if not path.is_file() or path.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError("not a file of a manifest's size")
-        content = json.loads(path.read_bytes())
+        if not path.is_file():
+            raise OSError("not a file")
+        with path.open("rb") as file:
+            return parse(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1), str(folder))
+    except OSError as error:
+        raise Damaged(f"{MANIFEST_FILE} is malformed ({error})") from None
+
+
+def parse(text: bytes, folder: str) -> Manifest:
+    try:
+        if len(text) > MAX_BYTES:
+            raise ValueError("too large for a manifest")
+        content = json.loads(text)
         if content.pop("digest") != _digest(content):
             raise ValueError("its digest doesn't match")
         if content["format_version"] > FORMAT_VERSION:
-            raise CheckpointError(f"{path} has format version {content['format_version']}. Upgrade robust_trainer.")
+            raise CheckpointError(f"{folder} has format version {content['format_version']}. Upgrade robust_trainer.")
         _validate(content)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{MANIFEST_FILE} is malformed ({error})") from None
     return content
 

@@ -68,6 +68,8 @@ class Resume:
                 f"{verify.STATE_FILE}. Resume it on the version that wrote it, or a later one."
             )
         self.keeps_place = not self._trainer.args.ignore_data_skip
+        if self.keeps_place and session.adapter.splits_sequences:
+            raise self._misplaced("DeepSpeed's Ulysses opens the loader itself, and would begin at the first batch")
         self.point = resume_point.read(path, session.ranks.rank)
         if self._was:
             reshards = not self._engine.why_not(Feature.RESHARD)
@@ -126,12 +128,12 @@ class Resume:
         loads: dict[Hook, Handler] = {Hook.LOAD_WEIGHTS: self._load_weights, Hook.LOAD_OPTIMIZER: self._load_optimizer}
         return loads | {Hook.LOAD_RANDOM_STATE: self._load_random_state}
 
-    def _load_weights(self, load: Original, /, *args: object, **kwargs: object) -> None:
+    def _load_weights(self, load: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
         with (
-            self._engine.loading_adapter(self.path),
+            self._engine.loading_adapter(Path(checkpoint)),  # In a rollback that is another than this one.
             self._engine.loading_weights(self._session.weights.trainable_names),
         ):
-            load(*args, **kwargs)
+            load(checkpoint, *args, **kwargs)
 
     def _check_weights(self) -> None:
         model = self._trainer.model

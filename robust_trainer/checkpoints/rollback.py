@@ -48,11 +48,7 @@ def _load(session: "Session", path: Path) -> None:
     schedule = trainer.lr_scheduler.state_dict()
     rates = [group["lr"] for group in trainer.optimizer.param_groups]
     with randomness.preserved(), session.adapter.loadable_device():
-        with session.engine.loading_adapter(path):
-            session.adapter.load_weights(path)
-        complete_load(session, path)
-        with session.engine.loading_optimizer():
-            session.adapter.load_optimizer(path)
+        session.engine.roll_back(path, session.weights.trainable_names, lambda: complete_load(session, path))
     trainer.lr_scheduler.load_state_dict(schedule)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
         group["lr"] = rate

@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from transformers import TrainerControl, TrainerState
@@ -22,6 +23,7 @@ from . import describe, weights
 from .best import Best
 from .commit import CommitThread
 from .lineage import Lineage
+from .upload import Uploader
 from .write import WRITE_ERRORS, Save, SaveFailed, Writer
 
 if TYPE_CHECKING:
@@ -33,10 +35,13 @@ MAX_FAILED_SAVES = 3
 class Saver:
     """``last_step`` is the newest step that is saved here, or on its way. ``kept_step`` is the newest that stands."""
 
-    def __init__(self, session: "Session", lineage: Lineage, settings: Settings, kept_step: int | None) -> None:
+    def __init__(
+        self, session: "Session", lineage: Lineage, settings: Settings, kept_step: int | None, uploader: Uploader | None
+    ) -> None:
         self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
         self._ranks, self._events, self._status = session.ranks, session.events, session.status
-        self._storage = session.storage
+        self._storage, self._uploader = session.storage, uploader
+        self._rotate: Callable[[], None] | None = None  # As of the last commit that allowed it.
         self._scheduled = True
         self._commit: CommitThread | None = None
         self._commits = self._failures = 0
@@ -91,8 +96,12 @@ class Saver:
         """Grows while a long save is making progress."""
         save = self.writer.current
         with contextlib.suppress(OSError):
-            if save is not None or self._commit is not None:
-                places = [self._storage.staging, *([self._storage.path / save.name] if save else [])]
+            if name := save.name if save else self._commit and self._commit.path.name:
+                places = {
+                    self._storage.staging / name,
+                    self._storage.staging / f"tmp-{name}",
+                    self._storage.path / name,
+                }
                 return sum(sum(sizes(place).values()) for place in places)
         return 0
 
@@ -191,10 +200,17 @@ class Saver:
                 self._status.write(last_checkpoint=save.name, best_checkpoint=best)
             message = f"{save.name} is committed."
             self._events.report("saved", message, logging.INFO, checkpoint=save.name, seconds=seconds, step=save.step)
-            if rotate and is_trusted and not save.is_cut_short:
-                for name in self.lineage.rotate(self._storage, limit, spared):
-                    message = f"{name} was of a run before the last one, and is deleted under save_total_limit."
-                    self._events.report("superseded", message, logging.INFO)
+            is_settled = is_trusted and not save.is_cut_short
+            if is_settled and self._uploader:
+                self._uploader.offer(save.number, save.name, spared, rotate)
+            self._rotate = rotate_now if is_settled and rotate else None
+            self.rotate()
+
+        def rotate_now() -> None:
+            pinned = self._uploader.pinned() if self._uploader else set()
+            for name in self.lineage.rotate(self._storage, limit, spared, pinned):
+                message = f"{name} was of a run before the last one, and is deleted under save_total_limit."
+                self._events.report("superseded", message, logging.INFO)
 
         self._commits += 1
         self._commit = CommitThread(self._session, save.name, content, save.number, prepare, conclude)
@@ -203,6 +219,10 @@ class Saver:
             self.join()
             if self.last_step == save.step:
                 self._adapter.push(path)
+
+    def rotate(self) -> None:
+        if self._rotate is not None:
+            self._rotate()
 
     def join(self) -> None:
         if (commit := self._commit) is None:

@@ -16,12 +16,13 @@ from safetensors import safe_open
 from ..formats import MANIFEST_FILE, Checkpoint, FileEntry, Manifest
 from ..storage import storage_at
 from ..storage.base import step_of
-from ..storage.files import checksum, sizes
+from ..storage.files import checksum, size_of, sizes
 from . import manifest
 from .manifest import Damaged
 
 STATE_FILE = "trainer_state.json"
-WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*/adapter_model.*")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", *_ADAPTER_FILES, *(f"*/{name}" for name in _ADAPTER_FILES))
 _ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
 _DESCRIPTIONS = re.compile(
@@ -42,6 +43,10 @@ class Verdict:
 
 def has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def has_shards(folder: Path) -> bool:
+    return has_any(folder, _ENGINE_FILES)
 
 
 def has_weights(folder: Path) -> bool:
@@ -79,10 +84,10 @@ def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[]
 def _difference(path: Path, entry: FileEntry, read_it: bool, progress: Callable[[], object]) -> str | None:
     try:
         if not path.is_file():
-            return "is missing"
-        if path.stat().st_size != entry["size"]:
-            return f"has {path.stat().st_size} bytes instead of {entry['size']}"
-        if read_it and checksum(path, progress) != entry["xxh3_128"]:
+            return "is missing" if entry["size"] else None  # An empty file is some program's marker.
+        if (size := size_of(path)) != entry["size"]:
+            return f"has {size} bytes instead of {entry['size']}"
+        if read_it and checksum(path, progress) != entry:
             return "doesn't match its checksum"
     except OSError as error:
         return f"can't be read ({error})"

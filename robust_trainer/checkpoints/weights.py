@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from .. import randomness
 from ..engines.tensors import full_size, local
-from .verify import WEIGHT_FILES, tensor_sizes
+from .verify import WEIGHT_FILES, has_shards, tensor_sizes
 
 EXTRA_WEIGHTS_FILE = "robust_extra_weights.safetensors"
 _PROBED_VALUES = 8
+_ACTIVATION_WRAPPER = "_checkpoint_wrapped_module."  # In the names of parameters, but not in a state dict.
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -72,7 +73,8 @@ def _saved_sizes(folder: Path) -> dict[str, int] | None:
         has_header = path.suffix == ".safetensors"
         found = tensor_sizes(path) if has_header else {name: tensor.numel() for name, tensor in _tensors(path)}
         sizes |= {(name if path.parent == folder else f"{path.parent.name}/{name}"): n for name, n in found.items()}
-    return sizes if paths else None
+    # Unless it is asked to gather them, ZeRO-3 leaves the weights to its shards, beside an adapter file without any.
+    return sizes if paths and (any(sizes.values()) or not has_shards(folder)) else None
 
 
 class WeightIndex:
@@ -83,7 +85,7 @@ class WeightIndex:
         self._adapters = set(model.peft_config) if isinstance(model, PeftModel) else set()
         names = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            names[parameter].append(name)
+            names[parameter].append(name.replace(_ACTIVATION_WRAPPER, ""))
         self._known = {self._as_saved(name) for name in model.state_dict()}
         learning = {parameter: aliases for parameter, aliases in names.items() if parameter.requires_grad}
         # peft saves only its adapters, and of a prompt encoder only the output.

@@ -1,6 +1,7 @@
 """The writing of one save: stock's own code fills a staging folder, and every rank agrees on the outcome."""
 
 import contextlib
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -79,7 +80,7 @@ class Writer:
         try:
             work()
         except WRITE_ERRORS as error:
-            if is_users_error():
+            if is_users_error() or self._engine.leaves_a_collective(error):
                 raise
             where = f"rank {self._ranks.rank}: " if self._ranks.size > 1 else ""
             reason = f"{where}{type(error).__name__}: {error}"
@@ -140,6 +141,7 @@ class Writer:
             "weights_finite": True,
             "run": self._lineage.as_json(),
             "settings": self._settings,
+            **({"nodes": len(self._ranks.owners)} if len(self._ranks.owners) > 1 else {}),
             **({"doubt": self.doubt} if self.doubt else {}),
         }
 
@@ -162,11 +164,16 @@ class Writer:
 
         def write() -> None:
             with contextlib.ExitStack() as stack:
+                if self._snapshot is not None and self._engine.is_sharded and self._may_defer(self._snapshot):
+                    stack.enter_context(self._engine.saving_in_background(save.jobs))
                 stack.enter_context(self._engine.write_errors_postponed(WRITE_ERRORS))
                 stack.enter_context(self._adapter.attach(Hook.OUTPUT_DIR, lambda *_, **__: str(staging)))
                 stack.enter_context(self._adapter.attach(Hook.PUSH, ignore))
+                if staging == self._storage.path:  # There upstream's rotation would see the checkpoints.
+                    stack.enter_context(self._adapter.assign(Hook.SAVE_LIMIT, None))
                 stack.enter_context(self._best.corrected(save.name, save.scheduled))
-                if self._snapshot is not None and self._ranks.is_owner and self._may_defer(self._snapshot):
+                writes_all = self._ranks.is_owner and not self._engine.is_sharded
+                if self._snapshot is not None and writes_all and self._may_defer(self._snapshot):
                     stack.enter_context(self._snapshot.deferring(staging / save.name, save.jobs))
                 write_checkpoint()
 
@@ -180,7 +187,12 @@ class Writer:
         save.is_published, save.staged_files = True, files
 
     def _may_defer(self, snapshot: Snapshot) -> bool:
-        if obstacle := snapshot.obstacle(self.estimate()):
+        if self._engine.is_sharded:  # Every rank takes part, and a node's ranks share its memory.
+            nodes = max(self._ranks.size // int(os.environ.get("LOCAL_WORLD_SIZE", self._ranks.size)), 1)
+            obstacle = self._ranks.first(snapshot.obstacle(self.estimate() // nodes))
+        else:
+            obstacle = snapshot.obstacle(self.estimate())
+        if obstacle:
             self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
         return obstacle is None
 

@@ -1,19 +1,24 @@
 """``status``, ``verify`` and ``report``: the commands that read a run's folder. None imports torch."""
 
 import argparse
+import contextlib
 import difflib
 import shlex
+import tempfile
 import time
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from ..checkpoints.mirror import Mirror
 from ..checkpoints.verify import survey
 from ..errors import ConfigError, RobustTrainerError
+from ..formats import Checkpoint
 from ..record.events import INTERVENTIONS, count_events
 from ..record.messages import say
 from ..record.status import read_status
 from ..storage.files import strict_json
+from ..storage.remote import Remote
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str, folder: str = "the run's output_dir") -> None:
         super().__init__(f"robust-trainer {command}", description=description, allow_abbrev=False)
-        self.add_argument("folder", metavar="DIR", type=Path, help=folder)
+        self.add_argument("folder", metavar="DIR", help=f"{folder}; or the URL of its checkpoint_mirror")
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See {self.prog} --help.")
@@ -31,21 +36,56 @@ class _Parser(argparse.ArgumentParser):
         if unknown:
             nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1, cutoff=0)[0]
             raise ConfigError(f"{unknown[0]} is not an option of {self.prog}. Did you mean {nearest}?")
-        if not given.folder.is_dir():
+        given.url, given.folder = given.folder if "://" in given.folder else None, Path(given.folder)
+        if not given.url and not given.folder.is_dir():
             raise ConfigError(f"{given.folder} is not a folder. Give the run's output_dir.")
         return given
+
+
+@contextlib.contextmanager
+def _mirror_at(url: str) -> Iterator[Mirror]:
+    try:
+        yield Mirror(Remote(url))
+    except RobustTrainerError:
+        raise
+    except Exception as error:  # Each driver has errors of its own.
+        cause = f"{type(error).__name__}: {error}"
+        raise RobustTrainerError(f"{url} can't be read ({cause}). Check the URL and the credentials.") from None
+
+
+@contextlib.contextmanager
+def _records(given: argparse.Namespace) -> Iterator[Path]:
+    if not given.url:
+        yield given.folder
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with _mirror_at(given.url) as mirror:
+            mirror.get_records(Path(folder))
+        if not any(Path(folder).iterdir()):
+            raise ConfigError(f"{given.url} holds no run. Give the URL that was its checkpoint_mirror.")
+        yield Path(folder)
+
+
+def _survey(given: argparse.Namespace, reads: bool) -> list[Checkpoint]:
+    if not given.url:
+        return survey(given.folder)
+    with _mirror_at(given.url) as mirror:
+        return mirror.survey(reads)
 
 
 def status(argv: list[str]) -> int:
     parser = _Parser("status", "Say where a run stands. Exits with 1 if it failed or was killed.")
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.read(argv)
-    found = read_status(given.folder)
+    with _records(given) as folder:
+        found, counts = read_status(folder), count_events(folder)
     if found is None:
-        raise ConfigError(f"{given.folder} has no status: robust_trainer never ran there. verify and report may work.")
-    counts: Counter[str] = count_events(given.folder)
+        raise ConfigError(
+            f"{given.url or given.folder} has no status: robust_trainer never ran there. verify and report may work."
+        )
     interventions = {kind: counts[kind] for kind in INTERVENTIONS if counts[kind]}
     error, can_resume = found.get("error"), found["state"] not in ("running", "finished")
+    mirror = found.get("mirror")
     paused = found["state"] == "interrupted" and not found.get("signal") and found.get("stopped_early")
     cause = f" by {found['signal']}" if found.get("signal") else ": a callback paused it" if paused else ""
     lines = {
@@ -56,6 +96,8 @@ def status(argv: list[str]) -> int:
         "heartbeat": f"{time.ctime(found['heartbeat'])}, attempt {found['attempt']}",
         "last checkpoint": found.get("last_checkpoint") or "none",
         "best checkpoint": found.get("best_checkpoint"),
+        "mirror": mirror and f"{mirror['last_checkpoint'] or 'nothing yet'} in {mirror['url']}",
+        "mirror outage": mirror and mirror["error"],
         "interventions": ", ".join(f"{INTERVENTIONS[kind]} x{count}" for kind, count in interventions.items()),
         "error": error and f"{error['type']} on rank {error['rank']}: {error['message']}",
         "launched as": can_resume and shlex.join(found.get("command", ())),
@@ -70,14 +112,14 @@ def verify(argv: list[str]) -> int:
     parser = _Parser("verify", about, "the run's output_dir, or one checkpoint")
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.read(argv)
-    rows = survey(given.folder)
+    rows = _survey(given, reads=True)
     if given.json:
         say(strict_json({"checkpoints": rows}))
     for row in [] if given.json else rows:
         note = "no manifest, so only its structure was checked" if row["verdict"] == "plausible" else ""
         say(f"{row['name']:20}{row['verdict']:12}{'; '.join(row['problems']) or note}".rstrip())
     if all(row["verdict"] == "unfinished" for row in rows):
-        raise RobustTrainerError(f"{given.folder} holds no committed checkpoint.")
+        raise RobustTrainerError(f"{given.url or given.folder} holds no committed checkpoint.")
     return int(any(row["verdict"] == "damaged" for row in rows))
 
 
@@ -85,7 +127,11 @@ def report(argv: list[str]) -> int:
     from ..record.report import write_report
 
     parser = _Parser("report", "Write one self-contained HTML page about a run.")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write it (default: DIR/report.html)")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="where to write it (default: DIR/report.html; here, for a URL)"
+    )
     given = parser.read(argv)
-    say(write_report(given.folder, survey(given.folder), given.output))
+    target = given.output or (Path("report.html") if given.url else None)
+    with _records(given) as folder:
+        say(write_report(folder, _survey(given, reads=False), target, given.url))
     return 0

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import ConfigError, DataError, RobustTrainerError
 from ..record.messages import logger, say
 from . import settings
+from .outages import raise_if_outage
 
 if TYPE_CHECKING:
     from ..trainer import RobustSFTTrainer
@@ -169,4 +170,5 @@ def _as_bad_input(what: str) -> Iterator[None]:
     except RobustTrainerError:
         raise
     except (ValueError, OSError, ImportError) as error:
+        raise_if_outage(error)
         raise ConfigError(f"{what}: {settings.one_line(error)}.") from error

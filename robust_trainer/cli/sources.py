@@ -13,6 +13,7 @@ from ..compat.model_options import option
 from ..data import is_data_file, load_sft_dataset
 from ..errors import ConfigError, DataError
 from ..record.messages import logger
+from .outages import raise_if_outage
 from .settings import one_line
 
 _PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction")
@@ -89,6 +90,7 @@ class DataOptions:
                 return datasets.load_dataset(path, split=split, streaming=self.streaming, **options)
             saved = datasets.load_from_disk(path)
         except Exception as error:  # each builder and file system has errors of its own
+            raise_if_outage(error)
             cause = one_line(error.__cause__ or error)
             remedy = "Check the name and the split; eval_file or eval_fraction can stand in for a test split"
             raise DataError(f"The split {split!r} of {path} can't be loaded ({cause}). {remedy}.") from error

@@ -138,6 +138,26 @@ class TrainerAdapter(Attacher):
         return dataset, self.trainer._get_collator_with_removed_columns(collator, description="training")
 
     @property
+    def splits_model(self) -> bool:
+        """Whether several ranks work on the same rows, as under tensor or context parallelism."""
+        config = getattr(self.trainer.accelerator, "parallelism_config", None)
+        is_split = getattr(config, "non_data_parallel_size", 1) > 1
+        return is_split or getattr(self.trainer, "is_distributed_loading_by_transformers", False)
+
+    @property
+    def splits_sequences(self) -> bool:
+        config = getattr(self.trainer.accelerator, "parallelism_config", None)
+        return getattr(config, "sp_backend", None) == "deepspeed" and getattr(config, "sp_enabled", False)
+
+    def forget_offloaded(self) -> None:
+        """trl's offloader keeps a failed pass's activations. A new one would add its hooks to the model again."""
+        offloader = getattr(self.trainer, "maybe_activation_offload_context", None)
+        if hasattr(offloader, "tracker"):
+            for name in ("tracker", "fwd_stash", "bwd_tensor_stash", "bwd_ev_stash"):
+                getattr(offloader, name, {}).clear()
+            vars(offloader).update(is_first_forward_call=True, is_first_backward_call=True)
+
+    @property
     def collects_metrics(self) -> bool:
         return hasattr(self.trainer, "_metrics")
 

@@ -119,7 +119,7 @@ class Formatter:
             if value:
                 raise unsupported(f"completion_only_loss with {name}", None, "trl 0.24", f"leave {name} unset")
         tokenizer = self._tokenizer()
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.pad_token = read(self.settings, "pad_token") or tokenizer.pad_token or tokenizer.eos_token
         label = partial(labelled_completion, tokenizer, self._length())
 
         def labelled(data: Any) -> Any:

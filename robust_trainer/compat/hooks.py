@@ -69,6 +69,9 @@ class Hook(Enum):
     GATHER = Owner.ACCELERATOR, "gather", Due.NEVER, _PIECES
     LABEL_COUNT = Owner.TRAINER, "_get_num_items_in_batch", Due.NEVER, _PIECES, arrived_by("4.57")
     DDP_PRE_FORWARD = Owner.GIVEN, "_pre_forward", Due.NEVER, _PIECES, arrived_by("2.1", "torch")
+    ZERO_ENGINE_STEP = Owner.GIVEN, "step", Due.NEVER, _PIECES
+    ZERO_ENDS_STEP = Owner.GIVEN, "is_gradient_accumulation_boundary", Due.NEVER, _PIECES
+    ZERO_SET_ENDS_STEP = Owner.GIVEN, "set_gradient_accumulation_boundary", Due.NEVER, _PIECES
     DDP_FORWARD = Owner.GIVEN, "_run_ddp_forward", Due.NEVER, _PIECES
 
     # Evaluation and logging.

@@ -5,6 +5,7 @@ Its own ``_prepare_dataset`` can't be asked: that waits for every rank, and keep
 
 import contextlib
 import copy
+import functools
 import inspect
 import json
 import re
@@ -155,12 +156,16 @@ def masks_by_position(model: PreTrainedModel) -> bool:
 
     That varies by architecture as well as by version, and a sharded model can't be run to find out.
     """
-    for kind in {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}:
-        source = inspect.getsource(kind.forward)
-        calls = re.findall(r"create_(?:causal_mask|masks_for_generate)\((.*?)\)\n", source, re.DOTALL)
-        if any("position_ids" in call or ("**" in call and '"position_ids":' in source) for call in calls):
-            return True
-    return False
+    return any(
+        _masks_by_position(module.__class__) for module in model.modules() if isinstance(module, PreTrainedModel)
+    )
+
+
+@functools.cache
+def _masks_by_position(kind: Any) -> bool:
+    source = inspect.getsource(kind.forward)
+    calls = re.findall(r"create_(?:causal_mask|masks_for_generate)\((.*?)\)\n", source, re.DOTALL)
+    return any("position_ids" in call or ("**" in call and '"position_ids":' in source) for call in calls)
 
 
 def padding_free_is_exact(trainer: Trainer, model: PreTrainedModel) -> bool:

@@ -14,6 +14,8 @@ from .hooks import Hook, Original
 
 # Later releases gather the entropy's sum. Earlier ones gather each rank's mean over its real tokens.
 _FLOATS_ARE_SUMS = "entropy_sum" in SFTTrainer.compute_loss.__code__.co_varnames
+# trl 0.15.0 gathers the logits themselves, so every rank's pass must have the same shape.
+GATHERS_LOGITS = "compute_token_accuracy" in SFTTrainer.compute_loss.__code__.co_names
 
 
 @contextlib.contextmanager

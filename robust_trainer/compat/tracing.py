@@ -15,6 +15,9 @@ _DIVIDES_OR_ESCAPES = {
 }  # fmt: skip
 _ADDS = {"add", "add_", "iadd", "radd", "sub", "sub_", "isub", "rsub"}
 
+# Compiled code would trace into __torch_function__ without end. With this it steps out for those few operations.
+_uncompiled: Any = torch.compiler.disable if hasattr(torch, "compiler") else lambda function: function
+
 
 @dataclass
 class Usage:
@@ -30,6 +33,7 @@ class _Traced(torch.Tensor):
     usage = Usage()
 
     @classmethod
+    @_uncompiled
     def __torch_function__(cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))

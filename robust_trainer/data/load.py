@@ -17,7 +17,8 @@ from ..compat.versions import stack_versions
 from ..errors import DataError
 from ..formats import FORMAT_VERSION, OWN_FOLDER
 from ..record.messages import logger
-from ..storage.files import checksum, read_rows, replacing, write_json
+from ..storage.files import digest_of, replacing, write_json
+from ..storage.rows import read_rows
 from .json_files import read_json
 from .rows import BadFile, BadRow, Row, to_json
 from .shapes import Example, Shape, convert, find_shape, named_fields, unusual_roles
@@ -80,7 +81,7 @@ def load_sft_dataset(
     source = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         _check_arguments(source, encoding)
-        content = checksum(source)
+        content = digest_of(source)
         entry = _cache_folder() / _cache_key(source, content, encoding)
         with FileLock(f"{entry}.lock"):  # One rank converts; the others wait and reuse its work.
             summary = _cached(entry) or _convert(source, encoding, entry, content)
@@ -113,12 +114,12 @@ def _check_arguments(source: Path, encoding: str | None) -> None:
 
 
 def _digests(entry: Path) -> list[str]:
-    return [checksum(entry / name) for name in ("rows.arrow", "rejected.jsonl")]
+    return [digest_of(entry / name) for name in ("rows.arrow", "rejected.jsonl")]
 
 
 def _cache_key(source: Path, content: str, encoding: str | None) -> str:
     """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
-    code = [checksum(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [digest_of(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
     parts = [content, _FORMATS[source.suffix.lower()], encoding, stack_versions()["datasets"], code]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
@@ -170,7 +171,7 @@ def _convert(source: Path, encoding: str | None, entry: Path, content: str) -> _
         ):
             summary.unused = write_rows(arrow, _sift(everything, shape, rejected, summary, notes), shape, as_json)
             break
-    if checksum(source) != content:
+    if digest_of(source) != content:
         raise BadFile("it changed while it was being read. Load it again once it is complete.")
     summary.digests, summary.notes = _digests(entry), sorted(notes)
     write_json(entry / "summary.json", asdict(summary))

@@ -14,7 +14,4 @@ def engine_of(adapter: TrainerAdapter) -> Engine:
     trainer = adapter.trainer
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return DeepSpeed(adapter) if trainer.is_deepspeed_enabled else Fsdp(adapter)
-    split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1
-    if split or getattr(trainer, "is_distributed_loading_by_transformers", False):
-        return ShardedEngine(adapter)
-    return Ddp(adapter)
+    return ShardedEngine(adapter) if adapter.splits_model else Ddp(adapter)

@@ -8,13 +8,14 @@ from enum import Enum, auto
 from pathlib import Path
 
 import torch
+from accelerate.utils import release_memory
 from peft import PeftModel
 from transformers import PreTrainedModel
 
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
 from ..formats import Part
-from .tensors import innermost, local, norms
+from .tensors import innermost, is_out_of_memory, local, norms
 
 Block = contextlib.AbstractContextManager[object]
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -24,9 +25,10 @@ class Feature(Enum):
     """What not every engine can do. The values say why a sharded one can't."""
 
     PIECES = "this engine needs every device to make the same passes"
+    REDO = "every pass of this engine holds collectives, which a rank that ran short has left"
     EVALUATION_PIECES = "this engine needs every rank to make the same passes"
-    ROLLBACK = "max_rollbacks works in one process and under DDP only"
-    BACKGROUND_SAVE = "a sharded engine's save needs collectives"
+    ROLLBACK = "max_rollbacks does not work under tensor parallelism"
+    BACKGROUND_SAVE = "this engine's save needs collectives on the training thread"
     MID_STEP_SAVE = "a sharded engine can't save in mid-step"
     RESHARD = "can't reshard"
     STATE_MATCH = "this engine keeps the optimizer's state itself"
@@ -125,12 +127,20 @@ class Engine:
             return contextlib.nullcontext()
         return self.adapter.attach(Hook.SAVES_ON_THIS_RANK, lambda _, is_main_process: is_main_process, model)
 
+    def saving_in_background(self, jobs: list[Callable[[], object]]) -> Block:
+        """For a sharded engine that can: inside, its shards are written by threads, for which ``jobs`` wait."""
+        raise NotImplementedError
+
     def writers(self) -> list[tuple[Hook, object]]:
         hooks = (Hook.MODEL_CARD, Hook.SAVE_MODEL, Hook.SAVE_OPTIMIZER, Hook.SAVE_SCALER, Hook.SAVE_RANDOM_STATE)
         return [(hook, None) for hook in (*hooks, Hook.SAVE_STATE)]
 
     def rejoin_save(self, error: BaseException, args: tuple[object, ...]) -> None:
         """Attend the collectives that a writer with these arguments left out when it failed."""
+
+    def leaves_a_collective(self, error: BaseException) -> bool:
+        """Gathering shards for a save takes memory, and a rank that runs short there can't rejoin the others."""
+        return self.is_sharded and is_out_of_memory(error)
 
     @contextlib.contextmanager
     def write_errors_postponed(self, kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
@@ -141,6 +151,8 @@ class Engine:
             try:
                 write(*args, **kwargs)
             except kinds as error:
+                if self.leaves_a_collective(error):
+                    raise
                 errors.append(error)
                 self.rejoin_save(error, args)
 
@@ -181,6 +193,16 @@ class Engine:
             if own and not self.is_sharded and "default" in model.peft_config and "default" not in loaded:
                 model.load_adapter(str(checkpoint), "default", is_trainable="default" in model.active_adapters)
 
+    def roll_back(self, checkpoint: Path, trainable_names: set[str], complete_load: Callable[[], None]) -> None:
+        """Load a checkpoint's weights and optimizer state in mid-run."""
+        with self.loading_adapter(checkpoint), self.loading_weights(trainable_names):
+            self.adapter.load_weights(checkpoint)
+        complete_load()
+        innermost(self.trainer.optimizer).state.clear()  # torch would build the new state beside the old.
+        release_memory()
+        with self.loading_optimizer():
+            self.adapter.load_optimizer(checkpoint)
+
     def loading_weights(self, trainable_names: set[str]) -> Block:
         return contextlib.nullcontext()
 
@@ -214,3 +236,6 @@ class ShardedEngine(Engine):
     name = "tensor-parallel"
     lacks = frozenset(Feature) - {Feature.STATE_MATCH}
     is_sharded = gradient_is_sharded = True
+
+    def why_not(self, feature: Feature) -> str | None:
+        return feature.value if feature is Feature.PIECES and self.adapter.splits_model else super().why_not(feature)

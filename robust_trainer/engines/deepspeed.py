@@ -2,8 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
+from peft import PeftModel
+from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from ..compat import versions
 from ..compat.adapter import TrainerAdapter
@@ -11,11 +14,13 @@ from ..compat.hooks import Hook, Original, ignore
 from .base import Block, Feature, ShardedEngine, Update
 from .tensors import innermost
 
+_ON_DEVICE = (None, "none")
+
 
 class DeepSpeed(ShardedEngine):
     """Any ZeRO stage. Its engine is the trainer's ``model_wrapped``."""
 
-    lacks = frozenset(Feature)
+    lacks = frozenset(Feature) - {Feature.PIECES, Feature.ROLLBACK}
     updates_in_backward = keeps_master_weights = True
     shows_weights = False
 
@@ -23,6 +28,26 @@ class DeepSpeed(ShardedEngine):
         super().__init__(adapter)
         stage = self.trainer.accelerator.state.deepspeed_plugin.zero_stage
         self.name, self.gradient_is_sharded = f"zero{stage}", stage != 0
+
+    def why_not(self, feature: Feature) -> str | None:
+        plugin = self.trainer.accelerator.state.deepspeed_plugin
+        if feature is Feature.PIECES and (plugin.zero_stage < 2 or plugin.offload_optimizer_device not in _ON_DEVICE):
+            return "DeepSpeed adds up further passes only under ZeRO-2 and ZeRO-3, without optimizer offload"
+        return super().why_not(feature)
+
+    def running_pass(self, last: bool) -> Block:
+        """To DeepSpeed, the earlier passes are micro-batches in the middle of a step, which it doesn't count."""
+        if last:
+            return contextlib.nullcontext()
+        engine = self.trainer.model_wrapped
+        attached = self.adapter.attach(Hook.ZERO_ENGINE_STEP, ignore, engine)
+        attached.enter_context(self.adapter.attach(Hook.ZERO_ENDS_STEP, lambda _: False, engine))
+        attached.enter_context(self.adapter.attach(Hook.ZERO_SET_ENDS_STEP, lambda call, **_: call(False), engine))
+        return attached
+
+    def roll_back(self, checkpoint: Path, trainable_names: set[str], complete_load: Callable[[], None]) -> None:
+        is_whole = not isinstance(self.trainer.model, PeftModel)  # An adapter's checkpoint leaves the base out.
+        deepspeed_load_checkpoint(self.trainer.model_wrapped, str(checkpoint), load_module_strict=is_whole)
 
     @property
     def _offloads(self) -> bool:

@@ -1,9 +1,16 @@
 """FSDP1 and FSDP2, with full or sharded state dicts."""
 
 import contextlib
+import functools
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from accelerate.utils import load_fsdp_optimizer, save_fsdp_optimizer
 from peft import PeftModel
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -13,16 +20,78 @@ from ..compat.hooks import Hook, Original
 from .base import Block, Feature, ShardedEngine
 from .tensors import innermost, is_flattened
 
+_SHARD_FOLDERS = ("pytorch_model_fsdp_0", "optimizer_0")
+
+
+@functools.cache
+def _background_groups(_world: object) -> list[Any]:
+    """Each write has collectives, which must mix neither with training's nor with the other write's."""
+    return [dist.new_group(backend="gloo") for _ in _SHARD_FOLDERS]
+
 
 class Fsdp(ShardedEngine):
-    """It needs help only in saving and loading."""
+    """It adds up the gradients of further passes by itself."""
 
-    lacks = ShardedEngine.lacks - {Feature.RESHARD}
+    lacks = frozenset({Feature.REDO, Feature.EVALUATION_PIECES, Feature.MID_STEP_SAVE})
     keeps_master_weights = True
 
     def __init__(self, adapter: TrainerAdapter) -> None:
         super().__init__(adapter)
         self._plugin = self.trainer.accelerator.state.fsdp_plugin
+        self._writes: list[Future] = []
+
+    def why_not(self, feature: Feature) -> str | None:
+        if feature is not Feature.BACKGROUND_SAVE:
+            return super().why_not(feature)
+        if self.name != "fsdp-sharded":
+            return "a full state dict is gathered by collectives (SHARDED_STATE_DICT is written in the background)"
+        if isinstance(getattr(self.trainer.model, "module", self.trainer.model), PeftModel):
+            return "an adapter under FSDP is saved by peft's own rules"
+        # Before its stager, torch's asynchronous save reads on from tensors that are already on the host.
+        if not (hasattr(getattr(dcp, "staging", None), "DefaultStager") and hasattr(self._plugin, "fsdp_version")):
+            return "that needs torch 2.9 and accelerate 1.6 under FSDP"
+        return None
+
+    def running_pass(self, last: bool) -> Block:
+        """With offload, FSDP1 overwrites the gradient of an earlier pass that it has already reduced."""
+        model = self.trainer.model_wrapped
+        overwrites = getattr(getattr(model, "cpu_offload", None), "offload_params", False)
+        return model.no_sync() if overwrites and not last else contextlib.nullcontext()
+
+    def saving_in_background(self, jobs: list[Callable[[], object]]) -> Block:
+        """accelerate calls torch's save directly, so this writes the same folders in its place."""
+
+        def save(_stock: Original, folder: str) -> None:
+            wait(self._writes)
+            states = zip(_SHARD_FOLDERS, self._shards(), _background_groups(dist.group.WORLD), strict=True)
+            self._writes = [
+                cast(Future, dcp.async_save(state, process_group=group, **self._target(Path(folder, name))))
+                for name, state, group in states
+            ]
+            jobs.extend(write.result for write in self._writes)
+            if self.trainer.args.should_save:
+                torch.save(self.trainer.lr_scheduler.state_dict(), Path(folder, "scheduler.pt"))
+
+        return self.adapter.attach(Hook.SAVE_OPTIMIZER, save)
+
+    def _target(self, folder: Path) -> dict[str, Any]:
+        """torch's default stager fails on FSDP1's tensors, and the writer's own doesn't."""
+        is_old = is_flattened(self.trainer.model)
+        return {"storage_writer": dcp.FileSystemWriter(folder)} if is_old else {"checkpoint_id": folder}
+
+    def _shards(self) -> list[dict[str, Any]]:
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
+
+        model, optimizer, plugin = self.trainer.model, self.trainer.optimizer, self._plugin
+        if not is_flattened(model):
+            states = get_model_state_dict(model), get_optimizer_state_dict(model, innermost(optimizer))
+            return [{"model": states[0]}, {"optimizer": states[1]}]
+        layout = plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config
+        with FullyShardedDataParallel.state_dict_type(model, *layout):
+            return [
+                {"model": model.state_dict()},
+                {"optimizer": FullyShardedDataParallel.optim_state_dict(model, optimizer)},
+            ]
 
     @property
     def name(self) -> str:  # type: ignore[override]

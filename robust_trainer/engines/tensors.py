@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+_SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
+
 
 def local(tensor: Any) -> torch.Tensor:
     """The dense values that this rank holds."""
@@ -57,3 +59,9 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
     while getattr(optimizer, "optimizer", None) is not None:
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)

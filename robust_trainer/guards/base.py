@@ -116,6 +116,9 @@ class Guard:
     def on_train_end(self) -> None:
         """Before the callbacks."""
 
+    def before_exit(self, interrupted: bool) -> None:
+        """After the last save, if training had begun and all ranks have got here."""
+
     def after_failure(self, interrupted: bool) -> None: ...
 
     def on_poll(self) -> None:

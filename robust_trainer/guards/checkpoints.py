@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..checkpoints import lock, settings, weights
+from ..checkpoints import lock, settings, sharing, weights
 from ..checkpoints.choose import Choice, Chooser
+from ..checkpoints.fetch import Fetcher
 from ..checkpoints.manifest import has_checksums
 from ..checkpoints.resume import Resume, load_best
 from ..checkpoints.save import Saver
 from ..checkpoints.tracker import ResumeTracker
+from ..checkpoints.upload import Uploader
 from ..compat.hooks import Handler, Hook, Original
 from ..engines.tensors import steps_on_its_gradient
 from ..errors import CheckpointError
@@ -18,6 +20,7 @@ from ..formats import ResumePoint
 from ..phase import Phase
 from ..step.plan import updates_in_backward
 from ..step.runner import Skip, StepStats
+from ..storage import renames_folders, storage_at
 from .base import Boundary, Guard
 from .replay import Replay
 from .steps import Steps
@@ -31,26 +34,34 @@ class Checkpoints(Guard):
     _tracker: ResumeTracker
     _choice: Choice
     _boundary: Boundary
+    _fetcher: Fetcher | None = None
+    _uploader: Uploader | None = None
     _stats: StepStats | None = None
     _learned: Sequence[torch.Tensor] = ()
     _weights_version = 0
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        session, refusal = self.session, None
+        session, refusal, renames = self.session, None, True
         with contextlib.ExitStack() as self._held, contextlib.ExitStack() as self._no_clean_up:
             try:
                 if session.ranks.is_owner:
                     refusal = self._held.enter_context(lock.exclusive(session.storage.path))
+                    renames = bool(refusal) or renames_folders(session.storage.path)
             except OSError as error:
                 refusal = f"{session.storage.path} can't be written to ({error}). Choose another output_dir."
             if refusal := session.ranks.first(refusal):
                 raise CheckpointError(refusal)
+            session.storage = storage_at(session.storage.path, session.ranks.gather(renames)[session.ranks.owner])
             self._held.enter_context(session.engine.unpickling())
+            if session.options.checkpoint_mirror:  # Before the status is read, which may come from there.
+                self._fetcher = Fetcher(session)
+                self._uploader = Uploader(session, self._fetcher)
+                self._held.callback(self._uploader.close)
             yield
 
     def choose_start(self, request: bool | str) -> bool | str:
-        self._choice = Chooser(self.session).choose(request)
+        self._choice = Chooser(self.session, self._fetcher).choose(request)
         return str(self._choice.path or "")
 
     def before_train(self) -> None:
@@ -59,9 +70,12 @@ class Checkpoints(Guard):
         now = settings.describe(self.trainer, session.engine.name)
         resume = Resume(session, path, self._choice.manifest, now) if path else None
         is_here = path is not None and path.resolve().parent == session.storage.path.resolve()
-        self.saver = Saver(session, self._choice.lineage, now, resume.step if resume and is_here else None)
+        kept_step = resume.step if resume and is_here else None
+        self.saver = Saver(session, self._choice.lineage, now, kept_step, self._uploader)
         self._tracker = ResumeTracker(session, self.saver, resume, replay.is_needed if replay else bool)
         self._held.callback(self._tracker.close)
+        if session.engine.is_sharded and self.saver.keeps_checkpoints:
+            sharing.require_shared_disk(session)
         self.saver.writer.point_while_saving = self._point_while_saving
         if self._choice.manifest and not has_checksums(self._choice.manifest):
             self.saver.last_step = None  # So that it is saved again if the run ends there.
@@ -82,12 +96,16 @@ class Checkpoints(Guard):
     def on_start(self) -> None:
         if not self._choice.path:
             self.session.status.write(run=self.saver.lineage.as_json())
+        if self._uploader:
+            self._uploader.start()
 
     def on_train_begin(self) -> None:
         self.saver.warn_if_no_room()
         self._tracker.train_begins()
         if self._choice.path:  # Only now, or later launches would follow a checkpoint that was refused.
             self.session.status.write(run=self.saver.lineage.as_json())
+            if self._uploader and self.saver.last_step:  # The last attempt may have died before its upload.
+                self._uploader.offer(0, self._choice.path.name, self.saver.best.spared(), rotates=True)
         self._learned = list(weights.trainable(self.trainer.model).values())
         self._weights_version = self._count_changes()
 
@@ -146,6 +164,12 @@ class Checkpoints(Guard):
         self._no_clean_up.close()
         if not self._choice.path and not self.saver.keeps_checkpoints:  # A trial run leaves the folder to its last run.
             self.session.status.write(run=self.session.status.previous.get("run"))
+
+    def before_exit(self, interrupted: bool) -> None:
+        if self._uploader:
+            self._uploader.finish(is_hurried=interrupted)
+            with contextlib.suppress(OSError):  # The commit has said so.
+                self.saver.rotate()  # An upload may have kept one beyond the limit.
 
     def take_point(self, boundary: Boundary) -> None:
         if boundary.ends_epoch:

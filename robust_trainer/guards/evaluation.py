@@ -13,10 +13,10 @@ from .. import randomness
 from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.token_counts import Gathers
+from ..engines.tensors import is_out_of_memory
 from ..errors import MemoryExhaustedError
 from ..step.plan import Pass, StepPlanner
 from .base import Guard
-from .memory import is_out_of_memory
 
 Prediction = tuple[torch.Tensor | None, object, object]  # A loss, logits and labels.
 

@@ -3,6 +3,7 @@
 from transformers import TrainerState
 
 from ..compat.hooks import Handler, Hook, Original
+from ..phase import Phase
 from .base import Guard
 
 
@@ -24,6 +25,8 @@ class LogRows(Guard):
         **kw: object,
     ) -> object:
         self.session.log_file.write(state.global_step, state.max_steps, logs)
+        if self.session.phase is Phase.IDLE:
+            self.session.log_file.flush()
         return on_log(args, state, control, logs, **kw)
 
     def on_train_begin(self) -> None:

@@ -2,6 +2,9 @@
 
 A rank that runs short never retries alone. It completes the collectives that the others are waiting in, and the
 step's all-reduce then has every rank throw its gradient away and redo the whole step.
+
+A sharded engine has collectives all through a pass, which can't be completed. There the job ends, with the shortage
+in its status, and the relaunch takes that step in pieces.
 """
 
 import functools
@@ -16,10 +19,11 @@ from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.token_counts import Gathers
 from ..engines import Feature
+from ..engines.tensors import is_out_of_memory
 from ..errors import MemoryExhaustedError
-from ..formats import Part
+from ..formats import Part, Shortage
 from ..ranks import agreed
-from ..step.plan import Pass, StepPlanner
+from ..step.plan import Pass, StepPlanner, count_sequences
 from ..step.runner import REDO
 from .base import Guard
 from .loss_scaling import LossScaling
@@ -27,22 +31,21 @@ from .loss_scaling import LossScaling
 if TYPE_CHECKING:
     from ..session import Session
 
-_SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)
-
 
 @dataclass(frozen=True)
 class _Shortage:
     """The pass that didn't fit."""
 
     rows: int
-    width: int
+    positions: int
     opening: str
+
+
+def _single_row(shortage: _Shortage, step: int, rank: int) -> MemoryExhaustedError:
+    return MemoryExhaustedError(
+        f"A single row of {shortage.positions} tokens doesn't fit in memory (step {step}, rank {rank}). It begins "
+        f"{shortage.opening!r}. Lower max_length or turn on gradient checkpointing, then run again to resume."
+    )
 
 
 class Memory(Guard):
@@ -57,11 +60,29 @@ class Memory(Guard):
         self._planner = StepPlanner(session)
         self._lone_failures: set[tuple[int, int, _Shortage]] = set()
         self._shortage: _Shortage | None = None
+        self._foreseen: Shortage | None = None  # What ended an earlier attempt.
 
     def inactive_reason(self) -> str | None:
         if self.trainer.args.auto_find_batch_size:
             return "auto_find_batch_size is on, so stock handles a shortage in training"
         return self.session.engine.why_not(Feature.PIECES) or self.session.rules.why_not_summed(self.trainer)
+
+    def on_start(self) -> None:
+        self._foreseen = self.session.ranks.first(self.session.status.fields["shortage"] if self._recovers else None)
+
+    def on_micro_batch(self) -> None:
+        if (shortage := self._foreseen) and self.trainer.state.global_step + 1 >= shortage["step"]:
+            self._foreseen, self._planner.failed_size = None, min(self._planner.failed_size, shortage["positions"])
+            message = (
+                f"An earlier attempt ran out of memory on {shortage['positions']} positions in step "
+                f"{shortage['step']}. From here on batches are taken in pieces of a quarter of that, with the same "
+                "update. A smaller per_device_train_batch_size with more accumulation avoids the detour."
+            )
+            self.events.report("out_of_memory", message, seconds=0.0, step=shortage["step"])
+
+    def on_train_end(self) -> None:
+        if self.session.status.fields["shortage"] and not self._foreseen:
+            self.session.status.write(shortage=None)
 
     def state_dict(self) -> Part:
         return {"failed_size": self._planner.failed_size}
@@ -95,7 +116,11 @@ class Memory(Guard):
             return total  # The step is going to be redone.
         gathers, piece = Gathers(self.adapter), None
         run = functools.partial(self._pass, training_step, inputs, gathers)
+        is_agreed = engine.is_sharded and self._planner.may_cut
+        idle = self.session.ranks.most(len(passes) or 1) - (len(passes) or 1) if is_agreed else 0
         try:
+            for piece in [min(passes, key=lambda one: one.size, default=None)] * idle:
+                self._idle_pass(training_step, inputs, piece)
             if not passes:
                 return run(None) if others_wait else training_step(inputs)
             for piece in passes:
@@ -106,13 +131,35 @@ class Memory(Guard):
                 raise
             if why := self._planner.why_not_cut(inputs):
                 raise self._refusal(why) from error
+            failed = inputs if piece is None else piece.of(inputs)
+            shortage = _Shortage(
+                count_sequences(failed), failed["input_ids"].numel(), self.adapter.opening_words(failed)
+            )
+            if engine.why_not(Feature.REDO):
+                raise self._left_for_the_relaunch(shortage) from error
+        self.adapter.forget_offloaded()
         release_memory()  # Outside the handler, so that the failed pass's activations can go.
-        failed = inputs if piece is None else piece.of(inputs)
-        rows, width = failed["input_ids"].shape
-        self._shortage = self._shortage or _Shortage(rows, width, self.adapter.opening_words(failed))
+        self._shortage = self._shortage or shortage
         gathers.restart()
         engine.finish_failed_pass(lambda: run(Pass([0], 2, 1.0, 1.0)))
         return torch.zeros_like(total)
+
+    def _left_for_the_relaunch(self, shortage: _Shortage) -> MemoryExhaustedError:
+        step, rank = self.trainer.state.global_step + 1, self.session.ranks.rank
+        if shortage.rows == 1:
+            return _single_row(shortage, step, rank)
+        error = MemoryExhaustedError(
+            f"Rank {rank} ran out of memory on {shortage.rows} rows in step {step}, which can't be redone in this "
+            f"process: {Feature.REDO.value}. Run again, or let torchrun's --max-restarts do it: that step is then "
+            "taken in smaller pieces."
+        )
+        vars(error)["_shortage"] = Shortage(step=step, positions=shortage.positions)
+        return error
+
+    def _idle_pass(self, step: Original, inputs: Batch, piece: Pass | None) -> None:
+        """It adds nothing, and is there for the collectives of a rank that has more pieces."""
+        with self.adapter.attach(Hook.BACKWARD, lambda backward, loss, **options: backward(loss * 0, **options)):
+            self._pass(step, dict(inputs), Gathers(self.adapter), piece, last=False)
 
     def _pass(
         self, step: Original, inputs: Batch, gathers: Gathers, piece: Pass | None, last: bool = True
@@ -131,22 +178,16 @@ class Memory(Guard):
         ranks, step = self.session.ranks, self.trainer.state.global_step + 1
         own, self._shortage = self._shortage, None
         if own is not None:
-            self._planner.failed_size = min(self._planner.failed_size, own.rows * own.width)
+            self._planner.failed_size = min(self._planner.failed_size, own.positions)
         shortages = {rank: one for rank, one in enumerate(ranks.gather(own)) if one is not None}
         for rank, shortage in shortages.items():
             if (step, rank, shortage) in self._lone_failures:
-                raise agreed(
-                    MemoryExhaustedError(
-                        f"A single row of {shortage.width} tokens doesn't fit in memory (step {step}, rank {rank}). "
-                        f"It begins {shortage.opening!r}. Lower max_length or turn on gradient checkpointing, then "
-                        "run again to resume."
-                    )
-                )
+                raise agreed(_single_row(shortage, step, rank))
             if shortage.rows == 1:  # A lone row gets a second try, on an emptied cache.
                 self._lone_failures.add((step, rank, shortage))
             message = (
-                f"{f'Rank {rank}' if ranks.size > 1 else 'Training'} ran out of memory on {shortage.rows} rows of "
-                f"{shortage.width} positions in step {step}. The step is redone in smaller pieces, with the same "
+                f"{f'Rank {rank}' if ranks.size > 1 else 'Training'} ran out of memory on {shortage.rows} rows with "
+                f"{shortage.positions} positions in step {step}. The step is redone in smaller pieces, with the same "
                 "update, and so are later batches of that size. A smaller per_device_train_batch_size with more "
                 "accumulation avoids the detour."
             )

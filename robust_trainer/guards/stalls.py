@@ -26,7 +26,7 @@ class Stalls(Guard):
     _armed = _reported = False
     _stacks: TextIO | None = None
     _seen_here: object = None
-    _seen_anywhere, _since = 0, 0.0
+    _seen_anywhere, _saved_bytes, _since = 0, 0, 0.0
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -44,7 +44,7 @@ class Stalls(Guard):
 
     def on_train_begin(self) -> None:
         self.session.tick()
-        self._armed = True
+        self._since, self._armed = time.monotonic(), True
         self._reset_last_resort()
 
     def on_micro_batch(self) -> None:
@@ -63,8 +63,7 @@ class Stalls(Guard):
         self.on_train_end()
 
     def on_poll(self) -> None:
-        checkpoints = self.session.guard(Checkpoints) if self._armed else None
-        here = (self.session.ticks, checkpoints and checkpoints.saver.bytes_written())
+        here = (self.session.ticks, self._measure_save())
         # A rank that waits for another's long save or evaluation isn't stalled, so any rank's progress counts.
         anywhere = self.session.ranks.store.add("progress", int(here != self._seen_here))
         if anywhere != self._seen_anywhere or not self._armed:
@@ -75,6 +74,14 @@ class Stalls(Guard):
         if not self._reported and seconds >= (self._timeout or REPORT_AFTER_SECONDS):
             self._reported = True
             self._report(seconds, anywhere)
+
+    def _measure_save(self) -> int:
+        """That walks the checkpoint, on the very disk that the save waits for. So one rank does it, and seldom."""
+        checkpoints, quiet = self.session.guard(Checkpoints), time.monotonic() - self._since
+        is_due = self._armed and quiet >= (self._timeout or REPORT_AFTER_SECONDS) / 3
+        if checkpoints and is_due and self.session.ranks.is_owner:
+            self._saved_bytes = checkpoints.saver.bytes_written() or self._saved_bytes
+        return self._saved_bytes
 
     def _stacks_file(self) -> TextIO:
         if self._stacks is None:

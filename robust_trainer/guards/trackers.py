@@ -1,12 +1,13 @@
 """A reporting callback can fail without harming the run. Any other callback's error propagates."""
 
+import contextlib
 import copy
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer_callback import CallbackHandler
@@ -14,12 +15,19 @@ from transformers.trainer_callback import CallbackHandler
 from ..compat import reporting
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import handles
+from ..compat.tracker_runs import TrackerRun, kind_of_run
+from ..phase import Phase
 from .base import Guard
+from .checkpoints import Checkpoints
+from .cutoff import CUTOFF, Traffic
+from .signals import Signals
 
 if TYPE_CHECKING:
     from ..session import Session
 
 _LONGEST_PAUSE_SECONDS = 600.0
+# What all tracker calls together may take once the run is to end, early or normally, and then each further call.
+HURRIED_SECONDS, FINISHING_SECONDS, _GRACE_SECONDS = 10.0, 18.0, 1.0
 _PAUSE_PER_SECOND_LOST = 20  # So a dead tracker takes at most a twentieth of the run's time.
 
 
@@ -41,6 +49,42 @@ class Trackers(Guard):
         super().__init__(session)
         self._outages: dict[tuple[int, str], _Outage] = {}
         self._open: list[TrainerCallback] = []
+        self._runs: dict[int, TrackerRun] = {}
+        self._opened_by_user: dict[int, bool] = {}
+        self._traffic: Traffic | None = None  # Watched from a normal end on.
+        self._held_up = self._polled_at = 0.0
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        kinds = [reporting.kinds_of(one) for one in self.trainer.callback_handler.callbacks]
+        self._traffic, self._held_up, self._runs = None, 0.0, {}
+        is_installed = any(kinds) and CUTOFF.install()
+        try:
+            yield
+        finally:
+            if is_installed and any(names and "TensorBoardCallback" not in names for names in kinds):
+                CUTOFF.bound_exit_hooks(waits_for_uploads=not self._is_hurried())
+
+    def on_train_end(self) -> None:
+        self._traffic = Traffic() if self._open else None
+
+    def _is_hurried(self) -> bool:
+        signals = self.session.guard(Signals)
+        return self.session.phase is Phase.ENDING or bool(signals and signals.received)
+
+    def on_poll(self) -> None:
+        """After a normal end an upload that is moving, as of the model, is waited for."""
+        started, now, last = CUTOFF.started, time.monotonic(), self._polled_at
+        self._polled_at = now
+        if started is None or not (self._is_hurried() or self._traffic):
+            return
+        self._held_up += now - max(started, last)
+        if self._traffic and not self._is_hurried():
+            is_due = min(self._held_up, self._traffic.quiet_seconds()) > FINISHING_SECONDS
+        else:
+            is_due = self._held_up > HURRIED_SECONDS
+        if is_due and now - started > _GRACE_SECONDS:
+            CUTOFF.cut(started)
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.CALL_EVENT: self._dispatch}
@@ -64,6 +108,8 @@ class Trackers(Guard):
         /,
         **kwargs: object,
     ) -> object:
+        if event == "on_init_end" and (kind := kind_of_run(tracker)):
+            self._opened_by_user[id(tracker)] = kind.is_opened(tracker)
         if event == "on_train_begin":
             self._outages = {key: outage for key, outage in self._outages.items() if key[0] != id(tracker)}
             self._open.append(tracker)
@@ -74,7 +120,10 @@ class Trackers(Guard):
             shared = {
                 name: value for name, value in kwargs.items() if name not in ("logs", "metrics", "event", "checkpoint")
             }
-            result = tracker.on_train_begin(args, state, control, **shared)
+            with self._run_continued(tracker, state) as run:
+                result = tracker.on_train_begin(args, state, control, **shared)
+            if run is not None:
+                run.fill_gaps(lambda then, logs: tracker.on_log(args, then, control, logs=logs, **shared))
             if (metadata := self.session.options.run_metadata) and state.is_world_process_zero:
                 reporting.send_metadata(tracker, metadata)
             return result
@@ -86,7 +135,29 @@ class Trackers(Guard):
             self._open = [one for one in self._open if one is not tracker]
         elif unstarted in self._outages:
             self._attempt(tracker, "on_train_begin", begin)
+        run = self._runs.get(id(tracker))
+        if event == "on_log" and run and run.has(state.global_step, cast(dict, kwargs["logs"])):
+            return None
         return self._attempt(tracker, event, lambda: getattr(tracker, event)(args, state, control, **kwargs))
+
+    @contextlib.contextmanager
+    def _run_continued(self, tracker: TrainerCallback, state: TrainerState) -> Iterator[TrackerRun | None]:
+        """The run's id is kept with the lineage, and so in the status and in every checkpoint."""
+        checkpoints, kind = self.session.guard(Checkpoints), kind_of_run(tracker)
+        if not (checkpoints and kind and state.is_world_process_zero) or self.session.trial is not None:
+            yield None
+            return
+        lineage, twins = checkpoints.saver.lineage, [one for one in self._open if kind_of_run(one) is kind]
+        key = kind.name + "+" * next(place for place, one in enumerate([*twins, tracker]) if one is tracker)
+        is_users = self._opened_by_user.setdefault(id(tracker), kind.is_opened(tracker))
+        run = self._runs[id(tracker)] = kind(tracker, self.trainer, lineage.trackers.get(key), is_users)
+        try:
+            with run.opening():
+                yield run
+        finally:
+            if run.id is not None:
+                lineage.trackers = {**lineage.trackers, key: run.id}
+                self.session.status.write(run=lineage.as_json())
 
     def _attempt(self, tracker: TrainerCallback, event: str, action: Callable[[], object]) -> object:
         key, name, started = (id(tracker), event), type(tracker).__name__, time.monotonic()
@@ -95,7 +166,8 @@ class Trackers(Guard):
             outage.missed += 1
             return None
         try:
-            result = action()
+            with CUTOFF.call():
+                result = action()
         except Exception as error:
             seconds = time.monotonic() - started
             pause = min(2.0 ** min(outage.failures, 20) - 1, _LONGEST_PAUSE_SECONDS)
@@ -103,9 +175,11 @@ class Trackers(Guard):
             outage.failures, outage.missed = outage.failures + 1, outage.missed + 1
             self._outages[key] = outage
             if outage.failures == 1:
+                outcome = "The run goes on, and the tracker is tried again after growing pauses."
+                outcome = "It may lack the run's end." if event in ("closing", "on_train_end") else outcome
                 message = (
-                    f"{name} failed in {event}: {type(error).__name__}: {error}. The run goes on, and the tracker is "
-                    "tried again after growing pauses. Check its service; trainer_log.jsonl has every row."
+                    f"{name} failed in {event}: {type(error).__name__}: {error}. {outcome} Check its service; "
+                    "trainer_log.jsonl has every row."
                 )
                 self.events.report("tracker_error", message, this_rank=True, tracker=name, seconds=seconds)
             return None

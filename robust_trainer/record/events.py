@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import cast
 
 from ..formats import EVENTS_FILE, FORMAT_VERSION, Event
-from ..storage.files import append_row, read_rows, strict_json
+from ..storage.files import strict_json
+from ..storage.rows import append_row, read_rows
 from .messages import logger
 from .secrets import masked, masked_values
 
@@ -23,6 +24,7 @@ INTERVENTIONS = {
     "quarantined": "quarantined checkpoint",
     "resumed": "resume",
     "tracker_error": "tracker error",
+    "mirror_error": "mirror outage",
     "stall": "stall",
     "state_repaired": "optimizer state repair",
     "value_replaced": "replaced log value",

@@ -1,14 +1,15 @@
 """``trainer_log.jsonl``, in LLaMA-Factory's row format."""
 
+import contextlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from ..formats import LOG_FILE, OWN_FOLDER, LogPlace
-from ..storage.files import append_row, cut, read_rows
+from ..storage.rows import RowWriter, cut, read_rows
 from .events import Events
 
 _TAIL_BYTES = 256
@@ -24,6 +25,7 @@ class LogFile:
 
     def __init__(self, run_dir: Path, events: Events) -> None:
         self.run_dir = run_dir
+        self._writer = RowWriter(self._path)
         self._events = events
         self.writes = False
         self._started = time.monotonic()
@@ -54,10 +56,21 @@ class LogFile:
         self._append([row])
 
     def _append(self, rows: Iterable[Mapping[str, object]]) -> None:
-        try:
+        self._writer.path = self._path
+        with self._may_fail():
             for row in rows if self.writes else ():
-                append_row(self._path, row)
-                self._size = self._path.stat().st_size
+                self._writer.append(row)
+                self._size = self._writer.size
+
+    def flush(self) -> None:
+        """On a bucket, rows of a large file wait for this."""
+        with self._may_fail():
+            self._writer.flush()
+
+    @contextlib.contextmanager
+    def _may_fail(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             message = f"{self._path} can't be written ({error}). Training goes on without some rows; free disk space."
             self._events.once("log_file", message, key="write")
@@ -66,6 +79,7 @@ class LogFile:
         return {"size": self._size, "elapsed": self.elapsed}
 
     def signed(self, place: LogPlace) -> LogPlace:
+        self.flush()
         return {**place, "tail": self._tail(place["size"])}
 
     def _tail(self, size: int) -> str | None:
@@ -99,6 +113,7 @@ class LogFile:
         return 0
 
     def _cut(self, size: int, keep_in: str, keep_unless_rows: int = 0) -> None:
+        self.flush()
         self._size = size
         if self.writes and self._path.is_file() and self._path.stat().st_size > size:
             keeps = not keep_unless_rows or sum(1 for _ in read_rows(self._path)) > keep_unless_rows

@@ -52,7 +52,7 @@ def read_status(run_dir: Path) -> Status | None:
 
 
 def _without_secrets(status: Status) -> Status:
-    free_text = {key: value for key, value in status.items() if key in ("error", "guards")}
+    free_text = {key: value for key, value in status.items() if key in ("error", "guards", "mirror")}
     return cast(Status, {**status, **masked_values(free_text)})
 
 
@@ -65,7 +65,8 @@ def _alive(status: Status) -> bool:
 def describe_error(error: BaseException, rank: int) -> Failure:
     # Masked first, since a cut could part a secret from the name that gives it away.
     message, trace = masked(str(error)), masked("".join(traceback.format_exception(error)))
-    return {"type": type(error).__name__, "message": message[:10_000], "traceback": trace[-50_000:], "rank": rank}
+    failure = Failure(type=type(error).__name__, message=message[:10_000], traceback=trace[-50_000:], rank=rank)
+    return {**failure, "shortage": shortage} if (shortage := vars(error).get("_shortage")) else failure
 
 
 def _overwrite(path: Path, status: Status, disk_full: bool) -> None:
@@ -124,6 +125,7 @@ class StatusFile:
             "last_checkpoint": self.previous.get("last_checkpoint"),
             "best_checkpoint": self.previous.get("best_checkpoint"),
             "run": self.previous.get("run"),
+            "shortage": (self.previous.get("error") or {}).get("shortage") or self.previous.get("shortage"),
         }
 
     def write(self, **changes: Unpack[Status]) -> None:

@@ -7,9 +7,23 @@ from transformers import Trainer
 
 from ..compat.adapter import Batch
 from ..compat.overrides import assigned_on, overrides
-from ..step.plan import IGNORED, BatchRules
+from ..compat.preparation import masks_by_position, uses_flash_attention
+from ..compat.token_counts import GATHERS_LOGITS
+from ..engines.tensors import uncompiled
+from ..step.plan import BOUNDS, IGNORED, BatchRules, is_joined
 
-_ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask"}
+_ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask", "seq_idx"}
+
+
+def _why_not_by_sequences(trainer: Trainer, inputs: Batch) -> str | None:
+    if inputs["position_ids"].shape != inputs["labels"].shape:
+        return "the batch's position_ids don't show where its sequences begin"
+    if (inputs["labels"][:, 1:][inputs["position_ids"][:, 1:] == 0] != IGNORED).any():
+        return "the first token of a packed sequence is predicted from the sequence before it"
+    model = uncompiled(trainer.model)
+    if not (uses_flash_attention(model) or masks_by_position(model)):
+        return "this model lets packed sequences see each other, so cutting them apart would change the update"
+    return None
 
 
 class SFTBatchRules(BatchRules):
@@ -25,11 +39,14 @@ class SFTBatchRules(BatchRules):
         if not all(torch.is_tensor(inputs.get(name)) and inputs[name].dim() == 2 for name in ("input_ids", "labels")):
             return "the batch has no input_ids and labels to cut by"
         shape = inputs["input_ids"].shape
-        for name, value in inputs.items():
+        joined = is_joined(inputs)
+        if joined and (why := _why_not_by_sequences(trainer, inputs)):
+            return why
+        for name, value in [item for item in inputs.items() if not (joined and item[0] in BOUNDS)]:
             fits = torch.is_tensor(value) and value.shape[:1] == shape[:1]
             is_flag = value is None or isinstance(value, bool)
             if not (is_flag or (fits and (value.shape == shape if name in _ROW_WISE else trainer.loss_is_token_mean))):
-                return f"the batch holds {name}, which can't be cut by rows (as in packed or multimodal batches)"
+                return f"the batch holds {name}, which can't be cut by rows (as in multimodal batches)"
         return None
 
     def why_not_summed(self, trainer: Trainer) -> str | None:
@@ -41,6 +58,8 @@ class SFTBatchRules(BatchRules):
             return (
                 "the loss is custom (set loss_is_token_mean = True on your trainer class if it is a mean over labels)"
             )
+        if GATHERS_LOGITS and trainer.args.world_size > 1:
+            return "this trl gathers the logits of whole batches (0.15.2 doesn't)"
         if getattr(trainer, "aux_loss_enabled", False) or getattr(config, "output_router_logits", False):
             return "the router's auxiliary loss depends on the whole batch"
         prompted = getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..session import Session
 
 IGNORED = -100
+BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # Of a joined row's sequences.
 
 
 class BatchRules:
@@ -55,6 +56,52 @@ class Pass:
         return {name: cut(value) for name, value in inputs.items()}
 
 
+@dataclass(frozen=True)
+class Span(Pass):
+    """Some sequences of a packed or padding-free batch: ``width`` positions from ``start``, counted over all rows."""
+
+    start: int = 0
+
+    def of(self, inputs: Batch) -> Batch:
+        shape, end = inputs["input_ids"].shape, self.start + self.width
+        part = {
+            name: value.reshape(1, -1)[:, self.start : end] if getattr(value, "shape", ()) == shape else value
+            for name, value in inputs.items()
+        }
+        starts = (part["position_ids"][0] == 0).nonzero().flatten()
+        bounds = torch.cat([starts, starts.new_tensor([self.width])]).int()
+        worked_out = dict(zip(BOUNDS, (bounds, bounds, *[int(bounds.diff().max())] * 2), strict=True))
+        worked_out["seq_idx"] = (part["position_ids"] == 0).cumsum(1).int() - 1
+        return part | {name: value for name, value in worked_out.items() if name in inputs}
+
+
+def is_joined(inputs: Batch) -> bool:
+    is_unmasked = "position_ids" in inputs and "attention_mask" not in inputs
+    return is_unmasked and (len(inputs["input_ids"]) == 1 or BOUNDS[0] in inputs)
+
+
+def count_sequences(inputs: Batch) -> int:
+    return len(spans(inputs, 0)) if is_joined(inputs) else len(inputs["input_ids"])
+
+
+def spans(inputs: Batch, limit: float) -> list[Pass]:
+    """Neighbouring sequences of at most ``limit`` positions, a single one being always allowed."""
+    (_, width), is_first = inputs["input_ids"].shape, inputs["position_ids"].flatten() == 0
+    total, starts = len(is_first), sorted({0, *is_first.nonzero().flatten().tolist()})
+    before = [0, *((inputs["labels"].flatten() != IGNORED) & ~is_first).cumsum(0).tolist()]
+    groups: list[tuple[int, int]] = []
+    for start, end in zip(starts, [*starts[1:], total], strict=True):
+        # A mean over no labels is NaN, so a sequence without any, such as the padding, stays with its neighbour.
+        joins = start % width and (end - groups[-1][0] <= limit or before[end] == before[start])
+        groups.append((groups.pop()[0] if joins else start, end))
+    groups = [(start, end) for start, end in groups if before[end] > before[start]] or groups[-1:]
+    shares = [(before[end] - before[start]) / before[-1] if before[-1] else 1.0 for start, end in groups]
+    return [
+        Span([0], end - start, share, (end - start) / total, start)
+        for (start, end), share in zip(groups, shares, strict=True)
+    ]
+
+
 def updates_in_backward(trainer: Trainer) -> bool:
     return any(word in str(trainer.args.optim).lower() for word in ("lomo", "layerwise"))
 
@@ -66,6 +113,16 @@ class StepPlanner:
         self._session, self._trainer = session, session.trainer
         self._pass_cost: float | None = None
         self.failed_size = math.inf  # The fewest positions that memory has run out on.
+
+    @property
+    def may_cut(self) -> bool:
+        return self._session.options.trim_padding or self.failed_size < math.inf
+
+    def _limit(self, positions: int) -> float:
+        """For the pieces of a batch. Where each further shortage would cost a relaunch, the margin is wider."""
+        if self.failed_size < math.inf and self._session.engine.why_not(Feature.REDO):
+            return self.failed_size // 4 if positions > self.failed_size // 4 else math.inf
+        return self.failed_size // 2 if positions >= self.failed_size else math.inf
 
     def why_not_cut(self, inputs: Batch) -> str | None:
         trainer, rules = self._trainer, self._session.rules
@@ -88,13 +145,17 @@ class StepPlanner:
 
     def plan(self, inputs: Batch) -> list[Pass]:
         trainer, wants_trim = self._trainer, self._session.options.trim_padding
-        if not wants_trim and self.failed_size == math.inf:
+        if not self.may_cut:
             return []
         if why := self.why_not_cut(inputs):
             return self._untrimmed(why)
-        too_big, why = inputs["input_ids"].numel() >= self.failed_size, self._why_not_trimmed()
+        limit, why = self._limit(inputs["input_ids"].numel()), self._why_not_trimmed()
+        too_big = limit < math.inf
         if not too_big and (why or not wants_trim):
             return self._untrimmed(why)
+        if is_joined(inputs):  # It has no padding to trim.
+            passes = spans(inputs, limit) if too_big else []
+            return passes if passes and passes[0].size < inputs["input_ids"].numel() else []
         rows = Rows(inputs)
         if rows.left_padded and not too_big:
             return self._untrimmed("the batch is padded on the left")
@@ -106,7 +167,7 @@ class StepPlanner:
         passes = rows.cut(
             trim=why is None,
             multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1,
-            limit=self.failed_size // 2 if too_big else math.inf,
+            limit=limit,
             cost=self._pass_cost or 1e9,
         )
         return [] if passes[0].size == inputs["input_ids"].numel() else passes
@@ -127,7 +188,8 @@ class StepPlanner:
     def why_not_evaluated_in_pieces(self, inputs: Batch) -> str | None:
         why = self._session.engine.why_not(Feature.EVALUATION_PIECES)
         rules = self._session.rules
-        return why or rules.why_not_summed(self._trainer) or rules.why_not_by_rows(self._trainer, inputs)
+        why = why or rules.why_not_summed(self._trainer) or rules.why_not_by_rows(self._trainer, inputs)
+        return why or ("its sequences are joined into one row" if is_joined(inputs) else None)
 
 
 def _pass_cost(trainer: Trainer) -> float:

@@ -28,6 +28,9 @@ class Storage(Protocol):
     def names_set_aside(self, place: str) -> list[str]:
         """Relative to ``path``."""
 
+    def is_staged(self, folder: Path) -> bool:
+        """Whether that is where stock writes a checkpoint."""
+
     def begin(self, name: str) -> None:
         """Mark a save as pending. A checkpoint of that name is kept until its replacement is concluded."""
 

@@ -5,20 +5,25 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import xxhash
 
-from ..formats import MANIFEST_FILE
+from ..formats import MANIFEST_FILE, UNFINISHED_FILE, FileEntry
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 1 << 20
 _RENAME_PAUSES = (0.05, 0.2, 0.8, 2.0)
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV)
+UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EPERM)
+# The markers and drafts of SageMaker, NFS, FUSE, rsync, rclone, file managers and editors, and ours.
+_PASSING = re.compile(
+    rf".*\.(sagemaker-upload(ing|ed)|partial|tmp|gstmp)|.*~|\.(?!metadata$).*|Thumbs\.db|{UNFINISHED_FILE}"
+)
 
 
 def strict_json(value: object, indent: int | None = None) -> str:
@@ -34,34 +39,6 @@ def _finite(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return value
-
-
-def append_row(path: Path, row: Mapping[str, object]) -> None:
-    """Add one line. No handle stays open, so nothing can close the file on a later writer."""
-    line = strict_json(row).encode() + b"\n"
-    if not path.parent.is_dir():
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        if file.seek(0, os.SEEK_END):
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":
-                line = b"\n" + line  # A torn last line must not swallow this row.
-        file.write(line)
-
-
-def read_rows(path: Path, offset: int = 0) -> Iterator[dict[str, Any]]:
-    """The objects of a JSON Lines file, without its torn lines. A missing file has none."""
-    if not path.is_file():
-        return
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        file.seek(offset)
-        for line in file:
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(row, dict):
-                yield row
 
 
 @contextlib.contextmanager
@@ -86,29 +63,50 @@ def write_json(path: Path, value: object, *, durable: bool = False) -> None:
         sync(path.parent)
 
 
-def cut(path: Path, size: int, keep_in: Path | None) -> None:
-    """Shorten a file of rows, adding what is cut off to ``keep_in``."""
-    if keep_in is not None:
-        keep_in.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("rb") as source, keep_in.open("ab") as target:
-            source.seek(size)
-            target.write(b"\n" if target.tell() else b"")
-            shutil.copyfileobj(source, target)
-    os.truncate(path, size)
-
-
-def checksum(path: Path, progress: Callable[[], object] = int) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(_CHUNK_BYTES, path.stat().st_size + 1)))
+def checksum(path: Path, progress: Callable[[], object] = int) -> FileEntry:
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-            progress()
-    return digest.hexdigest()
+        return copy_and_hash(file, None, progress=lambda _: progress())
 
 
-def sizes(folder: Path) -> dict[str, int]:
-    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in found}
+def digest_of(path: Path) -> str:
+    return checksum(path)["xxh3_128"] or ""
+
+
+def copy_and_hash(source: IO[bytes], target: IO[bytes] | None, progress: Callable[[int], object]) -> FileEntry:
+    """The size is that of what was read, which a network filesystem's ``stat`` may not be."""
+    digest, size = xxhash.xxh3_128(), 0
+    while chunk := source.read(_CHUNK_BYTES):
+        digest.update(chunk)
+        size += len(chunk)
+        if target is not None:
+            target.write(chunk)
+        progress(len(chunk))
+    return FileEntry(size=size, xxh3_128=digest.hexdigest())
+
+
+def size_of(path: Path) -> int:
+    """Opening a file makes NFS ask the server, where ``stat`` may answer from when it was half written."""
+    with path.open("rb", buffering=0) as file:
+        return os.fstat(file.fileno()).st_size
+
+
+def sizes(folder: Path, measure: Callable[[Path], int] = os.path.getsize) -> dict[str, int]:
+    """Without the files that other programs keep there for a while."""
+    found = {}
+    for name in files_in(folder):
+        if not _is_passing(name):
+            with contextlib.suppress(FileNotFoundError):
+                found[name] = measure(folder / name)
+    return found
+
+
+def files_in(folder: Path) -> list[str]:
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _is_passing(name: str) -> bool:
+    return bool(_PASSING.fullmatch(name.rpartition("/")[2]))
 
 
 def rename(source: Path, target: Path) -> None:
@@ -117,19 +115,34 @@ def rename(source: Path, target: Path) -> None:
     for pause in _RENAME_PAUSES:
         try:
             return os.replace(source, target)
-        except PermissionError:
-            time.sleep(pause)
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno in (*UNSUPPORTED, errno.EMFILE):  # gcsfuse's word for a folder that it won't rename.
+                break
+            if error.errno != errno.EACCES:
                 raise
-            break
-    if source.is_dir():
-        shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        (source / MANIFEST_FILE).unlink(missing_ok=True)  # First, or a kill leaves a part that passes for committed.
-        shutil.rmtree(source)
-    else:
+            time.sleep(pause)
+    if not source.is_dir():
         shutil.copyfile(source, target)
-        source.unlink()
+        return source.unlink()
+    target.mkdir(exist_ok=True)
+    # The manifest arrives last and leaves first, or a kill leaves a part that passes for committed.
+    copy_files(source, target, sorted(files_in(source), key=lambda name: name == MANIFEST_FILE))
+    (source / MANIFEST_FILE).unlink(missing_ok=True)
+    remove_tree(source)
+
+
+def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(*[FileNotFoundError] * _is_passing(name)):
+            shutil.copyfile(source / name, target / name)
+
+
+def remove_tree(folder: Path) -> None:
+    """On a bucket a folder goes with its last file, and anywhere a neighbour's may appear. Neither is an error."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for name in sizes(folder):  # What is really in the way raises here.
+        (folder / name).unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -141,7 +154,7 @@ def sync(path: Path) -> None:
     try:
         _fsync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in UNSUPPORTED:
             raise
 
 

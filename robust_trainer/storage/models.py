@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats import OWN_FOLDER
-from .files import rename, sizes, sync
+from .files import files_in, remove_tree, rename, sync
 
 DRAFT = "_saving"
 _SAFETENSORS = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors|model\.safetensors\.index\.json")
@@ -17,19 +17,19 @@ _PICKLES = re.compile(r"pytorch_model(-[0-9]+-of-[0-9]+)?\.bin|pytorch_model\.bi
 @contextlib.contextmanager
 def replacing_model(target: Path) -> Iterator[Path]:
     draft = target / DRAFT
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    remove_tree(draft)
+    draft.mkdir(parents=True, exist_ok=True)
     try:
         if (target / "README.md").is_file():  # peft updates the model card that it finds.
             shutil.copyfile(target / "README.md", draft / "README.md")
         yield draft
         _swap(draft, target)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        remove_tree(draft)
 
 
 def _swap(draft: Path, target: Path) -> None:
-    names = list(sizes(draft))
+    names = [name for name in files_in(draft) if ".sagemaker-" not in name]
     for name in names:
         sync(draft / name)
     # Only the model that is being replaced goes. Weights in the other format aren't that, and stay.

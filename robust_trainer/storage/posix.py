@@ -1,12 +1,12 @@
 """Checkpoints on a filesystem, where a rename makes a save visible."""
 
-import shutil
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..formats import MANIFEST_FILE, OWN_FOLDER
+from ..formats import MANIFEST_FILE, OWN_FOLDER, UNFINISHED_FILE
 from .base import Storage, step_of
-from .files import rename, sizes, sync, write_json
+from .files import copy_files, files_in, remove_tree, rename, sizes, sync, write_json
 
 
 class PosixStorage(Storage):
@@ -25,31 +25,42 @@ class PosixStorage(Storage):
     def names_set_aside(self, place: str) -> list[str]:
         return [f"{OWN_FOLDER}/{place}/{path.name}" for path in (self._own / place).glob("checkpoint-*")]
 
+    def is_staged(self, folder: Path) -> bool:
+        return folder.parent == self.staging and step_of(folder.name.removeprefix("tmp-")) is not None
+
     def is_pending(self, name: str) -> bool:
-        return (self._pending / name).exists()
+        return (self._pending / name).exists() or (self.path / name / UNFINISHED_FILE).exists()
 
     def _mark_pending(self, name: str) -> None:
         self._pending.mkdir(parents=True, exist_ok=True)
-        (self._pending / name).touch()
+        (self._pending / name).write_bytes(b"")
 
     def begin(self, name: str) -> None:
         if (self.path / name).exists():
             rename(self.path / name, self._replaced / name)
-        shutil.rmtree(self.staging, ignore_errors=True)
+        self._clear("staging")
         self._mark_pending(name)
 
     def publish(self, name: str) -> None:
         staged, target = self.staging / name, self.path / name
         if target.exists():  # An override or an earlier save has put files there. As with stock, the later one wins.
-            for file in sizes(target).keys() - sizes(staged).keys():
-                rename(target / file, staged / file)
-            shutil.rmtree(target)
-        replaced = self._replaced / name  # It has to stay whole until this save is concluded.
-        for file in sizes(replaced).keys() - sizes(staged).keys():
-            if not file.startswith("robust_"):
-                (staged / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(replaced / file, staged / file)
+            for file in set(files_in(target)) - set(files_in(staged)):
+                with contextlib.suppress(FileNotFoundError):
+                    rename(target / file, staged / file)
+            remove_tree(target)
+        self._carry_over(name)
         rename(staged, target)
+
+    def _carry_over(self, name: str) -> None:
+        """The user's files in the folder that is replaced. That has to stay whole until this save is concluded."""
+        replaced, staged = self._replaced / name, self.staging / name
+        lacking = set(files_in(replaced)) - set(files_in(staged))
+        copy_files(replaced, staged, [file for file in lacking if not file.startswith("robust_")])
+
+    def _clear(self, place: str) -> None:
+        """The folder itself stays, since other nodes may remember it."""
+        for path in (self._own / place).glob("*"):
+            remove_tree(path)
 
     def commit(self, name: str, manifest: Mapping[str, object]) -> None:
         for folder in {path.parent for path in (self.path / name).rglob("*")} | {self.path}:
@@ -58,28 +69,30 @@ class PosixStorage(Storage):
 
     def conclude(self, name: str) -> None:
         (self._pending / name).unlink(missing_ok=True)
-        shutil.rmtree(self._replaced / name, ignore_errors=True)
+        remove_tree(self._replaced / name)
 
     def abandon(self, name: str) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
+        self._clear("staging")
         if self.is_pending(name):
-            shutil.rmtree(self.path / name, ignore_errors=True)
-            if not (self.path / name).exists():
-                (self._pending / name).unlink()
-        if (self._replaced / name).exists() and not (self.path / name).exists():
+            with contextlib.suppress(OSError):  # Then it stays pending, for the next launch to set aside.
+                remove_tree(self.path / name)
+                (self._pending / name).unlink(missing_ok=True)
+        if (self._replaced / name).exists() and not sizes(self.path / name):
+            remove_tree(self.path / name)
             rename(self._replaced / name, self.path / name)
 
     def recover(self, completeness: Callable[[Path], int]) -> list[tuple[str, Path]]:
         moved = []
-        shutil.rmtree(self.staging, ignore_errors=True)
-        shutil.rmtree(self._own / "trash", ignore_errors=True)
-        for name in {path.name for place in (self._pending, self._replaced) for path in place.glob("checkpoint-*")}:
+        self._clear("staging")
+        self._clear("trash")
+        marked = {path.name for place in (self._pending, self._replaced) for path in place.glob("checkpoint-*")}
+        for name in [name for name in marked if step_of(name) is not None]:
             if completeness(self.path / name) >= max(completeness(self._replaced / name), 1):
                 self.conclude(name)
                 continue
             if (self.path / name).exists():
                 # Only the latest is kept: these are ours, and frequent kills would fill the disk.
-                shutil.rmtree(self._own / "unfinished", ignore_errors=True)
+                self._clear("unfinished")
                 moved.append((name, self.set_aside(name, "unfinished")))
             self.abandon(name)
         return moved
@@ -101,6 +114,6 @@ class PosixStorage(Storage):
             if name == trash.name:
                 self._mark_pending(name)
             (self.path / name / MANIFEST_FILE).unlink(missing_ok=True)
-            shutil.rmtree(self.path / name)
+            remove_tree(self.path / name)
             (self._pending / name).unlink(missing_ok=True)
-        shutil.rmtree(trash, ignore_errors=True)
+        remove_tree(trash)

@@ -274,3 +274,15 @@ def test_other_changes_are_named_with_the_value_that_applies(folder, unbroken):
     other_words = tiny.rows().map(lambda row: {"text": row["text"].replace("b ", "c ")})
     resumed(folder, train_dataset=other_words)
     assert "training data" in json.dumps(faults.events(folder, "setting_changed"))
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (5, 27), reason="this stack has no Ulysses")
+def test_a_resume_under_ulysses_is_refused(tmp_path, monkeypatch):
+    """Ulysses itself needs GPUs. The refusal comes before upstream would set it up."""
+    from accelerate import ParallelismConfig
+
+    build(tiny.ours, tmp_path, **paused_at(4)).train()
+    trainer = build(tiny.ours, tmp_path)
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(sp_size=2), raising=False)
+    with pytest.raises(CheckpointError, match="Ulysses.*ignore_data_skip"):
+        trainer.train(resume_from_checkpoint=True)

@@ -100,13 +100,18 @@ def _zero(stage, offload):
 
 
 def build(kind, engine, folder, **options):
-    """``engine`` is a key of ``WRAPPERS``, with any of ``-sharded``, ``-lora`` and ``-offload``."""
+    """``engine`` is a key of ``WRAPPERS``, with any of ``-sharded``, ``-lora``, ``-offload`` and ``-ungathered``."""
     name, *traits = engine.split("-")
     defaults = {"train_dataset": tiny.rows(32), "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
     if name != "ddp":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         traits = [trait in traits for trait in ("sharded", "lora", "offload")]
         defaults |= _fsdp(int(name[-1]), *traits) if name.startswith("fsdp") else _zero(int(name[-1]), traits[-1])
+    if "ungathered" in engine:
+        defaults["deepspeed"]["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = False
+        defaults["deepspeed"]["scheduler"] = {"type": "WarmupLR", "params": {}}  # torch's trips over an empty group.
+    if name.startswith("zero") and options.get("save_on_each_node"):
+        defaults["deepspeed"]["checkpoint"] = {"use_node_local_storage": True}
     if "lora" in engine:
         defaults["peft_config"] = tiny.lora()
     if name.startswith("zero"):  # Or an earlier trainer's config would have the new model built partitioned.

@@ -201,8 +201,7 @@ def hopeless(kind, engine, folder):
     [
         pytest.param(tiny.ours, "ddp", "A single row", [1], marks=needs("ddp")),
         pytest.param(ours_with_own_loss, "ddp", "loss is custom", [], marks=needs("ddp", (5, 27))),
-        pytest.param(tiny.ours, "fsdp2", "this engine", [], marks=needs("fsdp2")),
-        pytest.param(tiny.ours, "zero2", "engine", [], marks=needs("zero2")),
+        pytest.param(ours_with_own_loss, "fsdp2", "loss is custom", [], marks=needs("fsdp2")),
     ],
 )
 def test_a_shortage_that_cannot_be_retried_stops_every_rank(tmp_path, kind, engine, reason, saved):

@@ -254,3 +254,12 @@ def test_a_half_precision_adapter_trains_on_after_a_rollback(tmp_path):
     reference = tiny.trained(adapted(tiny.stock, "stock", max_steps=14, callbacks=[faults.skipping(range(5, 10))]))
     trainer = faults.poison_loss(adapted(tiny.ours, "run", **ROLLBACK), [7, 8, 9])
     assert tiny.same_weights(tiny.trained(trainer), reference)
+
+
+def test_a_rollback_drops_the_old_optimizer_state_before_it_loads(tmp_path):
+    def watch(optimizer, **_):
+        optimizer.optimizer.register_load_state_dict_pre_hook(lambda inner, _: held.append(len(inner.state)))
+
+    held = []
+    tiny.ours(tmp_path, callbacks=[blow_up(6), faults.At("on_step_end", 1, watch)], **ROLLBACK).train()
+    assert held == [0]

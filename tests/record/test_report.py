@@ -20,7 +20,8 @@ from robust_trainer.record.report.page import MARKS
 from robust_trainer.record.report.plots import draw
 from robust_trainer.record.report.run import read_run
 from robust_trainer.record.status import StatusFile, describe_error
-from robust_trainer.storage.files import append_row, write_json
+from robust_trainer.storage.files import write_json
+from robust_trainer.storage.rows import append_row
 
 MARKUP = "</pre></title><b id=leak>bold</b> {{ 7 * 7 }} & $\\oops$"
 COMMAND = ["python", "my script.py", "--note", "it's $HOME; *", "--hub_token", "***"]

@@ -1,22 +1,27 @@
 """Pieces give the whole batch's update: after running out of memory, and with ``trim_padding``."""
 
+import copy
 import math
 import resource
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from robust_trainer import MemoryExhaustedError, RobustSFTTrainer
+from robust_trainer.compat.token_counts import GATHERS_LOGITS
 from robust_trainer.step.plan import Rows
 from tests import faults, processes, tiny
 from tests.conftest import in_contract
 from tests.guards import test_loss_scaling as losses
 from tests.guards.test_steps import with_scaler
 
+ACCURACY = () if GATHERS_LOGITS else ("mean_token_accuracy",)  # There it is that of the last piece.
 LENGTHS = [60, 3, 5, 40, 4, 6, 20, 3, 7, 50, 4, 5, 9, 3, 30, 8]
 
 
@@ -38,7 +43,7 @@ def assert_same_run(trainer, reference):
     update = tiny.weights(reference) - start
     assert (tiny.weights(trainer) - tiny.weights(reference)).norm() < 1e-5 * update.norm()
     for entry, expected in zip(trainer.state.log_history, reference.state.log_history, strict=True):
-        for name in {"loss", "grad_norm", "num_tokens", "entropy", "mean_token_accuracy", "train_loss"} & set(expected):
+        for name in {"loss", "grad_norm", "num_tokens", "entropy", "train_loss", *ACCURACY} & set(expected):
             assert entry[name] == pytest.approx(expected[name], rel=1e-4), name
 
 
@@ -212,3 +217,61 @@ def test_a_shortage_in_the_first_pass_under_the_fp16_scaler(tmp_path):
     faults.limit_memory(trainer, 110)
     assert torch.allclose(tiny.weights(tiny.trained(trainer)), tiny.weights(tiny.trained(reference)), atol=1e-3)
     assert faults.events(tmp_path / "cut", "out_of_memory")[0]["step"] == 1
+
+
+JOINED = {
+    "padding-free": {"padding_free": True, "max_length": None},
+    "packed": {"packing": True, "max_length": 64},
+    "padded at the end": {"padding_free": True, "max_length": None, "pad_to_multiple_of": 32},
+}
+
+
+@pytest.mark.versioned
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="this stack's attention runs across sequences")
+@pytest.mark.parametrize("setup", JOINED)
+def test_a_joined_batch_is_cut_between_its_sequences(tmp_path, setup):
+    reference = tiny.trained(build(trl.SFTTrainer, tmp_path / "stock", **JOINED[setup]))
+    trainer = build(RobustSFTTrainer, tmp_path, **JOINED[setup])
+    faults.limit_memory(trainer, 70, "backward")
+    assert_same_run(tiny.trained(trainer), reference)
+    assert faults.events(tmp_path, "out_of_memory")
+
+
+@pytest.mark.versioned
+@pytest.mark.skipif(tiny.TRANSFORMERS != (4, 50), reason="only there padding-free sequences see each other")
+def test_sequences_that_see_each_other_are_not_cut_apart(tmp_path):
+    faults.limit_memory(trainer := build(RobustSFTTrainer, tmp_path, padding_free=True), 70)
+    with pytest.raises(MemoryExhaustedError, match="see each other"):
+        trainer.train()
+
+
+@pytest.mark.versioned
+@pytest.mark.skipif(tiny.TRL != (0, 24), reason="other releases lack it, or clear it themselves")
+def test_a_failed_pass_leaves_no_offloaded_activation(tmp_path):
+    from trl.models.activation_offloading import OffloadActivations
+
+    trainer = build(RobustSFTTrainer, tmp_path)
+    offloader = trainer.maybe_activation_offload_context = on_the_cpu(OffloadActivations)
+    faults.limit_memory(trainer, 110)
+    assert_same_run(tiny.trained(trainer), tiny.trained(build(trl.SFTTrainer, tmp_path / "stock")))
+    assert faults.events(tmp_path, "out_of_memory")
+    stock = build(trl.SFTTrainer, tmp_path / "stock")
+    stock.maybe_activation_offload_context = on_the_cpu(OffloadActivations)
+    assert len(offloader.tracker) <= len(tiny.trained(stock).maybe_activation_offload_context.tracker)
+
+
+def on_the_cpu(offloader):
+    """It asks for a CUDA stream even where it offloads nothing."""
+    with mock.patch("torch.cuda.default_stream"), mock.patch("torch.accelerator.current_accelerator") as current:
+        current.return_value = torch.device("cuda")
+        return offloader(use_pin_memory=False, use_streams=False, min_offload_size=10**9)
+
+
+@pytest.mark.skipif(tiny.TORCH < (2, 4), reason="this torch can't compile the model")
+def test_a_compiled_model_is_taken_in_pieces(tmp_path):
+    model = {"model": tiny.model(num_hidden_layers=1), "max_steps": 1}
+    reference = tiny.trained(build(trl.SFTTrainer, tmp_path / "stock", **copy.deepcopy(model)))
+    compiled = {"torch_compile": True, "torch_compile_backend": "eager", "trim_padding": True}
+    trainer = tiny.trained(build(RobustSFTTrainer, tmp_path, **model, **compiled))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    torch.testing.assert_close(tiny.weights(trainer), tiny.weights(reference))

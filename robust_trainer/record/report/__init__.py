@@ -21,9 +21,12 @@ def require_plotting() -> None:
         ) from None
 
 
-def write_report(run_dir: Path, checkpoints: Sequence[Mapping[str, object]], target: Path | None = None) -> Path:
-    """Each checkpoint has the keys of ``formats.Checkpoint``."""
+def write_report(
+    run_dir: Path, checkpoints: Sequence[Mapping[str, object]], target: Path | None = None, url: str | None = None
+) -> Path:
+    """Each checkpoint has the keys of ``formats.Checkpoint``. With ``url``, the folder holds a mirror's records."""
     run = read_run(run_dir, checkpoints)
+    run.url = url
     try:
         require_plotting()
     except ConfigError as error:

@@ -130,7 +130,7 @@ def what_happened(run: RunRecord) -> Answer:
 
 def what_next(run: RunRecord) -> Answer:
     def ours(verb: str) -> str:
-        return shlex.join(["robust-trainer", verb, str(run.folder)])
+        return shlex.join(["robust-trainer", verb, run.url or str(run.folder)])
 
     since = _dead_since(run)
     good = [
@@ -145,6 +145,8 @@ def what_next(run: RunRecord) -> Answer:
         if not good:
             return Answer("plain", "Start again", f"{advice} No checkpoint is good, so use a new output_dir.")
         headline, path = f"Go back to {good[-1]['name']}", str(run.folder / good[-1]["name"])
+        if run.url:
+            advice, path = f"{advice} Download that checkpoint from the mirror.", good[-1]["name"]
         if by_command:
             return _again(run, headline, f"{advice} ", [*words, "--resume_from_checkpoint", path])
         call = f"trainer.train(resume_from_checkpoint={path!r})"

@@ -8,7 +8,7 @@ from typing import TypedDict, cast
 
 from ...errors import ConfigError, RobustTrainerError
 from ...formats import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, Checkpoint
-from ...storage.files import read_rows
+from ...storage.rows import read_rows
 from ..status import read_status
 from .curves import Curve, number, read_history, read_log
 
@@ -33,6 +33,7 @@ class RunRecord:
     folder: Path
     checkpoints: list[Checkpoint]
     ours: bool
+    url: str | None = None  # The mirror that the folder's files came from.
     status: Mapping[str, object] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)

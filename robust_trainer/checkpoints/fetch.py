@@ -1,0 +1,141 @@
+"""What a launch takes from the mirror: the run's records, and the checkpoint to go on from."""
+
+import contextlib
+import json
+import logging
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from tqdm.auto import tqdm
+
+from ..errors import CheckpointError, ConfigError, RobustTrainerError
+from ..formats import MANIFEST_FILE, OWN_FOLDER, STATUS_FILE, Status
+from ..ranks import agreed
+from ..record.secrets import masked
+from ..record.status import read_status
+from ..storage.files import remove_tree, rename
+from ..storage.remote import Remote
+from .lineage import Lineage
+from .mirror import RECORDS, Copy, Mirror
+from .verify import STATE_FILE
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+_Value = TypeVar("_Value")
+
+
+class Fetcher:
+    """Building one is a collective, and refuses a mirror that can't be used. Only owners reach the mirror."""
+
+    mirror: Mirror
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self._ranks, self._storage = session, session.ranks, session.storage
+        self.url = session.options.checkpoint_mirror or ""
+        if session.trial is not None:
+            head, mark, query = self.url.partition("?")
+            self.url = f"{head.rstrip('/')}/{session.storage.path.name}{mark}{query}"
+        self.node = self._ranks.owners.index(self._ranks.owner)
+        # A scheduler gives up on bad input, and an outage may look the same. So for a resume it isn't called that.
+        kind = CheckpointError if session.start else ConfigError
+        self._on_owners(self._connect, kind, "Check the URL, the credentials and the right to write and delete")
+        self.whole, self.damaged = self._ranks.gather(self._reading(self._take_stock))[0] or ([], {})
+
+    def _on_owners(self, work: Callable[[], _Value], kind: type[RobustTrainerError], remedy: str) -> _Value | None:
+        result = failure = None
+        try:
+            result = work() if self._ranks.is_owner else None
+        except RobustTrainerError as error:
+            failure = error
+        except Exception as error:  # Each driver has errors of its own.
+            cause = masked(f"{type(error).__name__}: {error}")
+            failure = kind(f"checkpoint_mirror {self.url} can't be used ({cause}). {remedy}.")
+        if failure := self._ranks.first(failure):
+            raise agreed(failure)
+        return result
+
+    def _reading(self, work: Callable[[], _Value]) -> _Value | None:
+        return self._on_owners(work, CheckpointError, "Nothing was trained: run again once it can be read")
+
+    def _connect(self) -> None:
+        self.mirror = Mirror(remote := Remote(self.url))
+        here = self._storage.path.resolve()
+        if self.url.startswith("file:") and Path(remote.path("")).resolve().is_relative_to(here):
+            raise ConfigError("checkpoint_mirror lies in output_dir, and would be lost with it. Choose another place.")
+        remote.write(probe := f"{OWN_FOLDER}/probe-{uuid.uuid4().hex}", b"")
+        remote.remove(probe)
+
+    def _take_stock(self) -> tuple[list[list[Copy]], dict[str, str]]:
+        copies = self.mirror.copies()
+        self._take_records({copy.run for copy in copies})
+        whole = [parts for first in copies if (parts := self.mirror.parts(first))]
+        return whole, {copy.name: copy.damage for copy in copies if copy.damage}
+
+    def _take_records(self, runs: set[object]) -> None:
+        """Those of a later attempt replace ours. Those of an unrelated run are kept from being overwritten."""
+        remote, ours = self.mirror.remote, Status()
+        try:
+            theirs = json.loads(remote.read(STATUS_FILE) or b"")
+            run, attempt = (theirs["run"] or {}).get("id"), int(theirs["attempt"])
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return
+        with contextlib.suppress(RobustTrainerError):
+            ours = read_status(self._storage.path) or ours
+        if (ours.get("run") or {}).get("id") in (None, run, *runs):
+            if attempt > ours.get("attempt", 0) or not ours.get("run"):
+                self.mirror.get_records(self._storage.path)
+        elif self.node == 0:
+            for name in RECORDS:
+                if content := remote.read(name):
+                    remote.write(f"{OWN_FOLDER}/earlier/run-{run}/{name}", content)
+
+    def lineages(self) -> list[Lineage]:
+        found = (Lineage.parse(parts[0].content["run"]) for parts in reversed(self.whole) if parts[0].content)
+        return list(filter(None, found))
+
+    def of(self, lineage: Lineage | None) -> list[list[Copy]]:
+        """That run's checkpoints, newest first."""
+        whole = reversed(self.whole)
+        return [one for one in whole if lineage and (one[0].run == lineage.id or one[0].id == lineage.origin)]
+
+    def download(self, parts: list[Copy]) -> Path:
+        """Out of sight, until it has been verified. A collective."""
+        target = self._storage.path / OWN_FOLDER / "fetched" / parts[0].name
+        self._reading(lambda: self._download(parts, target))
+        return target
+
+    def _download(self, parts: list[Copy], target: Path) -> None:
+        remove_tree(target.parent)
+        own = parts[self.node if self.node < len(parts) else 0]
+        sources = {}
+        for part in [*parts, own]:  # Under FSDP and ZeRO a rank reads other nodes' shards too.
+            files = part.content["files"] if part.content else {}
+            sources |= {name: (part, entry["size"]) for name, entry in files.items()}
+        with self.bar(f"Fetching {own.name}", sum(size for _, size in sources.values())) as bar:
+            for name, (part, _) in [*sources.items(), (MANIFEST_FILE, (own, 0))]:
+                self.mirror.fetch(part, [name], target, bar.update)
+
+    def bar(self, label: str, total: int) -> tqdm:
+        is_quiet = self._session.trainer.args.disable_tqdm or self._ranks.rank != 0
+        return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=is_quiet)
+
+    def place(self, fetched: Path) -> None:
+        if self._ranks.is_owner:
+            rename(fetched, self._storage.path / fetched.name)
+        self._ranks.gather(None)
+        message = f"{fetched.name} was fetched from {self.url}."
+        self._session.events.report("fetched", message, logging.INFO, checkpoint=fetched.name)
+
+    def discard(self, fetched: Path) -> None:
+        if self._ranks.is_owner:
+            remove_tree(fetched)
+
+    def best_of(self, checkpoint: Path) -> str | None:
+        """The best checkpoint that this one names, if some node lacks it. A collective."""
+        name = None
+        if self._ranks.is_owner:
+            name = Path(json.loads((checkpoint / STATE_FILE).read_bytes()).get("best_model_checkpoint") or "").name
+        return self._ranks.first(name if name and not (self._storage.path / name).is_dir() else None)

@@ -1,0 +1,224 @@
+"""The threads that keep the mirror up to date while training goes on."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..formats import STATUS_FILE, Manifest
+from . import manifest
+from .fetch import Fetcher
+from .mirror import RECORDS, Changed
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+PATIENCE_SECONDS, PATIENCE_ON_A_SIGNAL = 60.0, 20.0  # At the end, without any progress.
+RECORDS_EVERY_SECONDS = 15.0
+_LONGEST_PAUSE_SECONDS = 8.0
+_LAST_RECORDS_SECONDS = 8.0
+_PAUSE_PER_SECOND_SPENT = 20  # So that a long log takes at most a twentieth of the line.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A committed checkpoint, with the best ones, which a resume from it needs too."""
+
+    number: int  # The same on every node.
+    name: str
+    best: frozenset[str]
+    rotates: bool
+
+
+class Uploader:
+    """Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts."""
+
+    def __init__(self, session: "Session", fetcher: Fetcher) -> None:
+        self._session, self._ranks, self._events = session, session.ranks, session.events
+        self._fetcher, self._run_dir = fetcher, session.storage.path
+        self._offers: list[Offer] = []
+        self._active: Offer | None = None
+        self._done, self._noted_at = -1, 0.0
+        self._sent = self._total = self._furthest = 0  # In bytes, of the checkpoint that is under way.
+        self._last: str | None = None
+        self._errors: dict[str, str] = {}
+        self._records: dict[str, tuple[object, float]] = {}  # Each one's version in the mirror, and its next turn.
+        self._closed, self._records_due = threading.Event(), threading.Event()
+        self._recorder = threading.Thread(target=self._keep_records, name="robust_trainer.mirror", daemon=True)
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        self._note(None, None)
+        if self._ranks.is_owner:
+            threading.Thread(target=self._keep_checkpoints, name="robust_trainer.mirror", daemon=True).start()
+        if self._ranks.rank == 0:
+            self._recorder.start()
+
+    def offer(self, number: int, name: str, best: set[str | None], rotates: bool) -> None:
+        self._offers = [*self._offers[-1:], Offer(number, name, frozenset(filter(None, best)), rotates)]
+
+    def pinned(self) -> set[str]:
+        """What the local rotation has to leave for now."""
+        with self._lock:
+            return {self._active.name, *self._active.best} if self._active else set()
+
+    def _is_behind(self) -> bool:
+        return bool(self._offers) and self._offers[-1].number > self._done
+
+    def _wait(self, condition: Callable[[], object]) -> bool:
+        while not condition():
+            if self._closed.wait(0.05) or self._ranks.store.is_lost:
+                return False
+        return True
+
+    def _keep_checkpoints(self) -> None:
+        turn = 0
+        while self._wait(self._is_behind):
+            self._take_turn(turn := turn + 1)
+
+    def _take_turn(self, turn: int) -> None:
+        store, nodes, mirror = self._ranks.store, len(self._ranks.owners), self._fetcher.mirror
+        number = store.claim(f"mirror/{turn}", self._offers[-1].number) if nodes > 1 else 0
+        if not self._wait(lambda: self._offers[-1].number >= number):
+            return
+        pause, content = 0.5, None
+        while not self._closed.is_set():
+            with self._lock:  # One node alone may move on to a newer checkpoint after each failure.
+                agreed_on = [one for one in self._offers if nodes > 1 and one.number == number]
+                offer = self._active = (nodes > 1 and self._active) or [*agreed_on, self._offers[-1]][0]
+            with self._outage_noted("checkpoints"):
+                content = self._upload(offer)
+                break
+            self._closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        self._active = None
+        store.add(f"mirror/{turn}/done", 1)
+        if not self._wait(lambda: store.add(f"mirror/{turn}/done", 0) >= nodes) or self._closed.is_set():
+            return
+        if content is not None:
+            self._last = offer.name
+            self._note(None, None)
+            with self._outage_noted("checkpoints"):  # Or the next turn does it.
+                limit = self._session.trainer.args.save_total_limit if offer.rotates else None
+                mirror.rotate(content, self._fetcher.node, limit, offer.best)
+        self._done = offer.number
+        self._records_due.set()
+
+    def _upload(self, offer: Offer) -> Manifest | None:
+        """Returns the manifest of the offered checkpoint, unless that can't be copied."""
+        content = None
+        for name in [*sorted(offer.best - {offer.name}), offer.name]:
+            content = manifest.read_if_sound(self._run_dir / name)
+            if content is None or not manifest.has_checksums(content):
+                content = None  # It is stock's, or is just being saved again.
+                continue
+            self._sent, self._total = 0, sum(entry["size"] for entry in content["files"].values())
+            try:
+                self._fetcher.mirror.upload(self._run_dir / name, content, self._fetcher.node, self._advance)
+            except Changed as change:
+                if manifest.read_if_sound(self._run_dir / name) == content:
+                    message = f"{name} is not mirrored, because {change}. Leave saved checkpoints as they are."
+                    self._events.report("not_mirrored", message)
+                content = None
+            self._furthest = 0
+        return content
+
+    def _advance(self, count: int) -> None:
+        if self._closed.is_set():
+            raise InterruptedError("the run has ended")
+        self._sent += count
+        # A failed upload begins again, which is progress only once it gets further than before.
+        if self._sent > self._furthest and time.monotonic() - self._noted_at > 1:
+            self._furthest, self._noted_at = self._sent, time.monotonic()
+            self._ranks.store.add("mirror/progress", 1)
+
+    def _keep_records(self) -> None:
+        while True:
+            is_last = self._closed.is_set()
+            self._records_due.clear()
+            with self._outage_noted("records"):
+                for name in RECORDS:
+                    self._put_record(name, at_once=is_last or name == STATUS_FILE)
+            if is_last:
+                return
+            self._records_due.wait(RECORDS_EVERY_SECONDS)
+
+    def _put_record(self, name: str, at_once: bool) -> None:
+        path, started = self._run_dir / name, time.monotonic()
+        if path.is_file():
+            version, (mirrored, due) = (path.stat().st_size, path.stat().st_mtime_ns), self._records.get(name, (0, 0))
+            if version != mirrored and (at_once or started >= due):
+                self._fetcher.mirror.put_record(self._run_dir, name)
+                seconds = time.monotonic() - started
+                self._records[name] = version, started + _PAUSE_PER_SECOND_SPENT * seconds * (seconds > 1)
+
+    @contextlib.contextmanager
+    def _outage_noted(self, work: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each driver has errors of its own.
+            self._note(work, f"{type(error).__name__}: {error}")
+        else:
+            if work in self._errors:
+                self._note(work, None)
+
+    def _note(self, work: str | None, error: str | None) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            was_down, url = bool(self._errors), self._fetcher.url
+            others = {name: text for name, text in self._errors.items() if name != work}
+            self._errors = {**others, work: error} if work and error else others
+            if self._errors and not was_down:
+                message = (
+                    f"The mirror {url} fails ({error}). Training goes on, and the upload is tried again; until it "
+                    "works, the newest checkpoints are on this machine only."
+                )
+                self._events.report("mirror_error", message)
+            elif was_down and not self._errors:
+                self._events.report("mirror_recovered", f"The mirror {url} works again.", logging.INFO)
+                self._records_due.set()
+            error = next(iter(self._errors.values()), None)
+            self._session.status.write(mirror={"url": url, "last_checkpoint": self._last, "error": error})
+            if work == "checkpoints" and "records" in self._errors:
+                self._records_due.set()
+
+    def finish(self, is_hurried: bool) -> None:
+        """Every rank waits for the last upload, since a launcher ends the job soon after any rank has left."""
+        ranks, store = self._ranks, self._ranks.store
+        patience, since = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS, time.monotonic()
+        seen = None
+        with (
+            self._fetcher.bar("Mirroring the last checkpoint", 0)
+            if self._is_behind()
+            else contextlib.nullcontext() as bar
+        ):
+            while self._is_behind() if ranks.is_owner else not store.read(f"mirror/finished/{ranks.owner}"):
+                if (progress := store.add("mirror/progress", 0)) != seen:
+                    seen, since = progress, time.monotonic()
+                if time.monotonic() - since > patience or store.is_lost:
+                    break
+                if bar is not None:
+                    bar.total = self._total
+                    bar.update(self._sent - bar.n)
+                time.sleep(0.05)
+            if bar is not None and not self._is_behind():
+                bar.total = self._total
+                bar.update(self._total - bar.n)
+        if self._is_behind():
+            name = self._offers[-1].name
+            message = (
+                f"{name} is not in the mirror, which took nothing for {patience:.0f} s. It is safe in {self._run_dir}: "
+                "copy it before this machine goes, or run again here to upload it."
+            )
+            self._events.report("not_mirrored", message, logging.ERROR)
+        store.post(f"mirror/finished/{ranks.rank}", True)
+
+    def close(self) -> None:
+        """After the run's last status and event."""
+        self._closed.set()
+        self._records_due.set()
+        if self._recorder.is_alive():
+            self._recorder.join(_LAST_RECORDS_SECONDS)

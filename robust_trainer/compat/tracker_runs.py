@@ -1,0 +1,212 @@
+"""Reopens, in each tracker, the run that an earlier attempt began. One that the user chose is left alone."""
+
+import contextlib
+import copy
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerState
+
+from .attacher import assigned
+from .reporting import kinds_of
+
+_DATED_FOLDER = re.compile(r"runs/[A-Za-z]+[0-9]{2}_[0-9]{2}-[0-9]{2}-[0-9]{2}_[^/]*")  # Upstream's default.
+
+
+class _Amended:
+    """A module, with some of its functions replaced."""
+
+    def __init__(self, module: object, **replaced: object) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_module"], name)
+
+
+class TrackerRun:
+    """``id`` is what the next attempt reopens. It is None if the run isn't ours to choose."""
+
+    name = ""
+
+    def __init__(self, tracker: Any, trainer: Trainer, known: str | None, was_opened_by_user: bool) -> None:
+        self._tracker, self._args, self._state, self.id = tracker, trainer.args, trainer.state, known
+        self._was_opened_by_user = was_opened_by_user
+        self._is_emptied = False  # Whether the run was known, but the tracker has nothing of it.
+
+    @classmethod
+    def is_opened(cls, tracker: Any) -> bool:
+        """For a tracker that opens its run while the trainer is built. It is asked before that."""
+        return False
+
+    def opening(self) -> contextlib.AbstractContextManager[None]:
+        """Around the tracker's ``on_train_begin``."""
+        raise NotImplementedError
+
+    def has(self, step: int, logs: Mapping[str, object]) -> bool:
+        """Whether an earlier attempt has already sent this row."""
+        return False
+
+    def lacks(self, step: int, logs: Mapping[str, object]) -> bool:
+        """The same for a row from before the checkpoint, which would otherwise leave a gap."""
+        return self._is_emptied
+
+    def fill_gaps(self, log: Callable[[TrainerState, dict[str, object]], object]) -> None:
+        for entry in self._state.log_history:
+            logs = {name: value for name, value in entry.items() if name != "step"}
+            if "step" in entry and self.lacks(entry["step"], logs):
+                then = copy.copy(self._state)
+                then.global_step, then.epoch = entry["step"], entry.get("epoch")
+                log(then, logs)
+
+
+class _MLflow(TrackerRun):
+    """It logs in the background, so a kill loses rows, and it keeps both values of a step that is logged twice."""
+
+    name = "MLflowCallback"
+    _points: set[tuple[str, int]] | None = None
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        tracker, mlflow, known = self._tracker, self._tracker._ml_flow, self.id
+        logged: dict[str, str] = {}
+
+        def start_run(**options: object) -> object:
+            self._points = set() if known else None
+            run = self._reopened(mlflow, known, options) if known else None
+            run = run or mlflow.start_run(**options)
+            logged.update(run.data.params)
+            self.id = run.info.run_id
+            return run
+
+        def log_params(params: dict[str, object], **options: object) -> object:
+            """One parameter that has changed, such as the dated ``logging_dir``, would fail its whole batch."""
+            return mlflow.log_params({name: one for name, one in params.items() if name not in logged}, **options)
+
+        if os.environ.get("MLFLOW_RUN_ID"):
+            self.id = None
+            yield
+            return
+        tracker._initialized = tracker._initialized and not (known and mlflow.active_run() is None)
+        with assigned(tracker, "_ml_flow", _Amended(mlflow, start_run=start_run, log_params=log_params)):
+            yield
+
+    def _reopened(self, mlflow: Any, known: str, options: dict[str, object]) -> Any:
+        try:
+            earlier = mlflow.get_run(known)
+        except mlflow.MlflowException as error:
+            if error.get_http_status_code() >= 500:
+                raise  # The server is down, and is tried again.
+            return None
+        with contextlib.suppress(mlflow.MlflowException):  # It was deleted, or is of another experiment.
+            run = mlflow.start_run(run_id=known, nested=options.get("nested", False))
+            curves = [key for key in earlier.data.metrics if key.endswith("loss")]
+            history = mlflow.MlflowClient().get_metric_history
+            self._points = {(key, point.step) for key in curves for point in history(known, key)}
+            return run
+        return None
+
+    def has(self, step: int, logs: Mapping[str, object]) -> bool:
+        return any((key, step) in self._points for key in logs) if self._points else False
+
+    def lacks(self, step: int, logs: Mapping[str, object]) -> bool:
+        return self._points is not None and any(key.endswith("loss") for key in logs) and not self.has(step, logs)
+
+
+class _Wandb(TrackerRun):
+    """Its charts go by ``train/global_step``, so a step that is logged twice only overlaps."""
+
+    name = "WandbCallback"
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        wandb = self._tracker._wandb
+
+        def init(**options: object) -> object:
+            run = wandb.init(**options, **({"id": self.id, "resume": "allow"} if self.id else {}))
+            self.id = run.id
+            return run
+
+        if os.environ.get("WANDB_RUN_ID") or os.environ.get("WANDB_SWEEP_ID"):
+            self.id = None
+            yield
+            return
+        with assigned(self._tracker, "_wandb", _Amended(wandb, init=init)):
+            yield
+
+
+class _Aim(TrackerRun):
+    """It overwrites a step that is logged twice."""
+
+    name = "AimCallback"
+
+    @classmethod
+    def is_opened(cls, tracker: Any) -> bool:
+        return tracker._run_hash is not None
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        tracker = self._tracker
+        if self._was_opened_by_user:
+            self.id = None
+        elif self.id and self.id != tracker._run_hash:
+            self._reopen(self.id)
+        yield
+        self.id = None if self._was_opened_by_user else tracker._run_hash
+
+    def _reopen(self, known: str) -> None:
+        from aim import Run
+        from aim.sdk.errors import MissingRunError
+
+        tracker, spare = self._tracker, self._tracker._run
+        options = {"system_tracking_interval": tracker._system_tracking_interval}
+        options["capture_terminal_logs"] = tracker._capture_terminal_logs
+        try:  # A killed attempt still holds the run's lock.
+            run = Run(known, repo=tracker._repo_path, force_resume=True, **options)
+        except MissingRunError:
+            self._is_emptied = True
+            return
+        tracker._run, tracker._run_hash = run, known
+        if outcome := run.get("status"):
+            run.remove_tag(outcome)
+            del run["status"]
+        if spare is None:
+            return
+        # The callback opens a run when the trainer is built, and the script may have put something in it.
+        if spare[...].keys() - {"__system_params"} or any(not one.name.startswith("__") for one in spare.metrics()):
+            spare.archived = True
+        else:
+            spare.close()
+            run.repo.delete_run(spare.hash)
+
+
+class _TensorBoard(TrackerRun):
+    """A run is a folder. Its readers drop the steps that a new writer announces to write again."""
+
+    name = "TensorBoardCallback"
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        tracker, root, step = self._tracker, Path(self._args.output_dir).absolute(), int(self._state.global_step)
+        writer, known = tracker._SummaryWriter, self.id
+
+        def open_writer(log_dir: str) -> object:
+            folder = Path(log_dir).absolute()
+            name = folder.relative_to(root).as_posix() if folder.is_relative_to(root) else ""
+            if _DATED_FOLDER.fullmatch(name):
+                self.id = known if known and _DATED_FOLDER.fullmatch(known) else name
+                log_dir = str(root / self.id)
+            else:
+                self.id = "chosen"
+            self._is_emptied = bool(known) and "://" not in log_dir and not any(Path(log_dir).glob("events.*"))
+            is_rewound = known and not self._is_emptied
+            return writer(log_dir=log_dir, **({"purge_step": step + 1} if is_rewound else {}))
+
+        with assigned(tracker, "_SummaryWriter", writer and open_writer):
+            yield
+
+
+def kind_of_run(tracker: TrainerCallback) -> type[TrackerRun] | None:
+    return next((kind for kind in (_MLflow, _Wandb, _Aim, _TensorBoard) if kind.name in kinds_of(tracker)), None)

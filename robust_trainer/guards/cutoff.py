@@ -1,0 +1,119 @@
+"""Breaks off a tracker that blocks the main thread. Its call can't move to another, since its state is per thread."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+import psutil
+
+from ..record.messages import logger
+
+EXIT_HOOK_SECONDS = 8.0
+_PACKAGES = {"aim", "clearml", "comet_ml", "mlflow", "neptune", "swanlab", "trackio", "wandb"}
+_SIGNAL = getattr(signal, "SIGURG", None)  # It is ignored by default, and all but unused.
+_MOVING_BYTES = 1 << 20
+
+
+class _Cut(BaseException):
+    """No ``Exception``, so that the tracker's own retries don't swallow it."""
+
+
+class Traffic:
+    """Tells a slow upload from one that is stuck, by what the host sends."""
+
+    def __init__(self) -> None:
+        self._sent, self.moved_at = self._count(), time.monotonic()
+
+    def _count(self) -> int:
+        cards = psutil.net_io_counters(pernic=True)
+        return sum(card.bytes_sent for name, card in cards.items() if not name.startswith("lo"))
+
+    def quiet_seconds(self) -> float:
+        if (sent := self._count()) - self._sent > _MOVING_BYTES:
+            self._sent, self.moved_at = sent, time.monotonic()
+        return time.monotonic() - self.moved_at
+
+
+class Cutoff:
+    """There is one, as there is one main thread. ``started`` is when the call under way began."""
+
+    started: float | None = None
+    _doomed: float | None = None
+    _exit_watch: threading.Thread | None = None
+    _waits_for_uploads = True
+
+    def install(self) -> bool:
+        if _SIGNAL is None or threading.current_thread() is not threading.main_thread():
+            return False
+        if signal.getsignal(_SIGNAL) is signal.SIG_DFL:
+            signal.signal(_SIGNAL, self._interrupt)
+        return signal.getsignal(_SIGNAL) == self._interrupt
+
+    def _interrupt(self, _number: int, _frame: FrameType | None) -> None:
+        if self.started is not None and self.started == self._doomed:  # Or the call has returned meanwhile.
+            raise _Cut
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        try:
+            try:
+                self.started = started = time.monotonic()
+                yield
+            finally:
+                self.started = None
+        except _Cut:
+            raise TimeoutError(
+                f"it was broken off after {time.monotonic() - started:.0f} s without an answer"
+            ) from None
+
+    def cut(self, started: float) -> None:
+        self._doomed = started
+        if _SIGNAL is not None and signal.getsignal(_SIGNAL) == self._interrupt:
+            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+
+    def bound_exit_hooks(self, waits_for_uploads: bool) -> None:
+        """Trackers wait again when the interpreter exits, for as long as their service is down."""
+        self._waits_for_uploads = waits_for_uploads
+        if self._exit_watch is None or not self._exit_watch.is_alive():
+            exiting = threading.Event()
+            # Unlike atexit's hooks, these run before the interpreter waits for the trackers' threads.
+            threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # noqa: SLF001
+            self._exit_watch = threading.Thread(target=self._watch_exit, args=(exiting,), daemon=True)
+            self._exit_watch.start()
+
+    def _watch_exit(self, exiting: threading.Event) -> None:
+        exiting.wait()
+        waited, traffic = 0.0, Traffic()
+        while True:
+            time.sleep(0.5)
+            waited += 0.5 * bool(package := _holding_the_exit())
+            quiet = traffic.quiet_seconds() if self._waits_for_uploads else waited
+            if package and min(waited, quiet) > EXIT_HOOK_SECONDS:
+                logger.warning(f"{package} holds up the exit, and is broken off. trainer_log.jsonl has every row.")
+                self.started = time.monotonic()
+                self.cut(self.started)
+
+
+def _holding_the_exit() -> str | None:
+    """The tracker whose exit hook is running, or whose thread the interpreter waits for."""
+    frames = sys._current_frames()  # noqa: SLF001
+
+    def modules(thread: threading.Thread) -> list[str]:
+        frame = frames.get(thread.ident or 0)
+        stack = traceback.walk_stack(frame) if frame else ()
+        return [one.f_globals.get("__name__", "").partition(".")[0] for one, _ in stack]
+
+    main = modules(threading.main_thread())
+    waited_for = [one for one in threading.enumerate() if not one.daemon] if main[-1:] == ["threading"] else []
+    return next((name for names in (main, *map(modules, waited_for)) for name in names if name in _PACKAGES), None)
+
+
+CUTOFF = Cutoff()
