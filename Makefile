@@ -12,7 +12,7 @@ export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -r stacks/t527.txt
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs sweep
 
 demo: .venv/for-demo
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ lint: .venv/for-checks
 
 docs: .venv/for-checks
 	$(BIN)/sphinx-build -q -W --keep-going docs build/docs
+
+sweep: .venv/for-tests
+	$(BIN)/python stacks/sweep.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

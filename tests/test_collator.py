@@ -8,6 +8,8 @@ import trl
 from robust_trainer import ConfigError, DataCollatorForCompletionOnlyLM
 from tests import tiny
 
+pytestmark = pytest.mark.versioned
+
 THEIRS = getattr(trl, "DataCollatorForCompletionOnlyLM", None)
 CHAT = "<user> a <assistant> b <eos> <user> c <assistant> d e <eos>"
 

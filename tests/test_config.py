@@ -22,7 +22,12 @@ SPELLINGS = [
     ("no_cuda", True, "use_cpu", True),
     ("gradient_checkpointing", True, "activation_checkpointing", True),
     ("gradient_checkpointing", False, "activation_checkpointing", False),
-    ("gradient_checkpointing_kwargs", {"a": 1}, "activation_checkpointing_kwargs", {"a": 1}),
+    (
+        "gradient_checkpointing_kwargs",
+        {"use_reentrant": True},
+        "activation_checkpointing_kwargs",
+        {"use_reentrant": True},
+    ),
     ("group_by_length", True, "train_sampling_strategy", "group_by_length"),
 ]
 

@@ -11,6 +11,8 @@ from accelerate.state import GradientState
 from robust_trainer import CheckpointError, MemoryExhaustedError, RobustSFTTrainer
 from tests import faults, tiny
 
+pytestmark = pytest.mark.versioned
+
 ANY_MODEL = {"loss_type": "nll"} if "loss_type" in tiny.STOCK_FIELDS else {}  # The default is tied to its model.
 
 

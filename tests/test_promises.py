@@ -23,6 +23,8 @@ from robust_trainer.cli import main
 from robust_trainer.guards import NAMES as GUARDS
 from tests import faults, tiny
 
+pytestmark = pytest.mark.versioned
+
 FIXTURE = Path(__file__).parent / "fixtures/format1"
 PACKAGE = Path(robust_trainer.__file__).parent
 ERRORS = ["CheckpointError", "ConfigError", "DataError", "DivergedError", "MemoryExhaustedError", "PreflightError"]

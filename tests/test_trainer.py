@@ -83,6 +83,7 @@ def wrapped(trainer):
     return [{name for name in vars(one) if inspect.isfunction(getattr(type(one), name, None))} for one in owners]
 
 
+@pytest.mark.versioned
 def test_with_every_guard_off_nothing_is_attached(tmp_path):
     def attached(kind, name, **options):
         seen = []
@@ -115,6 +116,7 @@ def test_a_trainer_that_is_training_refuses_to_start_again(tmp_path):
     assert tiny.same_weights(tiny.trained(trainer), tiny.trained(tiny.stock(tmp_path / "stock")))
 
 
+@pytest.mark.versioned
 @pytest.mark.skipif("model_init" not in inspect.signature(trl.SFTTrainer).parameters, reason="this trl lacks it")
 def test_model_init(tmp_path):
     options = {"model": None, "model_init": lambda: tiny.model(3), "save_steps": 3}

@@ -110,7 +110,7 @@ class Fetcher:
     def _download(self, parts: list[Copy], target: Path) -> None:
         remove_tree(target.parent)
         own = parts[self.node if self.node < len(parts) else 0]
-        sources = {}
+        sources: dict[str, tuple[Copy, int]] = {}
         for part in [*parts, own]:  # Under FSDP and ZeRO a rank reads other nodes' shards too.
             files = part.content["files"] if part.content else {}
             sources |= {name: (part, entry["size"]) for name, entry in files.items()}

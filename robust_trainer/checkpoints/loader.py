@@ -109,6 +109,10 @@ class ResumableLoader:
     def position(self) -> Position:
         return {**self._at, "trail": dict(self._at["trail"])}
 
+    def begin_loop(self) -> None:
+        """Upstream has worked out the run's length, so from here on a resumed epoch may show what is left of it."""
+        self._entered = True
+
     def begin_epoch(self) -> None:
         self._in_epoch = True
 
@@ -117,7 +121,6 @@ class ResumableLoader:
         self._in_epoch = self.resuming = False
 
     def set_epoch(self, epoch: int) -> None:
-        self._entered = True
         if not self.resuming:
             self._at["epoch"] = epoch
         elif epoch != self.epoch:

@@ -106,6 +106,7 @@ class ResumeTracker:
         if trainer.callback_handler.train_dataloader is self.loader:
             trainer.callback_handler.train_dataloader = self.loader.loader
         self._begun = True
+        self.loader.begin_loop()
         if resume is None:
             return
         self._adapter.start_counting_steps()

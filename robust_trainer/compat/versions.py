@@ -142,7 +142,7 @@ PADDING_FREE_RESCALES = Quirk(
     "tests/preflight/test_batches.py::test_padding_free_is_suggested_only_where_it_gives_the_same_update",
 )  # fmt: skip
 EPOCH_LENGTH_READ_ONCE = Quirk(
-    "transformers", "5", None,
+    "transformers", "5.3", None,
     "The epoch's length is read before the loop, so a resumed epoch has to be told how much of it is left.",
     "tests/checkpoints/test_exact_resume.py::test_from_every_checkpoint[uneven accumulation]",
 )  # fmt: skip

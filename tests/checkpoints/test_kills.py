@@ -30,10 +30,9 @@ POINTS = {
     "while replacing its own": ("os.rename", "replaced/checkpoint-4"),
     "after the replacement": ("shutil.rmtree", "replaced/checkpoint-4"),
 }
-# The same, where every rename is a copy and a removal.
+# The same, where nothing can be renamed.
 COPYING_POINTS = {
-    "while copying the checkpoint": ("shutil.copyfile", "run/checkpoint-4/optimizer.pt"),
-    "before the original is removed": ("shutil.rmtree", "_robust/staging/checkpoint-4"),
+    "while writing in place": ("open", "run/checkpoint-4/trainer_state.json"),
     "while copying the manifest": ("shutil.copyfile", "checkpoint-4/robust_manifest.json"),
     "after the manifest": ("os.remove", "pending/checkpoint-4"),
     "while deleting": ("shutil.rmtree", "run/checkpoint-2"),
@@ -118,6 +117,7 @@ def test_a_kill_on_a_filesystem_without_rename_locks_or_sync(tmp_path, monkeypat
     assert_resumes_exactly(folder, unbroken)
 
 
+@pytest.mark.versioned
 @pytest.mark.skipif(tiny.TRANSFORMERS < (4, 46), reason="this stack stages its saves")
 def test_one_such_kill_breaks_stocks_retry(tmp_path):
     assert processes.run(train_and_die, tiny.stock, tmp_path, *POINTS["before the trainer state"]) == -signal.SIGKILL

@@ -43,7 +43,7 @@ def local(tmp_path):
     return (tmp_path / "mirror").as_uri()
 
 
-@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.versioned)])
+@pytest.fixture(params=["local", "s3"])
 def url(request):
     return request.getfixturevalue(request.param)
 
@@ -83,6 +83,7 @@ def assert_resumes(folder, url, step, unbroken, **options):
     assert tiny.same_weights(resumed, unbroken)
 
 
+@pytest.mark.versioned
 def test_a_new_machine_goes_on_from_the_mirror(tmp_path, url, unbroken):
     with pytest.raises(faults.Boom):
         build(tiny.ours, tmp_path / "a", url, callbacks=[faults.At("on_step_end", 5, faults.boom)]).train()

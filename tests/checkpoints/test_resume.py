@@ -14,6 +14,8 @@ from robust_trainer.storage import storage_at
 from tests import faults, tiny
 from tests.checkpoints.test_save import by_metric
 
+pytestmark = pytest.mark.versioned
+
 
 def build(kind, folder, **options):
     return kind(folder, **{"model": tiny.model(attention_dropout=0.2), "save_steps": 2, **options})

@@ -241,6 +241,7 @@ def finding(folder, full_from=99, **options):
     return trainer
 
 
+@pytest.mark.versioned
 def test_auto_find_batch_size_starts_again_from_the_checkpoints_own_weights(tmp_path):
     finding(tmp_path / "late", callbacks=[faults.At("on_step_end", 2, faults.pause)]).train()
     shutil.copytree(tmp_path / "late", tmp_path / "at once")

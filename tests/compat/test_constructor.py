@@ -132,7 +132,7 @@ def first_batch(trainer):
 )
 @pytest.mark.parametrize("streamed", [False, True])
 def test_completion_only_loss_works_on_every_stack(build, rows, tokens, trained, streamed):
-    if not isinstance(rows.get("prompt", [""])[0], str) and (0, 18) < tiny.TRL < (0, 23):
+    if not isinstance(rows.get("prompt", [""])[0], str) and (0, 18) < tiny.TRL < (0, 24):
         trained = ["<assistant> c"]  # These render the prompt without the start of the answer's turn.
     words, data = tiny.tokenizer(), Dataset.from_dict(rows)
     data = data.to_iterable_dataset() if streamed else data

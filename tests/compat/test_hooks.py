@@ -14,6 +14,8 @@ from robust_trainer.compat.hooks import Hook, Owner
 from robust_trainer.mixin import session_of
 from tests import faults, tiny
 
+pytestmark = pytest.mark.versioned
+
 
 @pytest.mark.contract
 def test_every_hook_is_there_or_excused(tmp_path):

@@ -5,6 +5,8 @@ from tests import tiny
 
 from .samples import CHAT, TOOL_ROWS
 
+pytestmark = pytest.mark.versioned
+
 SHAREGPT = [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "c d"}]
 # Shows every key, its place and its type, as real templates do with tools and their arguments.
 REVEALING = (

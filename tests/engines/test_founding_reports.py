@@ -11,7 +11,7 @@ from tests import faults, processes, tiny
 from tests.compat.test_token_counts import Elsewhere
 from tests.engines.engine import build, keep, kept, needs, rank
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.versioned]
 
 
 def fails_with(folder, text, function, *args):

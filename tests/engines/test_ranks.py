@@ -177,6 +177,7 @@ def short_of_memory(folder, unused):
         keep(trainer, folder, f"{where}{step}")
 
 
+@pytest.mark.versioned
 @needs("ddp")
 @pytest.mark.parametrize("unused", [False, True])
 def test_one_ranks_shortage_and_trimming_give_stocks_update(tmp_path, unused):
@@ -214,6 +215,7 @@ def fail_everywhere(folder):
     build(tiny.ours, "ddp", folder / "ours", callbacks=[faults.At("on_substep_end", 3, faults.boom)]).train()
 
 
+@pytest.mark.versioned
 @needs("ddp")
 def test_an_exception_on_every_rank_saves_the_last_step(tmp_path):
     assert processes.run_ranks(fail_everywhere, tmp_path) == [1, 1]

@@ -8,6 +8,8 @@ from datasets import Dataset
 from robust_trainer import RobustSFTTrainer
 from tests import faults, tiny
 
+pytestmark = pytest.mark.versioned
+
 
 def summed_loss(model, inputs):
     logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits

@@ -48,12 +48,12 @@ def board_curves(folder):
     return [[point.step for point in reader.Scalars("train/loss")] for reader in readers]
 
 
-@pytest.mark.versioned
 def test_tensorboard(tmp_path):
     restart_twice(tmp_path, "tensorboard")
     assert board_curves(tmp_path) == [list(range(1, 10))]
 
 
+@pytest.mark.versioned
 def test_tensorboard_after_the_loss_of_its_files_and_in_stock(tmp_path):
     for kind in (tiny.stock, tiny.ours):
         with pytest.raises(faults.Boom):

@@ -12,6 +12,8 @@ from tests.preflight.cases import Source, examine
 
 from .cases import alarms, first_batch, judge, message, needs, pad, tokenized, tokenizer_with_bos, unchecked, words
 
+pytestmark = pytest.mark.versioned
+
 ROW, MASKED = [6, 7, 8, 1], [-100] * 4
 UNEVEN = {"train_dataset": Dataset.from_dict({"text": (["a <eos>"] * 3 + [words(20) + " <eos>"]) * 8})}
 UNEVEN["per_device_train_batch_size"] = 4

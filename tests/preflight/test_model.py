@@ -9,6 +9,8 @@ from tests.preflight.cases import Source, examine
 
 from .cases import alarms, judge, message, unchecked
 
+pytestmark = pytest.mark.versioned
+
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 1}
 
 

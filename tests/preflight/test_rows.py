@@ -22,6 +22,8 @@ from .cases import (
     words,
 )
 
+pytestmark = pytest.mark.versioned
+
 CALL = {"type": "function", "function": {"name": "x", "arguments": "{}"}}
 TOOLS_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool['function']['name'] }} {% endfor %}"
@@ -112,7 +114,7 @@ def test_a_role_is_known_when_the_template_renders_it(tmp_path, role, expected):
 def test_tools_are_reported_when_they_are_missing_from_the_batch(tmp_path, template, part):
     call = [chat()[0], {"role": "assistant", "content": "", "tool_calls": [CALL]}]
     definition = [{"type": "function", "function": {"name": "x"}}]
-    tools = json.dumps(definition) if tiny.TRANSFORMERS >= (5, 0) else definition
+    tools = json.dumps(definition) if tiny.TRL >= (0, 29) else definition
     data = chats([call] * 2) if part == "call" else chats([chat()] * 2, tools=[tools] * 2)
     tokenizer = tiny.tokenizer(chat_template=template)
     trainer, found = judge(tmp_path, train_dataset=data, tokenizer=tokenizer)

@@ -38,7 +38,6 @@ def resume_and_save(folder, weights):
     assert torch.equal(torch.cat([one.flatten() for one in saved.parameters()]), weights)
 
 
-@pytest.mark.versioned
 @pytest.mark.parametrize(
     ("kind", "point"), [("mountpoint", one) for one in POINTS] + [("gcsfuse", "after the manifest")]
 )
