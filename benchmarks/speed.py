@@ -64,7 +64,7 @@ def _saving(device, saves, limit, name, folder):
     return build("stock" if name == "stock" else "ours", folder, device, **options)
 
 
-def _let_the_disk_settle():
+def let_the_disk_settle():
     time.sleep(1.5)
     os.sync()
     time.sleep(3)  # On a VM, the pages that the last contender freed are at first far cheaper to write to.
@@ -73,7 +73,7 @@ def _let_the_disk_settle():
 def saves(device, rounds):
     for limit in (None, 1):  # Stock also deletes old checkpoints on the training thread.
         names = ["stock", "ours", "background"] + ["async_save"] * (limit is None)
-        found = take_turns(functools.partial(_saving, device, rounds + 1, limit), names, rest=_let_the_disk_settle)
+        found = take_turns(functools.partial(_saving, device, rounds + 1, limit), names, rest=let_the_disk_settle)
         held = {name: found[name]["after_update"] for name in names}
         for name in names:
             ratio = statistics.median(held[name]) / statistics.median(held["stock"])
@@ -91,7 +91,7 @@ def frequent_saves(device, rounds):
     held = {name: [] for name in names}
     for number in range(rounds):
         for name in names[number % 3 :] + names[: number % 3]:
-            _let_the_disk_settle()
+            let_the_disk_settle()
             found = take_turns(functools.partial(_saving_often, device), [name])[name]
             held[name] += found["after_update"][6::8]
     step = statistics.median(found["steps"])
