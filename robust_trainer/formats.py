@@ -35,6 +35,7 @@ class Manifest(TypedDict, total=False):
     settings: Settings
     files: dict[str, FileEntry]
     unsettled: bool  # An override or a callback may not have got to add its files.
+    is_stocks: bool  # Only in the mirror: the checkpoint itself has no manifest.
     nodes: int  # How many disks hold a part of it, if more than one.
     doubt: str  # Why the user's own state in it may be of another moment than the weights.
 

@@ -117,8 +117,8 @@ def check(row: Row, python: Path, keeps: bool) -> Row:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def record(results: list[Row]) -> None:
-    rows = {minor(row["transformers"]): row for row in [*recorded(), *results]}
+def record(result: Row) -> None:
+    rows = {minor(row["transformers"]): row for row in [*recorded(), result]}
     with TABLE.open("w", newline="") as file:
         writer = csv.DictWriter(file, [*PACKAGES, "day", "result"], lineterminator="\n")
         writer.writeheader()
@@ -136,11 +136,13 @@ def main() -> int:
     if unknown := set(given.releases) - {minor(row["transformers"].removesuffix(".*")) for row in rows}:
         parser.error("transformers {}.{} is not among the releases".format(*min(unknown)))
     rows = [row for row in rows if not given.releases or minor(row["transformers"][:-2]) in given.releases]
+    results = []
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(given.jobs) as pool:
         python = build_shared((given.keep or Path(work)).resolve())
-        results = list(pool.map(lambda row: check(row, python, bool(given.keep)), rows))
-    if not given.by_commit:
-        record(results)
+        for result in pool.map(lambda row: check(row, python, bool(given.keep)), rows):
+            results.append(result)
+            if not given.by_commit:
+                record(result)
     # The table's rows have trained before, so there a stock that fails is a fault of the stack's build.
     allowed = r"\d+ passed" if given.by_commit else rf"\d+ passed|{STOCK_FAILS}"
     return int(not all(re.fullmatch(allowed, row["result"]) for row in results))

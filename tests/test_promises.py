@@ -149,8 +149,8 @@ def test_every_package_that_we_import_is_declared():
     for _, node in nodes_of_the_package():
         if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
             imported |= {(getattr(node, "module", None) or one.name).partition(".")[0] for one in node.names}
-    # DeepSpeed is imported only when the user's trainer already runs on it.
-    assert {name.removeprefix("py") for name in imported - sys.stdlib_module_names - {"deepspeed"}} == declared
+    # DeepSpeed and Aim are imported only when the user's trainer already uses them.
+    assert {name.removeprefix("py") for name in imported - sys.stdlib_module_names - {"deepspeed", "aim"}} == declared
 
 
 def test_only_the_engines_ask_the_trainer_for_its_engine():

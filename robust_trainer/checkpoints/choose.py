@@ -16,6 +16,7 @@ from ..storage.base import step_of
 from . import manifest, sharing, verify, weights
 from .fetch import Fetcher
 from .lineage import Lineage
+from .mirror import Copy
 from .verify import Verdict
 
 if TYPE_CHECKING:
@@ -188,11 +189,17 @@ class Chooser:
         for path in [*(self._storage.path / name for name in reversed(names)), *parent]:
             found = self._examine(path) if path in parent or path.name in self._own else None
             if found is None or found.problems:
-                found = self._fetched(path, found) or found or Verdict("damaged", ["the mirror's copy is damaged"])
+                found = (
+                    self._fetched(path, found, self._mirrored)
+                    or found
+                    or Verdict("damaged", ["the mirror's copy is damaged"])
+                )
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
                 if self._fetcher and (best := self._fetcher.best_of(path)):
-                    self._fetched(self._storage.path / best, None)
+                    copies = self._fetcher.named(best, self._latest)
+                    if self._fetched(self._storage.path / best, None, copies) and self._latest:
+                        self._latest.ignores = [name for name in self._latest.ignores if name != best]
                 return Choice(self._latest or self._new, path, found.manifest)
             rejected[path] = found
         for name, damage in self._fetcher.damaged.items() if self._fetcher else ():
@@ -211,10 +218,10 @@ class Chooser:
         self._present = [name for name in self._present if name not in self._own]
         return self._fresh(asked_to_resume=True)
 
-    def _fetched(self, path: Path, local: Verdict | None) -> Verdict | None:
+    def _fetched(self, path: Path, local: Verdict | None, copies: list[list[Copy]]) -> Verdict | None:
         """Put the mirror's copy there, if one verifies. What is there now is set aside."""
         fetcher = self._fetcher
-        for parts in [parts for parts in self._mirrored if self._storage.path / parts[0].name == path]:
+        for parts in [parts for parts in copies if self._storage.path / parts[0].name == path]:
             assert fetcher is not None
             found = examine_together(self._session, copy := fetcher.download(parts))
             if found.problems:
@@ -230,8 +237,8 @@ class Chooser:
                     f"{path.name} was in the way of the mirror's, and is now in {moved_to}. Delete it if unneeded."
                 )
                 self._events.report("moved_aside", message, checkpoint=path.name, moved_to=str(moved_to))
-            fetcher.place(copy)
-            return found
+            fetcher.place(copy, is_stocks := bool(found.manifest and found.manifest.get("is_stocks")))
+            return Verdict("plausible") if is_stocks else found
         return None
 
     def _quarantine(self, rejected: dict[Path, Verdict], instead: str) -> None:

@@ -101,6 +101,16 @@ class Fetcher:
         whole = reversed(self.whole)
         return [one for one in whole if lineage and (one[0].run == lineage.id or one[0].id == lineage.origin)]
 
+    def named(self, name: str, lineage: Lineage | None) -> list[list[Copy]]:
+        """That run's, or else those of the runs before it: a branch inherits its best checkpoint."""
+
+        def generation(parts: list[Copy]) -> int:
+            found = Lineage.parse(parts[0].content and parts[0].content["run"])
+            return found.generation if found else 0
+
+        earlier = [parts for parts in self.whole if lineage and 0 < generation(parts) < lineage.generation]
+        return [parts for parts in [*self.of(lineage), *sorted(earlier, key=generation)[::-1]] if parts[0].name == name]
+
     def download(self, parts: list[Copy]) -> Path:
         """Out of sight, until it has been verified. A collective."""
         target = self._storage.path / OWN_FOLDER / "fetched" / parts[0].name
@@ -122,8 +132,10 @@ class Fetcher:
         is_quiet = self._session.trainer.args.disable_tqdm or self._ranks.rank != 0
         return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=is_quiet)
 
-    def place(self, fetched: Path) -> None:
+    def place(self, fetched: Path, is_stocks: bool) -> None:
         if self._ranks.is_owner:
+            if is_stocks:
+                (fetched / MANIFEST_FILE).unlink()
             rename(fetched, self._storage.path / fetched.name)
         self._ranks.gather(None)
         message = f"{fetched.name} was fetched from {self.url}."

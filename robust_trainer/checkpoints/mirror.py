@@ -18,7 +18,7 @@ from ..formats import (
     Checkpoint,
     Manifest,
 )
-from ..storage.files import copy_and_hash, replacing
+from ..storage.files import copy_and_hash, replacing, strict_json
 from ..storage.remote import Remote
 from . import manifest, verify
 
@@ -80,7 +80,10 @@ class Mirror:
                     return self._finished.setdefault(folder, copy) if copy.is_finished else copy
             except manifest.Damaged as error:
                 damage = damage or (str(error) if name == MANIFEST_FILE else None)
-        return Copy(folder, step, None, damage=damage) if self.remote.listing(folder) else None
+        names = self.remote.listing(folder)
+        if manifest.resume_file(0) in names and UNFINISHED_FILE not in names:
+            damage = damage or f"{MANIFEST_FILE} is missing"
+        return Copy(folder, step, None, damage=damage) if names else None
 
     def parts(self, first: Copy) -> list[Copy]:
         """Every node's, or none unless all are there."""
@@ -92,7 +95,7 @@ class Mirror:
 
     def upload(self, checkpoint: Path, content: Manifest, node: int, progress: Progress) -> None:
         """The manifest goes first under another name, which says whose the files are, and last under its own."""
-        copies, text = self.copies(node), (checkpoint / MANIFEST_FILE).read_bytes()
+        copies, text = self.copies(node), strict_json(manifest.signed(content), indent=1).encode()
         if any(copy.is_finished and copy.id == content["id"] for copy in copies):
             return
         for copy in copies:

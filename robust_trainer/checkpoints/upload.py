@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..formats import STATUS_FILE, Manifest
+from ..storage.base import step_of
+from ..storage.files import checksum, sizes
 from . import manifest
 from .fetch import Fetcher
 from .mirror import RECORDS, Changed
+from .verify import STATE_FILE
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -44,6 +47,7 @@ class Uploader:
         self._done, self._noted_at = -1, 0.0
         self._sent = self._total = self._furthest = 0  # In bytes, of the checkpoint that is under way.
         self._last: str | None = None
+        self._stocks: dict[str, Manifest] = {}
         self._errors: dict[str, str] = {}
         self._records: dict[str, tuple[object, float]] = {}  # Each one's version in the mirror, and its next turn.
         self._closed, self._records_due = threading.Event(), threading.Event()
@@ -110,9 +114,9 @@ class Uploader:
         """Returns the manifest of the offered checkpoint, unless that can't be copied."""
         content = None
         for name in [*sorted(offer.best - {offer.name}), offer.name]:
-            content = manifest.read_if_sound(self._run_dir / name)
+            content = manifest.read_if_sound(self._run_dir / name) or self._describe_stocks(name)
             if content is None or not manifest.has_checksums(content):
-                content = None  # It is stock's, or is just being saved again.
+                content = None  # It is just being saved again.
                 continue
             self._sent, self._total = 0, sum(entry["size"] for entry in content["files"].values())
             try:
@@ -124,6 +128,22 @@ class Uploader:
                 content = None
             self._furthest = 0
         return content
+
+    def _describe_stocks(self, name: str) -> Manifest | None:
+        """A run that began with stock goes on from its checkpoints, and may find its best among them."""
+        folder, run = self._run_dir / name, self._session.status.fields["run"]
+        if name not in self._stocks and run and (folder / STATE_FILE).is_file() and not any(folder.glob("robust_*")):
+            self._stocks[name] = {
+                "id": f"{run['id']}-{name}",
+                "step": step_of(name) or 0,
+                "time": time.time(),
+                "run": run,
+                "settings": {},
+                "is_stocks": True,
+                "nodes": len(self._ranks.owners),
+                "files": {file: checksum(folder / file) for file in sizes(folder)},
+            }
+        return self._stocks.get(name) if folder.is_dir() else None
 
     def _advance(self, count: int) -> None:
         if self._closed.is_set():

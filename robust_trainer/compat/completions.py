@@ -1,6 +1,9 @@
-"""``completion_only_loss`` for the trl releases that lack it."""
+"""``completion_only_loss`` and ``pad_token`` for the trl releases that lack it."""
 
 from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from .chats import Row, chat_text
 
@@ -22,3 +25,19 @@ def labelled_completion(tokenizer: Any, length: int | None, row: Row) -> Row:
         trained = [place >= len(prompt_ids) for place in range(len(ids))]
     labels = [token if is_trained else IGNORED for token, is_trained in zip(ids, trained, strict=True)]
     return {"input_ids": ids[:length], "attention_mask": [1] * len(ids[:length]), "labels": labels[:length]}
+
+
+class PaddingCollator:
+    """Pads on the right and masks only the padding, as later releases do. Old ones mask the pad token everywhere."""
+
+    def __init__(self, pad_token_id: int) -> None:
+        self.pad_token_id = pad_token_id
+
+    def __call__(self, rows: list[Row]) -> dict[str, torch.Tensor]:
+        ids = [torch.as_tensor(row["input_ids"]) for row in rows]
+        labels = [torch.as_tensor(row.get("labels", row["input_ids"])) for row in rows]
+        return {
+            "input_ids": pad_sequence(ids, True, self.pad_token_id),
+            "attention_mask": pad_sequence([torch.ones_like(one) for one in ids], True, 0),
+            "labels": pad_sequence(labels, True, IGNORED),
+        }

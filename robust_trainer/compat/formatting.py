@@ -16,7 +16,7 @@ from ..record.messages import logger
 from .arguments import unsupported
 from .chats import Row
 from .chats import chat_text as _chat_text  # Pickled streams know it under this name.
-from .completions import labelled_completion
+from .completions import PaddingCollator, labelled_completion
 from .fields import FOREIGN, STOCK_FIELDS, default, read
 from .preparation import MASK_COLUMNS
 from .versions import (
@@ -106,6 +106,8 @@ class Formatter:
                 if token not in self._tokenizer().get_vocab():
                     raise ConfigError(f"{name}={token!r} is not in the tokenizer's vocabulary. Give a token that is.")
                 setattr(self._tokenizer(), name, token)
+                if name == "pad_token" and not (self.collator or read(self.settings, "padding_free")):
+                    self.given["data_collator"] = PaddingCollator(self._tokenizer().pad_token_id)
 
     def _lacks_completion_mask(self) -> bool:
         if "completion_only_loss" not in FOREIGN or not read(self.settings, "completion_only_loss"):
@@ -129,7 +131,7 @@ class Formatter:
             return data.map(label, remove_columns=self._replaced(read_columns), **self._workers(data))
 
         self._change_all(labelled)
-        self.given["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer)
+        self.given["data_collator"] = PaddingCollator(tokenizer.pad_token_id)
         self.is_prepared = _is_tokenized
 
     def _for_trl_0_15(self) -> None:

@@ -81,6 +81,11 @@ MISSING_COUNT_IGNORED = Quirk(
     "A model that takes loss arguments is trusted to have scaled its loss even when it got no token count.",
     "tests/guards/test_loss_scaling.py::test_a_mean_without_a_token_count",
 )  # fmt: skip
+STEP_SCALES_BEFORE_BACKWARD = Quirk(
+    "transformers", "5.2", None,
+    "training_step scales the loss even where backward divides it again, which 5.2 to 5.4 always have it do.",
+    "tests/guards/test_loss_scaling.py::test_accumulation_does_not_change_the_scale[OldMean]",
+)  # fmt: skip
 DEEPSPEED_DIVIDES_LOSS = Quirk(
     "transformers", "0", "4.49",
     "DeepSpeed is left to divide every loss by the accumulation count.",

@@ -33,6 +33,8 @@ class _MicroBatch:
     usage: tracing.Usage = field(default_factory=tracing.Usage)
     asked: bool = False
     rescaled: bool = False
+    is_custom: bool = False  # Whether an override made a loss of its own.
+    stocks: object = None  # What super().compute_loss returned.
     # A loss shown to the override at the scale of a mean, its version, and stock's value for it.
     lent: tuple[torch.Tensor, int, torch.Tensor] | None = None
 
@@ -69,22 +71,36 @@ class LossScaling(Guard):
         trainer = self.trainer
         accumulated = getattr(trainer, "current_gradient_accumulation_steps", None)
         batch = _MicroBatch(count, accumulated or trainer.args.gradient_accumulation_steps, self._divides(count))
-        with assigned(self, "_current", batch):
+        is_divided_twice = versions.STEP_SCALES_BEFORE_BACKWARD and self.session.engine.backward_divides()
+        corrects = is_divided_twice and self.session.options.enabled(self.name)
+        with (
+            assigned(self, "_current", batch),
+            self.adapter.attach(Hook.BACKWARD, self._divided_once) if corrects else contextlib.nullcontext(),
+        ):
             loss = training_step()
         if versions.MEAN_LOSS_NEVER_DIVIDED and (count is None) != batch.upstream_divides and batch.accumulated > 1:
             if batch.rescaled:
                 return loss * batch.accumulated if count is None else loss / batch.accumulated
-            self.events.once(
-                "loss_scaling",
-                f"transformers {versions.installed('transformers')} scales this set-up's gradient wrongly, by the "
-                "accumulation count. It is left as stock has it. Upgrade transformers to correct it.",
-            )
+            self._warn_of_stocks_scale()
         return loss
+
+    def _warn_of_stocks_scale(self) -> None:
+        self.events.once(
+            "loss_scaling",
+            f"transformers {versions.installed('transformers')} scales this set-up's gradient wrongly, by the "
+            "accumulation count. It is left as stock has it. Upgrade transformers to correct it.",
+        )
+
+    def _divided_once(self, backward: Original, loss: torch.Tensor, **options: object) -> object:
+        if self._current and self._current.is_custom:
+            return backward(loss * self.trainer.accelerator.gradient_accumulation_steps, **options)
+        self._warn_of_stocks_scale()
+        return backward(loss, **options)
 
     def _divides(self, count: torch.Tensor | None) -> bool:
         """Whether upstream will divide what ``compute_loss`` returns by the accumulation count."""
         trainer = self.trainer
-        if self.session.engine.backward_divides():
+        if self.session.engine.backward_divides() and not versions.STEP_SCALES_BEFORE_BACKWARD:
             return True
         if versions.MEAN_LOSS_NEVER_DIVIDED:
             return False
@@ -107,7 +123,7 @@ class LossScaling(Guard):
         loss = call.to(compute_loss)
         if batch.lent and loss is batch.lent[0] and loss._version == batch.lent[1]:
             return batch.lent[2]  # The override only looked, so stock's value stands, bit for bit.
-        scaled = self._is_scaled(loss, batch)
+        scaled, batch.is_custom = self._is_scaled(loss, batch), self._custom and loss is not batch.stocks
         loss = tracing.plain(loss)
         if not scaled and self._share != 1:
             loss = loss * self._share
@@ -154,7 +170,7 @@ class LossScaling(Guard):
                 loss = part * (batch.accumulated / (share or 1))
                 batch.lent = (loss, loss._version, part)
             else:
-                loss = tracing.trace(part, batch.usage)
+                loss = batch.stocks = tracing.trace(part, batch.usage)
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _may_lend(self, batch: _MicroBatch, inputs: Batch) -> bool:

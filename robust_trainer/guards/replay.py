@@ -9,7 +9,7 @@ from .base import Guard
 _STATELESS_COLLATORS = {
     "DataCollatorForLanguageModeling", "DataCollatorForVisionLanguageModeling", "DataCollatorForCompletionOnlyLM",
     "DataCollatorForSeq2Seq", "DataCollatorWithFlattening", "DataCollatorWithPadding", "DefaultDataCollator",
-    "default_data_collator",
+    "default_data_collator", "PaddingCollator",
 }  # fmt: skip
 
 

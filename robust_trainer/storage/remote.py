@@ -5,6 +5,7 @@ import importlib.util
 import posixpath
 from collections.abc import Iterator
 from typing import IO, Any
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
@@ -35,7 +36,9 @@ class Remote:
             if scheme == "s3" and ("?" in url or importlib.util.find_spec("s3fs") is None):
                 self._files, self._root = _arrow_s3(url)
             else:
-                self._files, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+                self._files, self._root = fsspec.core.url_to_fs(
+                    unquote(url) if scheme == "file" else url, use_listings_cache=False, skip_instance_cache=True
+                )
         except ImportError as error:
             raise ConfigError(f"The driver for {scheme}:// is not installed ({error}).") from None
         except ValueError as error:

@@ -40,7 +40,7 @@ def s3(server):
 
 @pytest.fixture
 def local(tmp_path):
-    return (tmp_path / "mirror").as_uri()
+    return (tmp_path / "mirror").as_uri().replace("mirror", "mirr%6Fr")  # As for a space.
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -122,18 +122,40 @@ def test_a_damaged_copy_on_either_side_is_passed_over(tmp_path, local, unbroken)
     assert verdicts(local) == {"checkpoint-8": "verified"}
 
 
+@pytest.mark.parametrize("how", ["flipped", "missing"])
 @pytest.mark.parametrize("name", ["model.safetensors", "robust_manifest.json"])
-def test_a_mirror_with_only_a_damaged_copy_is_no_fresh_start(tmp_path, local, name):
+def test_a_mirror_with_only_a_damaged_copy_is_no_fresh_start(tmp_path, local, name, how):
     paused_at(2, tmp_path / "a", local)
-    damage(tmp_path / "mirror/checkpoint-2" / name, "flipped")
+    damage(tmp_path / "mirror/checkpoint-2" / name, how)
     for _ in range(2):
         with pytest.raises(CheckpointError, match="No checkpoint.*mirror"):
             build(tiny.ours, tmp_path / "b", local).train(resume_from_checkpoint=True)
 
 
-def test_the_best_model_comes_along(tmp_path, local):
+def first_is_best():
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    options = {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 1, **best}
+    return {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2, **best}
+
+
+@pytest.mark.parametrize("first", ["stock", "branch"])
+def test_what_a_run_inherits_comes_along(tmp_path, local, first):
+    stock = tiny.trained(build(tiny.stock, tmp_path / "stock", **first_is_best()))
+    if first == "stock":
+        build(
+            tiny.stock, tmp_path / "a", callbacks=[faults.At("on_step_end", 4, faults.pause)], **first_is_best()
+        ).train()
+    else:
+        paused_at(6, tmp_path / "a", local, **first_is_best())
+    dying = build(
+        tiny.ours, tmp_path / "a", local, callbacks=[faults.At("on_step_begin", 4, faults.boom)], **first_is_best()
+    )
+    with pytest.raises(faults.Boom):
+        dying.train(str(tmp_path / "a/checkpoint-4"))
+    assert_resumes(tmp_path / "b", local, 4, stock, **first_is_best())
+
+
+def test_the_best_model_comes_along(tmp_path, local):
+    options = {"save_total_limit": 1, **first_is_best()}
     stock = tiny.trained(build(tiny.stock, tmp_path / "stock", **options))
     paused_at(6, tmp_path / "a", local, **options)
     assert list(verdicts(local)) == ["checkpoint-2", "checkpoint-6"]

@@ -165,6 +165,13 @@ def test_eos_token_and_pad_token_work_on_every_stack(build):
     assert first_batch(trainer)[0] == ["a x <bos> <unk>", "b c y <bos>"]
 
 
+@pytest.mark.skipif("pad_token" in tiny.STOCK_FIELDS, reason="this trl has it")
+def test_padding_with_eos_keeps_the_real_one_among_the_labels(build):
+    data, words = Dataset.from_dict({"text": ["a <eos>", "b c <eos>"]}), tiny.tokenizer()
+    trainer = build({"pad_token": "<eos>"}, train_dataset=data, processing_class=words)
+    assert first_batch(trainer)[1] == ["a <eos>", "b c <eos>"]
+
+
 @pytest.mark.skipif("eos_token" in tiny.STOCK_FIELDS, reason="this trl has it")
 def test_a_special_token_outside_the_vocabulary_is_refused(build):
     with pytest.raises(ConfigError, match="eos_token='<end>' is not in the tokenizer's vocabulary"):

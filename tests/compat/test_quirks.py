@@ -17,6 +17,7 @@ SHOWN_ON = {
     "LAST_WINDOW_COUNTS_ROWS": (4, 46),
     "MEAN_LOSS_NEVER_DIVIDED": (4, 46),
     "MISSING_COUNT_IGNORED": (4, 50),
+    "STEP_SCALES_BEFORE_BACKWARD": (5, 3),
     "DEEPSPEED_DIVIDES_LOSS": (4, 46),
     "COUNT_WITHOUT_DEVICE": (4, 50),
     "DTYPE_RENAMED": (5, 27),
@@ -46,7 +47,9 @@ QUIRKS = [name for name, value in vars(versions).items() if isinstance(value, ve
 
 
 @pytest.mark.versioned
-@pytest.mark.parametrize("name", in_contract(QUIRKS, "ONLY_TABLES_OF_TEXT", "PEEKING_CONSUMES"))  # Only in the sweep.
+@pytest.mark.parametrize(
+    "name", in_contract(QUIRKS, "ONLY_TABLES_OF_TEXT", "PEEKING_CONSUMES", "STEP_SCALES_BEFORE_BACKWARD")
+)  # Only in the sweep.
 def test_its_test_fails_without_it(tmp_path, name):
     if SHOWN_ON[name] != tiny.TRANSFORMERS or name.startswith("DEEPSPEED") != HAS_DEEPSPEED:
         pytest.skip("shown on another stack")

@@ -180,3 +180,9 @@ def test_doubt_is_said_once(tmp_path, subclass):
     assert len(doubts(tmp_path)) == 1
     one_step(type("Declared", (subclass,), {"loss_is_scaled_for_ga": True}), tmp_path / "declared", 1, 4)
     assert not doubts(tmp_path / "declared")
+
+
+@pytest.mark.contract
+def test_where_stock_scales_its_own_gradient_wrongly_that_is_said(tmp_path):
+    whole, accumulated = (one_step(RobustSFTTrainer, tmp_path, *sizes)[0].norm() for sizes in ((4, 1), (1, 4)))
+    assert bool(faults.events(tmp_path, "loss_scaling")) == (accumulated / whole != pytest.approx(1, rel=1e-3))
