@@ -202,7 +202,7 @@ class Saver:
             self._events.report("saved", message, logging.INFO, checkpoint=save.name, seconds=seconds, step=save.step)
             is_settled = is_trusted and not save.is_cut_short
             if is_settled and self._uploader:
-                self._uploader.offer(save.number, save.name, spared, rotate)
+                self._uploader.offer(save.number, save.name, spared, limit if rotate else None)
             self._rotate = rotate_now if is_settled and rotate else None
             self.rotate()
 

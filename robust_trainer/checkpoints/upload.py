@@ -33,7 +33,7 @@ class Offer:
     number: int  # The same on every node.
     name: str
     best: frozenset[str]
-    rotates: bool
+    limit: int | None  # As it was at the commit. None while every older one has to stay.
 
 
 class Uploader:
@@ -61,8 +61,8 @@ class Uploader:
         if self._ranks.rank == 0:
             self._recorder.start()
 
-    def offer(self, number: int, name: str, best: set[str | None], rotates: bool) -> None:
-        self._offers = [*self._offers[-1:], Offer(number, name, frozenset(filter(None, best)), rotates)]
+    def offer(self, number: int, name: str, best: set[str | None], limit: int | None) -> None:
+        self._offers = [*self._offers[-1:], Offer(number, name, frozenset(filter(None, best)), limit)]
 
     def pinned(self) -> set[str]:
         """What the local rotation has to leave for now."""
@@ -105,8 +105,7 @@ class Uploader:
             self._last = offer.name
             self._note(None, None)
             with self._outage_noted("checkpoints"):  # Or the next turn does it.
-                limit = self._session.trainer.args.save_total_limit if offer.rotates else None
-                mirror.rotate(content, self._fetcher.node, limit, offer.best)
+                mirror.rotate(content, self._fetcher.node, offer.limit, offer.best)
         self._done = offer.number
         self._records_due.set()
 
