@@ -13,6 +13,8 @@ import torch.mps
 
 from .formats import RandomState
 
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
 
 def _accelerators() -> dict[str, ModuleType]:
     """The device modules in use. Asking one that isn't would start it."""
@@ -32,7 +34,7 @@ def _generators(holder: object, depth: int = 2) -> Iterator[Any]:
     with contextlib.suppress(ValueError):  # An empty cell.
         held += [cell.cell_contents for cell in getattr(holder, "__closure__", None) or ()]
     for value in held:
-        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
+        if isinstance(value, _GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 yield value
         elif depth > 1 and callable(value) and not isinstance(value, type) and not hasattr(type(value), "decode"):

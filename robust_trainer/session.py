@@ -76,7 +76,10 @@ class Session:
 
     def guard(self, kind: type[_Guard]) -> _Guard | None:
         """None if it is disabled, or works only during ``train()``."""
-        return next((guard for guard in self.guards if isinstance(guard, kind)), None)
+        for guard in self.guards:
+            if type(guard) is kind:
+                return guard
+        return None
 
     def tick(self) -> None:
         """Tells the stalls guard that work is advancing."""
@@ -146,7 +149,7 @@ class Session:
             yield
         finally:
             self.phase, self.trial, self.guards = Phase.IDLE, None, [guard for guard in self.guards if guard.lasting]
-            for name in ("ranks", "status", "runner", "_rows", "_attached"):
+            for name in ("ranks", "status", "runner", "_rows", "_attached", "_is_displaced"):
                 vars(self).pop(name, None)
 
     def guard_report(self) -> dict[str, str]:
@@ -234,10 +237,11 @@ class Session:
 
     def keep_attached(self, afresh: bool = False) -> None:
         """A callback may assign a method on the instance, which then goes behind our hooks as if it had been there."""
-        if afresh or any(self.adapter.is_displaced(*row) for row in self._rows):
+        if afresh or self._is_displaced():
             self._attached.close()
             for row in self._rows:
                 self._attached.enter_context(self.adapter.attach(*row))
+            self._is_displaced: Callable[[], bool] = self.adapter.watch(hook for hook, _ in self._rows)
 
     def _open_records(self, fresh: bool) -> None:
         if not self.events.is_open:

@@ -95,9 +95,13 @@ class Attacher:
             undo.callback(_detach, owner, wrapper, handler)
         return undo
 
-    def is_displaced(self, hook: Hook, handler: Handler) -> bool:
-        wrapper = vars(self._owner(hook)).get(hook.attribute)
-        return hook in self._attached and not (isinstance(wrapper, Wrapper) and handler in wrapper.handlers)
+    def watch(self, hooks: Iterable[Hook]) -> Callable[[], bool]:
+        """Tells whether something has since taken the place of one of these hooks. It is asked thrice a step."""
+        owners = [(self._owner(hook), hook) for hook in hooks if hook in self._attached]
+        places = [(vars(owner), hook.attribute, vars(owner).get(hook.attribute)) for owner, hook in owners]
+        held = [(hook.owner.value, owner) for owner, hook in owners if owner is not self.trainer and owner is not self]
+        places += [(vars(self.trainer), name, owner) for name, owner in dict(held).items()]
+        return lambda: any(names.get(name) is not value for names, name, value in places)
 
     def attach_lasting(self, hook: Hook, handler: Handler) -> None:
         """Such a hook also follows the callback handler, which upstream builds late and users may replace."""

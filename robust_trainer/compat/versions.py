@@ -46,8 +46,12 @@ class Quirk:
     test: str
 
     def __bool__(self) -> bool:
-        found = installed(self.package)
-        return found >= Version(self.since) and (self.until is None or found < Version(self.until))
+        return _is_within(self.package, self.since, self.until)
+
+
+@cache
+def _is_within(package: str, since: str, until: str | None) -> bool:
+    return installed(package) >= Version(since) and (until is None or installed(package) < Version(until))
 
 
 def arrived_by(release: str, package: str = "transformers") -> Quirk:

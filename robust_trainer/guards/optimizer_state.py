@@ -58,8 +58,10 @@ class OptimizerState(Guard):
         if not self.session.options.enabled(self.name):  # It was disabled after it had been armed.
             return
         repaired = []
-        for parameter in (one for group in optimizer.param_groups for one in group["params"] if one.grad is not None):
-            grad, dtype, device = parameter.grad, parameter.dtype, parameter.device
+        for parameter in [one for group in optimizer.param_groups for one in group["params"]]:
+            if (grad := parameter.grad) is None:
+                continue
+            dtype, device = parameter.dtype, parameter.device
             if grad.dtype is not dtype or grad.device != device:
                 repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
                 grad.data = grad.data.to(device, dtype)
