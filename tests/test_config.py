@@ -43,7 +43,7 @@ def config(kind=RobustSFTConfig, **options):
     return kind(output_dir="unused", **{"report_to": [], **options})
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:The default `loss_type` will change")  # trl 1.6 always says that.
 @pytest.mark.parametrize(("old", "old_value", "new", "new_value"), SPELLINGS)
 def test_either_spelling_sets_both(old, old_value, new, new_value):
     for given in ({old: old_value}, {new: new_value}, {old: old_value, new: new_value}):
