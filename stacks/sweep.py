@@ -28,6 +28,7 @@ OLDEST = (4, 38)
 # All stacks share one torch, as its own releases have stacks of their own. It needs a recent typing-extensions.
 SHARED = ("torch", "typing-extensions")
 EXTRA = ("rich", "tensorboardX")  # Old trl imports the one without requiring it, and a test logs with the other.
+LIBRARY = "site-packages"  # Under any other name dill, which datasets hashes with, pickles whole modules.
 STOCK_FAILS = "stock can't train"
 CONTROL = "import tempfile; from tests import conftest, tiny; tiny.stock(tempfile.mkdtemp(dir={!r})).train()"
 
@@ -86,8 +87,8 @@ def build(row: Row, python: Path, folder: Path) -> Row:
     """Our own requirements take part, so a bound that shuts this stack out shows in the table."""
     pins = [f"{name}=={row[name]}" if name in row else name for name in PACKAGES]
     limits = ["--exclude-newer", f"{row['day']}T23:59:59Z", "--excludes", folder.parent / "shared.txt"]
-    uv("pip", "install", "--python", python, "--target", folder, *limits, "-r", "setup.cfg", *pins, *EXTRA)
-    found = {one.name.lower(): one.version for one in metadata.distributions(path=[str(folder)])}
+    uv("pip", "install", "--python", python, "--target", folder / LIBRARY, *limits, "-r", "setup.cfg", *pins, *EXTRA)
+    found = {one.name.lower(): one.version for one in metadata.distributions(path=[str(folder / LIBRARY)])}
     return {**{name: found[name] for name in PACKAGES}, "day": row["day"]}
 
 
@@ -95,7 +96,7 @@ def check(row: Row, python: Path, keeps: bool) -> Row:
     folder = python.parents[2] / "{}.{}".format(*minor(row["transformers"].removesuffix(".*")))
 
     def run(*arguments: str) -> subprocess.CompletedProcess[str]:
-        environment = {**os.environ, "PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+        environment = {**os.environ, "PYTHONPATH": str(folder / LIBRARY), "PYTHONDONTWRITEBYTECODE": ""}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.run([python, *arguments], cwd=ROOT, env=environment, text=True, **output)
 

@@ -39,7 +39,7 @@ SETUPS = {
     "gradient checkpointing": lambda: {"gradient_checkpointing": True, "peft_config": tiny.lora()},
     "no clipping": lambda: {"max_grad_norm": 0.0},
     "bf16": lambda: {"bf16": True},
-    "label smoothing": lambda: {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2},
+    "label smoothing": lambda: {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2, **tiny.WHOLE_LOGITS},
     "epochs": lambda: {"max_steps": -1, "num_train_epochs": 1.5, "save_strategy": "epoch"},
     "best model": lambda: evaluated(
         save_steps=2,

@@ -23,6 +23,9 @@ STOCK_CONFIG = getattr(trl, "SFTConfig", transformers.TrainingArguments)
 STOCK_FIELDS = {field.name for field in dataclasses.fields(STOCK_CONFIG)}
 TRANSFORMERS, TRL, TORCH = (tuple(map(int, one.__version__.split(".")[:2])) for one in (transformers, trl, torch))
 
+# These trl releases default to a chunked loss, under which stock can't smooth labels or hand logits to compute_metrics.
+WHOLE_LOGITS = {"loss_type": "nll"} if (1, 7) <= TRL < (1, 20) else {}
+
 
 def tokenizer(**options):
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIALS + LETTERS)}, unk_token="<unk>"))

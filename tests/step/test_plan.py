@@ -119,7 +119,8 @@ def test_an_undeclared_custom_loss_stops_and_says_why(tmp_path):
 def test_evaluation_retries_alone_with_the_same_result(tmp_path):
     def evaluate(limit):
         metrics = {
-            "compute_metrics": lambda found: {"sum": float(found.predictions.sum()), "rows": len(found.label_ids)}
+            "compute_metrics": lambda found: {"sum": float(found.predictions.sum()), "rows": len(found.label_ids)},
+            **tiny.WHOLE_LOGITS,
         }
         trainer = build(RobustSFTTrainer, tmp_path, eval_dataset=ragged(), per_device_eval_batch_size=8, **metrics)
         sizes = faults.limit_memory(trainer, limit)
