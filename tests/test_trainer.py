@@ -38,7 +38,11 @@ SETUPS = {
     "neftune": lambda: {"neftune_noise_alpha": 5.0},
     "gradient checkpointing": lambda: {"gradient_checkpointing": True, "peft_config": tiny.lora()},
     "no clipping": lambda: {"max_grad_norm": 0.0},
-    "bf16": lambda: {"bf16": True},
+    # torch 2.1's own attention refuses mixed precision on a CPU.
+    "bf16": lambda: {
+        "bf16": True,
+        **({"model": tiny.model(attn_implementation="eager")} if tiny.TORCH < (2, 2) else {}),
+    },
     "label smoothing": lambda: {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2, **tiny.WHOLE_LOGITS},
     "epochs": lambda: {"max_steps": -1, "num_train_epochs": 1.5, "save_strategy": "epoch"},
     "best model": lambda: evaluated(

@@ -12,11 +12,8 @@ import trl
 
 from robust_trainer import RobustSFTTrainer
 from tests import faults, tiny
-from tests.conftest import in_contract
 from tests.guards.test_steps import with_scaler
 from tests.test_trainer import stream
-
-pytestmark = pytest.mark.versioned
 
 STEPS = 9
 
@@ -78,7 +75,13 @@ def build(kind, folder, setup=dict, **options):
     return kind(folder, **{**defaults, **setup(), **options})
 
 
-@pytest.mark.parametrize("setup", in_contract(SETUPS, "uneven accumulation", "unread last batches"))
+MARKS = {
+    **dict.fromkeys(["uneven accumulation", "unread last batches"], pytest.mark.contract),
+    **dict.fromkeys(["random collator", "persistent workers", "stream", "saves by epoch"], pytest.mark.versioned),
+}
+
+
+@pytest.mark.parametrize("setup", [pytest.param(name, marks=MARKS.get(name, ())) for name in SETUPS])
 def test_from_every_checkpoint(tmp_path, setup):
     stock = tiny.trained(build(tiny.stock, tmp_path / "stock", SETUPS[setup]))
     whole = tiny.trained(build(tiny.ours, tmp_path / "whole", SETUPS[setup]))
@@ -93,6 +96,7 @@ def test_from_every_checkpoint(tmp_path, setup):
         assert logged == [(entry["step"], entry["epoch"], "eval_loss" in entry) for entry in stock.state.log_history]
 
 
+@pytest.mark.versioned
 def test_stock_is_not_exact_with_a_random_collator(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     whole = tiny.trained(build(tiny.stock, tmp_path, SETUPS["random collator"]))
@@ -130,6 +134,7 @@ BREAKS = {
 }
 
 
+@pytest.mark.versioned
 @pytest.mark.parametrize("where", BREAKS)
 def test_an_exception_saves_the_last_completed_step(tmp_path, where):
     def make(kind, name):
@@ -157,6 +162,7 @@ def test_an_exception_saves_the_last_completed_step(tmp_path, where):
             assert row[name] == pytest.approx(entry[name], abs=2e-4), name
 
 
+@pytest.mark.versioned
 def test_the_same_trainer_can_try_again(tmp_path):
     stock = tiny.trained(build(tiny.stock, tmp_path / "stock", neftune_noise_alpha=5.0))
     failure = faults.At("on_step_begin", 4, faults.boom)
@@ -193,6 +199,7 @@ def tied():
     return tiny.model(tie_word_embeddings=True)
 
 
+@pytest.mark.versioned
 @pytest.mark.parametrize("model", [mixture_of_experts, lora_with_free_norms, prompt_encoder, tied])
 def test_every_trainable_weight_is_restored(tmp_path, model):
     try:
@@ -208,6 +215,7 @@ def test_every_trainable_weight_is_restored(tmp_path, model):
     assert bool(faults.events(tmp_path / "run", "unsaved_weights")) == (model is lora_with_free_norms)
 
 
+@pytest.mark.versioned
 @pytest.mark.skipif(tiny.TRANSFORMERS < (5, 0), reason="older stacks save under the names that they hold")
 def test_stock_leaves_renamed_weights_unloaded(tmp_path):
     options = {"max_steps": 4, "save_steps": 2}
@@ -259,6 +267,7 @@ ODD_RUNS = {
 }
 
 
+@pytest.mark.versioned
 @pytest.mark.parametrize("case", ODD_RUNS)
 def test_state_that_stock_does_not_restore(tmp_path, case):
     kind, setup = ODD_RUNS[case]
@@ -269,6 +278,7 @@ def test_state_that_stock_does_not_restore(tmp_path, case):
     assert tiny.same_weights(resumed, stock)
 
 
+@pytest.mark.versioned
 def test_a_callback_that_also_fails_in_the_last_save_does_not_cost_it(tmp_path):
     callbacks = [faults.At("on_step_begin", 3, faults.boom), faults.At("on_save", 3, faults.boom)]
     with pytest.raises(faults.Boom):

@@ -102,6 +102,8 @@ def _zero(stage, offload):
 def build(kind, engine, folder, **options):
     """``engine`` is a key of ``WRAPPERS``, with any of ``-sharded``, ``-lora``, ``-offload`` and ``-ungathered``."""
     name, *traits = engine.split("-")
+    if not hasattr(torch.cpu, "set_device"):  # accelerate calls it for CPU ranks, and torch has it from 2.2.
+        torch.cpu.set_device = lambda _: None
     defaults = {"train_dataset": tiny.rows(32), "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
     if name != "ddp":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"

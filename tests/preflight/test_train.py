@@ -64,7 +64,7 @@ def test_the_guard_can_be_switched_off(tmp_path):
     assert tiny.ours(tmp_path, model=unsavable(), disabled_guards="preflight").train().global_step == 6
 
 
-@pytest.mark.skipif(bool(not OWN_METRICS_RANK), reason="this trl only logs it")
+@pytest.mark.skipif(not OWN_METRICS_RANK, reason="this trl only logs it")
 def test_a_metric_of_trls_can_choose_the_best_model(tmp_path):
     trainer = tiny.ours(tmp_path, eval_dataset=tiny.rows(2), metric_for_best_model="mean_token_accuracy", **BEST)
     assert tiny.trained(trainer).state.best_metric is not None
