@@ -167,7 +167,10 @@ def settle_new(args: Any) -> None:
                 raise ConfigError(
                     f"{pair.other}={other!r} contradicts {pair.live}={live!r}. They are one setting: give only one."
                 )
-        vars(args)[pair.other] = default(pair.other)  # a stack that has both would warn of the deprecated one
+        # A stack that has both would warn of the deprecated one, even of trl 1.17's own default for it.
+        vars(args)[pair.other] = getattr(transformers.TrainingArguments, pair.other, default(pair.other))
+        if getattr(args, pair.live) is None and getattr(args, pair.other) != default(pair.other):
+            vars(args)[pair.live] = pair.to_live(default(pair.other))
     for name in ("dispatch_batches", "split_batches"):  # transformers 4.38 has these, but fails on them
         if getattr(args, name) is not None and not isinstance(args.accelerator_config, str):
             _move(args, name, getattr(args, name))
