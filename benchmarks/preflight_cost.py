@@ -22,7 +22,7 @@ import trl
 
 from robust_trainer.preflight import examine
 from robust_trainer.sft.checks import check_data
-from robust_trainer.sft.rows import Source
+from robust_trainer.sft.source import Source
 
 SENTENCE = "the model reads each row of data and learns to answer a question about it in plain words"
 

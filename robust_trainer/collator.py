@@ -1,16 +1,13 @@
 """A collator that puts the loss on a conversation's responses only."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers import DataCollatorForLanguageModeling
 
+from .compat.masks import paddable
 from .errors import ConfigError
 from .record.messages import logger
-
-# Newer trl adds these to each row. They are ragged, so they can't be padded, and the templates decide the labels.
-_SUPERSEDED = ("labels", "completion_mask", "assistant_masks", "seq_lengths")
 
 
 class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
@@ -46,7 +43,7 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
             )
 
     def torch_call(self, examples: list[Any]) -> dict[str, Any]:
-        batch = super().torch_call([_paddable(example) for example in examples])
+        batch = super().torch_call([paddable(example) for example in examples])
         for labels in batch["labels"]:
             for start, end in self._prompts(labels):
                 labels[start:end] = self.ignore_index
@@ -97,15 +94,6 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
         bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()  # The kernel takes one dimension.
         batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = bounds
         batch["max_length_q"] = batch["max_length_k"] = int(lengths.max())
-
-
-def _paddable(example: Any) -> Any:
-    if not isinstance(example, Mapping):
-        return example
-    kept = {name: value for name, value in example.items() if name not in _SUPERSEDED}
-    if "attention_mask" in kept:  # trl 1.x truncates the tokens but not the mask
-        kept["attention_mask"] = kept["attention_mask"][: len(kept["input_ids"])]
-    return kept
 
 
 def _find(pattern: list[int], row: torch.Tensor) -> list[int]:

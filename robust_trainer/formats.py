@@ -108,11 +108,13 @@ class Checkpoint(TypedDict):
     weights_finite: bool | None
 
 
-class Shortage(TypedDict):
+class Shortage(TypedDict, total=False):
     """A pass that didn't fit in memory, on an engine that can't redo it in the process."""
 
     step: int
     positions: int
+    rows: list[int] | list[str]
+    texts: list[str]
 
 
 class Failure(TypedDict, total=False):
@@ -123,6 +125,14 @@ class Failure(TypedDict, total=False):
     traceback: str
     rank: int
     shortage: Shortage
+
+
+class Course(TypedDict):
+    """The loss before the first update, and its level over the first and the last steps."""
+
+    initial: float
+    began: float
+    ended: float | None
 
 
 class MirrorStatus(TypedDict):
@@ -157,6 +167,7 @@ class Status(TypedDict, total=False):
     disk_full: bool
     mirror: MirrorStatus
     shortage: Shortage | None
+    loss: Course | None
     run: dict[str, object] | None
 
 

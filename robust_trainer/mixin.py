@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainOutput
 
+from .checkpoints import faithful
 from .checkpoints.export import export
 from .compat import constructor, overrides, versions
 from .compat.adapter import Batch
@@ -156,10 +157,12 @@ class GuardedTrainerMixin(_Base):
         self.__session.overrides.upstream("log", super().log, logs=logs, start_time=start_time)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
-        session, save = self.__session, functools.partial(super()._save, state_dict=state_dict)
-        target = Path(self.args.output_dir if output_dir is None else output_dir)
-        if not session.options.enabled("checkpoints") or session.storage.is_staged(target):
-            return save(output_dir)
+        session, target = self.__session, Path(self.args.output_dir if output_dir is None else output_dir)
+        if not session.options.enabled("checkpoints"):
+            return super()._save(output_dir, state_dict=state_dict)
+        save = functools.partial(faithful.save, session, super()._save, state=state_dict)
+        if session.storage.is_staged(target):
+            return save(str(target))
         export(session, save, target, state_dict)
 
     def end(self) -> None:

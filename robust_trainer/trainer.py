@@ -11,6 +11,8 @@ from trl import SFTTrainer
 
 from .compat import constructor
 from .compat.adapter import Batch
+from .compat.masks import keep_masks
+from .compat.preparation import Preparation
 from .compat.token_counts import counted_on_device
 from .guards.checkpoints import Checkpoints
 from .guards.loss_scaling import LossScaling
@@ -18,8 +20,8 @@ from .guards.optimizer_state import OptimizerState
 from .guards.values import Values
 from .mixin import GuardedTrainerMixin, session_of
 from .sft.checks import check_data
-from .sft.rows import Source
 from .sft.rules import SFTBatchRules
+from .sft.source import RowFinder, Source
 
 
 class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
@@ -30,7 +32,10 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         given = constructor.translate(args, kwargs)
-        super().__init__(given, SFTBatchRules(), [functools.partial(check_data, Source(*given.source, given.settings))])
+        source, rules = Source(*given.source, given.settings, given.evaluation), SFTBatchRules()
+        super().__init__(given, rules, [functools.partial(check_data, source)])
+        rules.finder = RowFinder(source, self.train_dataset)
+        keep_masks(self, Preparation(self, given.settings))
 
     def compute_loss(
         self,

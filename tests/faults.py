@@ -118,3 +118,9 @@ def status(folder):
 
 def checkpoints(folder):
     return sorted(int(path.name.split("-")[1]) for path in Path(folder).glob("checkpoint-*"))
+
+
+def findings(folder):
+    """The messages of the warnings that preflight and training recorded, by name."""
+    rows = [*events(folder, "preflight_finding"), *events(folder, "finding")]
+    return {row["finding"]: row["message"] for row in rows if row["level"] != "info"}

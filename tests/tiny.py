@@ -132,3 +132,14 @@ def weights(trainer):
 
 def same_weights(one, other):
     return torch.equal(weights(one), weights(other))
+
+
+def published(folder, net=None):
+    """A model as users get it: from a folder that an adapter can name as its base."""
+    (model() if net is None else net).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def logits(net):
+    with torch.no_grad():
+        return net.eval()(input_ids=torch.arange(4, 28).reshape(2, 12)).logits

@@ -1,14 +1,19 @@
 """The one list of checks that a saved model is the trained one, for checkpoints and for ``save_model()``."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from ..compat.overrides import overrides
+from ..compat.versions import TORCH_RESTRICTS_UNPICKLING
 from . import verify
 
 if TYPE_CHECKING:
     from ..session import Session
 
+_UNPICKLED = ("scheduler.pt", "optimizer.pt", "optimizer.bin", "scaler.pt")
 SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
 
 
@@ -22,6 +27,19 @@ def _lacks_weights(session: "Session", folder: Path) -> str | None:
 
 
 CHECKS = (_lacks_tensors, _lacks_weights)
+
+
+def unloadable(folder: Path) -> str | None:
+    """The weights are worth keeping all the same, so this fails no save."""
+    for name in _UNPICKLED if TORCH_RESTRICTS_UNPICKLING else ():
+        with contextlib.suppress(OSError, ValueError):  # It isn't there, or has a format of the user's.
+            if refused := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(folder / name)):
+                return (
+                    f"A resume could not load this run's checkpoints: {name} holds {', '.join(refused[:3])}, which "
+                    "torch refuses to unpickle. Keep only tensors and Python numbers in that state_dict, or allow the "
+                    "class with torch.serialization.add_safe_globals before train()."
+                )
+    return None
 
 
 def problem_with(session: "Session", folder: Path) -> str | None:

@@ -20,7 +20,7 @@ from ..errors import CheckpointError
 from ..formats import Manifest, Position, ResumePoint, Settings
 from ..phase import Phase
 from ..ranks import agreed
-from . import resume_point, settings, verify, weights
+from . import faithful, resume_point, settings, verify, weights
 from .choose import examine_together
 from .loader import position_at
 
@@ -49,7 +49,7 @@ def load_best(session: "Session", load_best_model: Callable[[], None]) -> None:
         raise agreed(
             CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
         )
-    with session.engine.loading_weights(session.weights.trainable_names):
+    with faithful.named_as_in(session, best), session.engine.loading_weights(session.weights.trainable_names):
         load_best_model()
     complete_load(session, best)
 
@@ -130,6 +130,7 @@ class Resume:
 
     def _load_weights(self, load: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
         with (
+            faithful.named_as_in(self._session, Path(checkpoint)),
             self._engine.loading_adapter(Path(checkpoint)),  # In a rollback that is another than this one.
             self._engine.loading_weights(self._session.weights.trainable_names),
         ):

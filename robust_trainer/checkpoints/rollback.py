@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .. import randomness
 from ..phase import Phase
 from ..storage.base import step_of
-from . import resume_point, verify
+from . import faithful, resume_point, verify
 from .choose import examine_together
 from .lineage import Lineage
 from .resume import complete_load
@@ -47,7 +47,7 @@ def _load(session: "Session", path: Path) -> None:
     trainer = session.trainer
     schedule = trainer.lr_scheduler.state_dict()
     rates = [group["lr"] for group in trainer.optimizer.param_groups]
-    with randomness.preserved(), session.adapter.loadable_device():
+    with randomness.preserved(), session.adapter.loadable_device(), faithful.named_as_in(session, path):
         session.engine.roll_back(path, session.weights.trainable_names, lambda: complete_load(session, path))
     trainer.lr_scheduler.load_state_dict(schedule)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):

@@ -21,8 +21,8 @@ from . import manifest
 from .manifest import Damaged
 
 STATE_FILE = "trainer_state.json"
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", *_ADAPTER_FILES, *(f"*/{name}" for name in _ADAPTER_FILES))
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", *ADAPTER_FILES, *(f"*/{name}" for name in ADAPTER_FILES))
 _ENGINE_FILES = ("pytorch_model_fsdp*", "global_step*")
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*")
 _DESCRIPTIONS = re.compile(

@@ -1,5 +1,6 @@
 """Checks that the trainable weights are finite, that a folder holds all of them, and that a load restored them."""
 
+import contextlib
 import inspect
 import math
 from collections import defaultdict
@@ -13,12 +14,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from .. import randomness
-from ..engines.tensors import full_size, local
-from .verify import WEIGHT_FILES, has_shards, tensor_sizes
+from ..engines.tensors import COMPILED, full_size, local, plain_name
+from .verify import ADAPTER_FILES, WEIGHT_FILES, has_shards, tensor_sizes
 
 EXTRA_WEIGHTS_FILE = "robust_extra_weights.safetensors"
 _PROBED_VALUES = 8
-_ACTIVATION_WRAPPER = "_checkpoint_wrapped_module."  # In the names of parameters, but not in a state dict.
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -66,7 +66,16 @@ def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
         yield from ((name, file.get_tensor(name)) for name in names)
 
 
+def has_compiled_names(folder: Path) -> bool:
+    return any(COMPILED in name for name in _sizes_as_named(folder) or ())
+
+
 def _saved_sizes(folder: Path) -> dict[str, int] | None:
+    sizes = _sizes_as_named(folder)
+    return sizes and {plain_name(name): size for name, size in sizes.items()}
+
+
+def _sizes_as_named(folder: Path) -> dict[str, int] | None:
     sizes: dict[str, int] = {}
     paths = _weight_files(folder)
     for path in paths:
@@ -77,6 +86,21 @@ def _saved_sizes(folder: Path) -> dict[str, int] | None:
     return sizes if paths and (any(sizes.values()) or not has_shards(folder)) else None
 
 
+def _by_plain_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {plain_name(name): one for name, one in model.named_parameters()}
+
+
+def _resized(model: PeftModel) -> set[str]:
+    """Frozen embeddings with rows that the base model lacks. Not every peft notices them."""
+    with contextlib.suppress(Exception):  # A model that was built in memory has no base to compare with.
+        config = type(model.config).from_pretrained(model.config.name_or_path or None, local_files_only=True)
+        if config.vocab_size != model.config.vocab_size:
+            layers = (model.get_input_embeddings(), model.get_output_embeddings())
+            frozen = {one for layer in layers if not trainable(layer) for one in layer.parameters()}
+            return {name for name, one in _by_plain_name(model).items() if one in frozen}
+    return set()
+
+
 class WeightIndex:
     """The model's weights by name and size, taken before an engine shards or renames them."""
 
@@ -85,8 +109,8 @@ class WeightIndex:
         self._adapters = set(model.peft_config) if isinstance(model, PeftModel) else set()
         names = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            names[parameter].append(name.replace(_ACTIVATION_WRAPPER, ""))
-        self._known = {self._as_saved(name) for name in model.state_dict()}
+            names[parameter].append(plain_name(name))
+        self._known = {self._as_saved(plain_name(name)) for name in model.state_dict()}
         learning = {parameter: aliases for parameter, aliases in names.items() if parameter.requires_grad}
         # peft saves only its adapters, and of a prompt encoder only the output.
         self.beyond_adapter = [aliases[0] for aliases in learning.values() if self._is_left_out(aliases[0])]
@@ -121,9 +145,22 @@ class WeightIndex:
         saved = _saved_sizes(folder) or {}
         return [name for name in self.beyond_adapter if name not in saved and not name.startswith("prompt_encoder.")]
 
+    def complete_adapter(self, model: Any, state: dict[str, torch.Tensor] | None, folder: Path) -> list[str]:
+        """Adds what peft left out to the adapter's own file, all of which it loads. Returns the names."""
+        path = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
+        if not self._is_adapter or path is None:
+            return []
+        held = _by_plain_name(model) if state is None else {plain_name(name): one for name, one in state.items()}
+        names = [*self.unsaved_by_peft(folder), *(_resized(model) - set(_saved_sizes(folder) or ()))]
+        added = {name: held[name].detach().to("cpu", copy=True).contiguous() for name in names if name in held}
+        if added:
+            tensors = {name: one.clone() for name, one in _tensors(path)} | added
+            save_file(tensors, path, {"format": "pt"}) if path.suffix == ".safetensors" else torch.save(tensors, path)
+        return list(added)
+
     def save_extras(self, model: torch.nn.Module, folder: Path) -> None:
         if self.beyond_adapter:
-            held = dict(model.named_parameters())
+            held = _by_plain_name(model)
             save_file(
                 {name: held[name].detach().contiguous() for name in self.beyond_adapter}, folder / EXTRA_WEIGHTS_FILE
             )
@@ -131,7 +168,9 @@ class WeightIndex:
     def complete_load(self, model: Any, folder: Path) -> bool:
         """Load what upstream's loader passes over. Returns whether the folder had the weights under other names."""
         if (folder / EXTRA_WEIGHTS_FILE).is_file():
-            model.load_state_dict(load_file(folder / EXTRA_WEIGHTS_FILE), strict=False)
+            spellings = {plain_name(name): name for name in model.state_dict()}
+            extras = load_file(folder / EXTRA_WEIGHTS_FILE).items()
+            model.load_state_dict({spellings.get(plain_name(name), name): one for name, one in extras}, strict=False)
         saved = _saved_sizes(folder)
         if self._is_adapter or saved is None or not self._absent(saved) or not hasattr(model, "from_pretrained"):
             return False

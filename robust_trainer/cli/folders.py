@@ -74,11 +74,15 @@ def _survey(given: argparse.Namespace, reads: bool) -> list[Checkpoint]:
 
 
 def status(argv: list[str]) -> int:
+    from ..record.report.run import read_run
+    from ..record.report.verdict import verdict
+
     parser = _Parser("status", "Say where a run stands. Exits with 1 if it failed or was killed.")
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.read(argv)
     with _records(given) as folder:
         found, counts = read_status(folder), count_events(folder)
+        judged = verdict(read_run(folder, ())) if found else {}
     if found is None:
         raise ConfigError(
             f"{given.url or given.folder} has no status: robust_trainer never ran there. verify and report may work."
@@ -98,12 +102,13 @@ def status(argv: list[str]) -> int:
         "best checkpoint": found.get("best_checkpoint"),
         "mirror": mirror and f"{mirror['last_checkpoint'] or 'nothing yet'} in {mirror['url']}",
         "mirror outage": mirror and mirror["error"],
+        "sound": f"{judged['answer']}: {judged['reason']}",
         "interventions": ", ".join(f"{INTERVENTIONS[kind]} x{count}" for kind, count in interventions.items()),
         "error": error and f"{error['type']} on rank {error['rank']}: {error['message']}",
         "launched as": can_resume and shlex.join(found.get("command", ())),
     }
     as_text = "\n".join(f"{name:17}{text}" for name, text in lines.items() if text)
-    say(strict_json({**found, "interventions": interventions}) if given.json else as_text)
+    say(strict_json({**found, "interventions": interventions, "verdict": judged}) if given.json else as_text)
     return int(found["state"] in ("failed", "killed"))
 
 

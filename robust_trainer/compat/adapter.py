@@ -130,9 +130,13 @@ class TrainerAdapter(Attacher):
             loader._iterator._shutdown_workers()
             loader._iterator = None
 
-    def without_unused_columns(self) -> tuple[Any, Original]:
-        """The training set and the collator, as the loader would get them."""
-        dataset, collator = self.trainer.train_dataset, self.trainer.data_collator
+    @property
+    def makes_schedule(self) -> bool:
+        return self.trainer.lr_scheduler is None or bool(getattr(self.trainer, "_created_lr_scheduler", False))
+
+    def without_unused_columns(self, dataset: Any = None) -> tuple[Any, Original]:
+        """A dataset, by default the training set, and the collator, as the loader would get them."""
+        dataset, collator = self.trainer.train_dataset if dataset is None else dataset, self.trainer.data_collator
         if isinstance(dataset, datasets.Dataset):
             return self.trainer._remove_unused_columns(dataset, description="training"), collator
         return dataset, self.trainer._get_collator_with_removed_columns(collator, description="training")
@@ -177,7 +181,9 @@ class TrainerAdapter(Attacher):
         """The start of a batch, for a person to find it by."""
         if not isinstance(inputs, Mapping) or inputs.get("input_ids") is None:
             return ""
-        ids = inputs["input_ids"].reshape(-1, inputs["input_ids"].shape[-1])[0, :32].tolist()
+        return self.decoded(inputs["input_ids"].reshape(-1, inputs["input_ids"].shape[-1])[0, :32].tolist())
+
+    def decoded(self, ids: list[int]) -> str:
         try:
             return self.trainer.processing_class.decode(ids)
         except Exception:  # Ids that can't be decoded may be the very fault that is being reported.

@@ -41,6 +41,7 @@ class ConstructorArgs:
     # The config, or on trl 0.7 a copy of it, with the constructor's arguments applied: read max_seq_length here.
     settings: transformers.TrainingArguments
     source: tuple[Any, Any] = (None, None)  # The train dataset as it was given, and the function that formats it.
+    evaluation: Any = None  # As it was given.
     is_prepared: Callable[[Any], bool] | None = None
     cut_to: int | None = None
     hides_limit: bool = False
@@ -61,7 +62,8 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     _load_options(call)
     _missing_arguments(call)
     data = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
-    raw = given.get("train_dataset")
+    raw, evaluation = given.get("train_dataset"), given.get("eval_dataset")
+    call.evaluation = dict(evaluation) if isinstance(evaluation, dict) else evaluation
     data.adapt()
     call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else data.function)
     call.is_prepared, call.cut_to, call.hides_limit = data.is_prepared, data.cut_to, data.hides_limit

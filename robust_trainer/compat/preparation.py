@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArguments
 from trl import SFTTrainer
@@ -27,18 +28,27 @@ from .versions import (
 )
 
 Row = dict[str, Any]
+ROWS = 256  # That preflight samples.
 
 # Whether trl adds its metrics to the ones that choose the best model, or only to a copy. That has gone back and forth.
 OWN_METRICS_RANK = "log" in vars(SFTTrainer) and "update" in SFTTrainer.log.__code__.co_names
 
 
-class Preparation:
-    """The settings that a constructed trainer prepared its data with."""
+def evaluation_sets(given: Any) -> dict[Any, Any]:
+    return given if isinstance(given, dict) else {} if given is None else {"": given}
 
-    def __init__(self, trainer: Trainer, settings: TrainingArguments | None) -> None:
+
+class Preparation:
+    """The settings that a constructed trainer prepared one dataset with. A lone evaluation set has the name ""."""
+
+    def __init__(self, trainer: Trainer, settings: TrainingArguments | None, evaluation_set: str | None = None) -> None:
         def setting(name: str, default: Any = None) -> Any:
             return getattr(settings or trainer.args, name, None) or default
 
+        self.evaluation_set, is_trained = evaluation_set, evaluation_set is None
+        self.dataset = trainer.train_dataset if is_trained else evaluation_sets(trainer.eval_dataset)[evaluation_set]
+        self.batch_size = trainer.args.train_batch_size if is_trained else trainer.args.eval_batch_size
+        self.sample_rows = ROWS if is_trained else ROWS // 4
         self.processor: Any = getattr(trainer, "processing_class", None) or getattr(trainer, "tokenizer", None)
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
         self.template = getattr(trainer, "chat_template", None)
@@ -46,7 +56,9 @@ class Preparation:
         self.limit = setting("max_length" if "max_length" in STOCK_FIELDS else "max_seq_length")
         self.keeps_end = "truncation_mode" in STOCK_FIELDS and setting("truncation_mode") == "keep_end"
         # The oldest trl keeps no record of packing but this mark on the dataset.
-        self.packs = bool(setting("packing")) or hasattr(trainer.train_dataset, "infinite")
+        packs = None if is_trained else getattr(settings or trainer.args, "eval_packing", None)
+        self.packs = bool(setting("packing") if packs is None else packs) or hasattr(self.dataset, "infinite")
+        self.trains_prompts = getattr(settings or trainer.args, "completion_only_loss", None) is False
         self.cuts = not self.packs or (
             "packing_strategy" in STOCK_FIELDS and setting("packing_strategy") in ("bfd", "ffd")
         )
@@ -147,6 +159,14 @@ def text_config(model: PreTrainedModel) -> Any:
     return getattr(model.config, "text_config", None) or model.config
 
 
+def skeleton(model: PreTrainedModel) -> PreTrainedModel:
+    """What its class builds from its config, without memory."""
+    config = copy.deepcopy(model.config)
+    config._attn_implementation = "eager"
+    with torch.device("meta"):
+        return type(model)(config)
+
+
 def uses_flash_attention(model: PreTrainedModel) -> bool:
     return "flash" in (getattr(text_config(model), "_attn_implementation", None) or "")
 
@@ -182,10 +202,13 @@ def groups_by_length(args: TrainingArguments) -> bool:
     return strategy in ("group_by_length", "batch_rebalance") or bool(getattr(args, "group_by_length", False))
 
 
+def evaluates(args: TrainingArguments) -> bool:
+    return (args.eval_strategy if "eval_strategy" in STOCK_FIELDS else args.evaluation_strategy) != "no"
+
+
 def consults_best_metric(trainer: Trainer) -> bool:
     args = trainer.args
-    evaluates = (args.eval_strategy if "eval_strategy" in STOCK_FIELDS else args.evaluation_strategy) != "no"
-    return evaluates and (args.save_strategy != "no" or TrainerAdapter(trainer).ranks_without_saving)
+    return evaluates(args) and (args.save_strategy != "no" or TrainerAdapter(trainer).ranks_without_saving)
 
 
 def built_in_metrics() -> list[str]:

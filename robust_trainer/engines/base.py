@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
 from ..formats import Part
-from .tensors import innermost, is_out_of_memory, local, norms
+from .tensors import innermost, is_out_of_memory, local, norms, plain_name
 
 Block = contextlib.AbstractContextManager[object]
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -115,7 +115,7 @@ class Engine:
         for name, one in self.trainer.model.named_parameters():
             values = (unclipped.get(one) if unclipped else one.grad) if one.requires_grad else None
             if values is not None and not local(values).isfinite().all():
-                names.append(name.replace("_fsdp_wrapped_module.", ""))
+                names.append(plain_name(name))
         return names
 
     # Saving and loading.

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+COMPILED = "_orig_mod"
+_WRAPPERS = (COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
 
 
@@ -52,7 +54,29 @@ def is_flattened(model: torch.nn.Module) -> bool:
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    return getattr(model, "_orig_mod", model)
+    return getattr(model, COMPILED, model)
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Unlike accelerate's function, this changes nothing."""
+    while isinstance(model := uncompiled(model), FullyShardedDataParallel | torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    return model
+
+
+def compiled_children(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.nn.Module]]:
+    """Each wrapper that ``torch.compile`` has made of a layer, with its parent and its name there."""
+    children = ((parent, name, child) for parent in model.modules() for name, child in parent.named_children())
+    return [place for place in children if COMPILED in dict(place[2].named_children())]
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    modules = model.named_modules()
+    return any(name.endswith(COMPILED) or getattr(one, "_compiled_call_impl", None) for name, one in modules)
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def innermost(optimizer: Any) -> torch.optim.Optimizer:

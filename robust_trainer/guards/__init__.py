@@ -2,15 +2,18 @@
 
 from ..options import Options
 from .base import Guard
+from .best import BestModel
 from .checkpoints import Checkpoints
 from .console import Console
 from .evaluation import EvaluationLoss, EvaluationMemory
+from .learning import Learning
 from .log_file import LogRows
 from .loss_scaling import LossScaling
 from .losses import Losses
 from .memory import Memory
 from .optimizer_state import OptimizerState, SynchronisedSteps
 from .preflight import Preflight
+from .progress import Progress
 from .registered import RegisteredState
 from .replay import Replay
 from .rollbacks import Rollbacks
@@ -34,11 +37,14 @@ GUARDS: tuple[type[Guard], ...] = (
     Steps,  # A step that is not finite is no spike.
     Spikes,
     Losses,
+    Progress,
+    Learning,
     SynchronisedSteps,
     OptimizerState,
     RegisteredState,
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
+    BestModel,
     Replay,
     Console,
     Signals,

@@ -1,6 +1,7 @@
 """Evaluation neither hides a non-finite loss nor dies of a batch that is too large."""
 
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ..compat.hooks import Handler, Hook, Original
 from ..compat.token_counts import Gathers
 from ..engines.tensors import is_out_of_memory
 from ..errors import MemoryExhaustedError
+from ..step import culprits
 from ..step.plan import Pass, StepPlanner
 from .base import Guard
 
@@ -71,7 +73,7 @@ class EvaluationMemory(Guard):
             "Evaluation ran out of memory while collecting its predictions, and is redone with "
             "eval_accumulation_steps=1. preprocess_logits_for_metrics would make them far smaller."
         )
-        self.events.report("out_of_memory", message, seconds=time.monotonic() - started)
+        self.events.report("out_of_memory", message, seconds=time.monotonic() - started, rows=[], texts=[])
         return evaluation_loop(*args, **kwargs)
 
     def _in_pieces(
@@ -102,7 +104,8 @@ class EvaluationMemory(Guard):
                 f"Evaluation on rank {self.trainer.args.process_index} ran out of memory on {rows} rows of {shape[1]} "
                 "positions, and goes on in smaller batches. Lower per_device_eval_batch_size to avoid the detour."
             )
-            self.events.report("out_of_memory", message, this_rank=True, seconds=time.monotonic() - started)
+            details = {"seconds": time.monotonic() - started, **culprits.as_text(self.session, inputs).details()}
+            self.events.record("out_of_memory", message, logging.WARNING, details, this_rank=True)
 
 
 def _joined(predict: Callable[[Batch], Prediction], inputs: Batch, passes: list[Pass], gathers: Gathers) -> Prediction:

@@ -1,6 +1,8 @@
 """The loss-scaling contract: on every stack, an override's own mean counts once per step, not once per micro-batch."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, assigned_on, overrides, parameters
+from ..engines.tensors import is_compiled
 from .base import Guard
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ class LossScaling(Guard):
 
     name, serves, lasting = "loss_scaling", ("loss_scaling", "memory", "trim_padding"), True
     _share = 1.0
+    _count_was_followed = False
     _current: _MicroBatch | None = None
 
     def __init__(self, session: "Session") -> None:
@@ -57,6 +61,9 @@ class LossScaling(Guard):
     def hooks(self) -> dict[Hook, Handler]:
         own_step: dict[Hook, Handler] = {Hook.TRAINING_STEP: self._custom_step}
         return {Hook.COMPUTE_LOSS: self._scaled_loss, **(own_step if "training_step" in self._overridden else {})}
+
+    def on_start(self) -> None:
+        self._count_was_followed = False
 
     @property
     def _custom(self) -> bool:
@@ -156,6 +163,8 @@ class LossScaling(Guard):
     def upstream_loss(self, compute: Original, inputs: Batch, count: torch.Tensor | None) -> Any:
         """What ``super().compute_loss`` returns: scaled for the step if it was given the count, else like a mean."""
         batch, share = self._current, self._share
+        if batch and not self._count_was_followed and batch.accumulated > 1 and not batch.upstream_divides:
+            compute = functools.partial(self._following_count, compute, batch.accumulated)
         if batch is None or not batch.asked:
             return compute(tracing.plain(count))
         lend = count is None and self._may_lend(batch, inputs)
@@ -172,6 +181,29 @@ class LossScaling(Guard):
             else:
                 loss = batch.stocks = tracing.trace(part, batch.usage)
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def _following_count(self, compute: Original, accumulated: int, count: torch.Tensor | None) -> Any:
+        """Upstream trusts a model that takes ``**kwargs``, and any ``compute_loss_func``, to divide by the count."""
+        trainer = self.trainer
+        if count is None or trainer.loss_is_scaled_for_ga is not None or not self.session.options.enabled(self.name):
+            return compute(count)
+        self._count_was_followed = True
+        if is_compiled(trainer.model_wrapped) or is_compiled(trainer.model):  # It would compile another graph.
+            message = "Whether the loss is divided by num_items_in_batch is not checked in a compiled model."
+            self.events.once("loss_scaling", message, logging.INFO)
+            return compute(count)
+        usage = count.usage if tracing.is_traced(count) else tracing.Usage()  # type: ignore[attr-defined]
+        result = compute(tracing.trace(count, usage))
+        if not usage.used:
+            is_function = getattr(trainer, "compute_loss_func", None) is not None
+            remedy = "" if is_function else ", or set trainer.model_accepts_loss_kwargs = False"
+            message = (
+                f"The loss from {'compute_loss_func' if is_function else 'the model'} ignores num_items_in_batch, so "
+                f"accumulation inflates it and its gradient about {accumulated} times. Divide the summed loss by that "
+                f"count{remedy}. If it is scaled in another way, set loss_is_scaled_for_ga = True on your trainer."
+            )
+            self.events.finding("inflated_loss", message)
+        return (tracing.plain(result[0]), *result[1:]) if isinstance(result, tuple) else tracing.plain(result)
 
     def _may_lend(self, batch: _MicroBatch, inputs: Batch) -> bool:
         """Whether the step's token count still describes a loss that an override asked for without it."""

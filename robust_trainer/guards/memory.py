@@ -8,8 +8,9 @@ in its status, and the relaunch takes that step in pieces.
 """
 
 import functools
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,6 +24,8 @@ from ..engines.tensors import is_out_of_memory
 from ..errors import MemoryExhaustedError
 from ..formats import Part, Shortage
 from ..ranks import agreed
+from ..step import culprits
+from ..step.culprits import Culprits
 from ..step.plan import Pass, StepPlanner, count_sequences
 from ..step.runner import REDO
 from .base import Guard
@@ -39,12 +42,14 @@ class _Shortage:
     rows: int
     positions: int
     opening: str
+    culprits: Culprits = field(compare=False)
 
 
 def _single_row(shortage: _Shortage, step: int, rank: int) -> MemoryExhaustedError:
+    where = f", and is dataset row {indices[0]}" if (indices := shortage.culprits.indices) else ""
     return MemoryExhaustedError(
         f"A single row of {shortage.positions} tokens doesn't fit in memory (step {step}, rank {rank}). It begins "
-        f"{shortage.opening!r}. Lower max_length or turn on gradient checkpointing, then run again to resume."
+        f"{shortage.opening!r}{where}. Lower max_length or turn on gradient checkpointing, then run again to resume."
     )
 
 
@@ -78,7 +83,10 @@ class Memory(Guard):
                 f"{shortage['step']}. From here on batches are taken in pieces of a quarter of that, with the same "
                 "update. A smaller per_device_train_batch_size with more accumulation avoids the detour."
             )
-            self.events.report("out_of_memory", message, seconds=0.0, step=shortage["step"])
+            rows = {"rows": shortage.get("rows", []), "texts": shortage.get("texts", [])}
+            self.events.record(
+                "out_of_memory", message, logging.WARNING, {"seconds": 0.0, "step": shortage["step"], **rows}
+            )
 
     def on_train_end(self) -> None:
         if self.session.status.fields["shortage"] and not self._foreseen:
@@ -132,9 +140,8 @@ class Memory(Guard):
             if why := self._planner.why_not_cut(inputs):
                 raise self._refusal(why) from error
             failed = inputs if piece is None else piece.of(inputs)
-            shortage = _Shortage(
-                count_sequences(failed), failed["input_ids"].numel(), self.adapter.opening_words(failed)
-            )
+            opening, rows = self.adapter.opening_words(failed), culprits.in_batch(self.session, failed)
+            shortage = _Shortage(count_sequences(failed), failed["input_ids"].numel(), opening, rows)
             if engine.why_not(Feature.REDO):
                 raise self._left_for_the_relaunch(shortage) from error
         self.adapter.forget_offloaded()
@@ -153,7 +160,7 @@ class Memory(Guard):
             f"process: {Feature.REDO.value}. Run again, or let torchrun's --max-restarts do it: that step is then "
             "taken in smaller pieces."
         )
-        vars(error)["_shortage"] = Shortage(step=step, positions=shortage.positions)
+        vars(error)["_shortage"] = {"step": step, "positions": shortage.positions, **shortage.culprits.details()}
         return error
 
     def _idle_pass(self, step: Original, inputs: Batch, piece: Pass | None) -> None:
@@ -191,5 +198,6 @@ class Memory(Guard):
                 "update, and so are later batches of that size. A smaller per_device_train_batch_size with more "
                 "accumulation avoids the detour."
             )
-            self.events.report("out_of_memory", message, seconds=seconds_lost / len(shortages), step=step)
+            details = {"seconds": seconds_lost / len(shortages), "step": step, **shortage.culprits.details()}
+            self.events.record("out_of_memory", message, logging.WARNING, details)
         release_memory()

@@ -3,6 +3,7 @@
 import logging
 
 from .. import preflight
+from ..checkpoints import faithful
 from ..preflight.verdict import announce
 from .base import Guard
 
@@ -17,3 +18,4 @@ class Preflight(Guard):
         found = preflight.examine(self.trainer, session.checks)
         own_error = preflight.run_added(found, self.trainer, session.added_checks)
         announce(found, session.ranks, self.events, logging.DEBUG if session.start else logging.INFO, own_error)
+        faithful.stop_at(session, found.turn_ends)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ..formats import Part
+from ..step import culprits
 from ..step.runner import Skip, StepStats
 from .base import Guard
 from .steps import RECENT_STEPS, Steps
@@ -26,10 +27,13 @@ class Spikes(Guard):
     _losses: Sequence[float] = ()
     _norms: Sequence[float] = ()
 
-    def _describe(self, loss: float, norm: float | None) -> str | None:
+    def _is_high(self, loss: float) -> bool:
         usual = _high(self._losses)
-        if usual is not None and loss - usual > max((_LOSS_FACTOR - 1) * abs(usual), _LOSS_MARGIN):
-            return f"the loss is {loss:.4g}, where recent steps stay under {usual:.4g}"
+        return usual is not None and loss - usual > max((_LOSS_FACTOR - 1) * abs(usual), _LOSS_MARGIN)
+
+    def _describe(self, loss: float, norm: float | None) -> str | None:
+        if self._is_high(loss):
+            return f"the loss is {loss:.4g}, where recent steps stay under {_high(self._losses):.4g}"
         usual = _high(self._norms)
         if usual and norm is not None and norm > _NORM_FACTOR * usual:
             return f"the gradient norm is {norm:.4g}, where recent steps stay under {usual:.4g}"
@@ -42,13 +46,14 @@ class Spikes(Guard):
         if finding := self._describe(stats.loss, norm):
             skips, opening = self.session.options.skip_spikes, self.session.runner.opening_words()
             outcome = "" if skips else " The update is applied; skip_spikes=True would skip it."
-            message = f"Step {stats.step} is a spike: {finding} (the batch begins {opening!r}).{outcome}"
-            level = logging.INFO if skips else logging.WARNING
-            self.events.report(
-                "spike", message, level, loss=stats.loss, grad_norm=norm, first_tokens=opening, step=stats.step
+            rows = culprits.in_step(self.session, self._is_high if self._is_high(stats.loss) else None)
+            message = f"Step {stats.step} is a spike: {finding} ({rows}).{outcome}"
+            details = {"loss": stats.loss, "grad_norm": norm, "first_tokens": opening, "step": stats.step}
+            self.events.record(
+                "spike", message, logging.INFO if skips else logging.WARNING, {**details, **rows.details()}
             )
             if skips:
-                return Skip("spike", finding)
+                return Skip("spike", finding, rows)
             if steps := self.session.guard(Steps):
                 steps.note_applied_spike(stats.step)
         self._losses = [*self._losses, stats.loss][-RECENT_STEPS:]

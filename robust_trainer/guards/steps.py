@@ -8,6 +8,7 @@ from ..compat.adapter import TrainerAdapter
 from ..errors import DivergedError
 from ..formats import Part
 from ..ranks import agreed
+from ..step import culprits
 from ..step.plan import updates_in_backward
 from ..step.runner import Skip, StepStats
 from .base import Guard
@@ -46,7 +47,10 @@ class Steps(Guard):
             reason, finding = "non_finite", f"the loss is {stats.loss:.4g} and the gradient norm is {stats.norm:.4g}"
             if not math.isfinite(stats.norm) and not stats.origin_is_lost and (names := runner.bad_parameters()):
                 finding += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
-        return Skip(reason, f"{finding} (the batch begins {runner.opening_words()!r})")
+        rows = culprits.in_step(
+            self.session, None if math.isfinite(stats.loss) else lambda loss: not math.isfinite(loss)
+        )
+        return Skip(reason, f"{finding} ({rows})", rows)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         limit = self.session.options.max_bad_steps
@@ -56,7 +60,8 @@ class Steps(Guard):
                 f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: {skip.finding}. "
                 f"That makes {self.streak} in a row; at {limit} the run has diverged. Check those rows."
             )
-            self.events.report("step_skipped", message, reason=skip.reason, seconds=stats.seconds, step=stats.step)
+            details = {"reason": skip.reason, "seconds": stats.seconds, "step": stats.step, **skip.culprits.details()}
+            self.events.record("step_skipped", message, logging.WARNING, details)
         elif stats.is_scalers_own_skip:
             self._finding = f"the fp16 gradient overflowed at loss scale {stats.loss_scale:g}"
             message = "The fp16 scaler skipped a step to lower its loss scale. That is normal now and then."

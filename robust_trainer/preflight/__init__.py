@@ -8,13 +8,21 @@ from transformers import Trainer
 
 from .. import randomness
 from ..engines.tensors import uncompiled
+from .adapters import check_targets, check_tied_head
 from .findings import CannotJudge, Findings
-from .model import check_best_metric, check_generation_config, check_weights
+from .model import check_best_metric, check_generation_config, check_reloads, check_weights
 
 Check = Callable[[Findings, Trainer, torch.nn.Module], None]
 AddedCheck = Callable[[Trainer], str | bool | None]
 
-CHECKS = {"weights": check_weights, "generation config": check_generation_config, "best metric": check_best_metric}
+CHECKS = {
+    "weights": check_weights,
+    "architecture": check_reloads,
+    "adapter targets": check_targets,
+    "tied head": check_tied_head,
+    "generation config": check_generation_config,
+    "best metric": check_best_metric,
+}
 
 
 def examine(trainer: Trainer, more: Sequence[Check]) -> Findings:

@@ -9,20 +9,21 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from .findings import CannotJudge, Findings
+from .findings import CannotJudge
 
 DEADLINE_SECONDS = 60
 _PARALLELISM = "TOKENIZERS_PARALLELISM"
+_Result = TypeVar("_Result")
 
 
-def run(found: Findings, check: Callable[[], None]) -> None:
-    """Brings back what ``check`` adds to ``found``, or raises.
+def run(work: Callable[[], _Result]) -> _Result:
+    """Brings back what ``work`` returns, or raises ``CannotJudge``.
 
     Forks by hand: a ``multiprocessing.Process`` flushes the parent's buffers, and a daemon may not start one.
     """
@@ -37,14 +38,12 @@ def run(found: Findings, check: Callable[[], None]) -> None:
                 warnings.simplefilter("ignore")  # Python's about threads; the collator repeats its own in training
                 if (child := os.fork()) == 0:
                     _isolate(writer.fileno())
-                    with found.checking("data"):
-                        check()
-                    writer.send((found.summary, found.notes))
+                    writer.send(work())
                     os._exit(0)
             writer.close()
             if not reader.poll(DEADLINE_SECONDS):
                 raise CannotJudge(f"the process that tried your code gave no answer in {DEADLINE_SECONDS} s.")
-            found.summary, found.notes = reader.recv()
+            return reader.recv()
         except EOFError:
             raise CannotJudge("the process that tried your code died.") from None
         finally:

@@ -44,6 +44,7 @@ class Findings:
         default_factory=lambda: cast(Summary, dict(dict.fromkeys(FIGURES), estimated=[], example=[]))
     )
     notes: list[Note] = field(default_factory=list)
+    turn_ends: list[int] = field(default_factory=list)  # The tokens after which the trained model should stop.
 
     def add(self, name: str, level: Level, message: str) -> None:
         self.notes.append(Note(name, level, _printable(message)))

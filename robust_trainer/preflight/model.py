@@ -10,6 +10,7 @@ from ..compat import preparation as upstream
 from ..compat.adapter import TrainerAdapter
 from ..compat.overrides import overrides
 from ..engines import engine_of
+from ..engines.tensors import full_size, is_flattened, plain_name
 from .findings import Findings, Level
 
 _METRIC_SOURCES = (
@@ -36,6 +37,23 @@ def check_weights(found: Findings, trainer: Trainer, model: PreTrainedModel) -> 
             f"tensors are float16, {halves[0]} first. Keep the trainable weights in float32, or use bf16=True."
         )
         found.add("fp16_weights", "error", message)
+
+
+def check_reloads(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+    """``from_pretrained`` fills what the class builds from the config, so this builds that too, without memory."""
+    is_plain = type(model).__module__.startswith("transformers.") and isinstance(model, PreTrainedModel)
+    is_converted = any(getattr(model, name, None) for name in ("hf_quantizer", "_hf_peft_config_loaded"))
+    if not is_plain or is_converted or is_flattened(model) or overrides(trainer, "_save", "save_model"):
+        return
+    built = {name: one.numel() for name, one in upstream.skeleton(model).state_dict().items()}
+    held = {plain_name(name): one for name, one in model.named_parameters(remove_duplicate=False) if one.requires_grad}
+    if lost := [name for name, one in held.items() if built.get(name) != full_size(one)]:
+        message = (
+            f"{len(lost)} trainable tensors, among them {lost[0]}, are not in the {type(model).__name__} that this "
+            "config builds, or have another size there, so from_pretrained won't load what they learn. Bring the "
+            "config in line with the model, or build them in a model class of your own."
+        )
+        found.add("not_reloadable", "warning", message)
 
 
 def check_generation_config(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:

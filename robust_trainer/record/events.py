@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
@@ -76,6 +77,11 @@ class Events:
         self, kind: str, message: str, level: int = logging.WARNING, *, this_rank: bool = False, **details: object
     ) -> None:
         """One rank per folder speaks for all, unless only ``this_rank`` knows of the event."""
+        self.record(kind, message, level, details, this_rank)
+
+    def record(
+        self, kind: str, message: str, level: int, details: Mapping[str, object], this_rank: bool = False
+    ) -> None:
         if not (self.speaks or this_rank):
             return
         message = masked(message)
@@ -89,6 +95,12 @@ class Events:
         if (kind, key or message) not in self._said:
             self._said.add((kind, key or message))
             self.report(kind, message, level, this_rank=this_rank)
+
+    def finding(self, name: str, message: str) -> None:
+        """A reason to doubt the model. It is judged anew in each attempt that trains."""
+        if ("finding", key := f"{self._attempt} {name}") not in self._said:
+            self._said.add(("finding", key))
+            self.report("finding", message, finding=name)
 
     def _keep(self, row: Event) -> None:
         if self._path is None:

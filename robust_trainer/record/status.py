@@ -52,7 +52,7 @@ def read_status(run_dir: Path) -> Status | None:
 
 
 def _without_secrets(status: Status) -> Status:
-    free_text = {key: value for key, value in status.items() if key in ("error", "guards", "mirror")}
+    free_text = {key: value for key, value in status.items() if key in ("error", "guards", "mirror", "shortage")}
     return cast(Status, {**status, **masked_values(free_text)})
 
 
@@ -125,6 +125,7 @@ class StatusFile:
             "last_checkpoint": self.previous.get("last_checkpoint"),
             "best_checkpoint": self.previous.get("best_checkpoint"),
             "run": self.previous.get("run"),
+            "loss": self.previous.get("loss"),
             "shortage": (self.previous.get("error") or {}).get("shortage") or self.previous.get("shortage"),
         }
 

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ..compat import preparation as upstream
 from ..compat.overrides import overrides
-from ..compat.preparation import Preparation
+from ..compat.preparation import ROWS, Preparation
 from ..preflight.findings import CannotJudge, Findings
-from .sample import ROWS, Sample, collate, pick, scan, size
+from .sample import Sample, collate, pick, scan, size
 
 _TEXT_KEYS = {"input_ids", "labels", "attention_mask", "token_type_ids"}
 
@@ -22,7 +22,7 @@ def describe(found: Findings, sample: Sample, trainer: Trainer, how: Preparation
     if not (tokens := sum(len(ids) for ids, _ in sample.sequences)):
         return
     trained_share = sum(int(trained.sum()) for _, trained in sample.sequences) / tokens
-    found.record("trained_share", trained_share, exact=sample.rows == size(trainer.train_dataset))
+    found.record("trained_share", trained_share, exact=sample.rows == size(how.dataset))
     if not upstream.groups_by_length(trainer.args):  # else the run's batches are nothing like random ones
         found.record("padding_share", 1 - tokens / sum(rows * width for rows, width in sample.shapes), exact=False)
     ids, trained = next((one for one in sample.sequences if one[1].any()), sample.sequences[0])
@@ -37,7 +37,7 @@ def check_labels(found: Findings, sample: Sample, trainer: Trainer, how: Prepara
     if not sample.sequences:
         raise CannotJudge("the collator returns no labels in the shape of input_ids.")
     bare = sum(not trained.any() for _, trained in sample.sequences)
-    dataset, total = trainer.train_dataset, size(trainer.train_dataset)
+    dataset, total = how.dataset, size(how.dataset)
     if bare < len(sample.sequences):
         if bare and not how.packs:
             message = f"{bare} of {len(sample.sequences)} sampled rows have no label to learn from. {remedy}"
@@ -51,7 +51,7 @@ def check_labels(found: Findings, sample: Sample, trainer: Trainer, how: Prepara
     others = min((rows for rows, _ in scans if len(rows)), key=len, default=np.arange(0))
     if any(whole and not len(rows) for rows, whole in scans):
         found.add("no_labels", "error", f"{opening}, and neither has any other of the {total:,}. {remedy}")
-    elif len(others) and any(one.any() for _, one in collate(trainer, None, pick(others)).sequences):
+    elif len(others) and any(one.any() for _, one in collate(trainer, how, None, pick(others)).sequences):
         found.add("rows_without_labels", "warning", f"{opening}; {len(others):,} of {total:,} have one. {remedy}")
     elif total is None or sample.rows < ROWS // 8:
         found.add("rows_without_labels", "warning", f"{opening}, though other rows may. {remedy}")
@@ -60,7 +60,9 @@ def check_labels(found: Findings, sample: Sample, trainer: Trainer, how: Prepara
         found.add("no_labels", "error", f"{opening}, out of {total:,}. {remedy} {doubt}")
 
 
-def check_token_ids(found: Findings, sample: Sample | None, trainer: Trainer, model: PreTrainedModel) -> None:
+def check_token_ids(
+    found: Findings, sample: Sample | None, trainer: Trainer, model: PreTrainedModel, how: Preparation
+) -> None:
     tables = [one for one in model.get_input_embeddings().modules() if isinstance(one, torch.nn.Embedding)]
     # num_embeddings outlasts sharding, and the weight is right where it was replaced by hand.
     sizes = {max(one.num_embeddings, len(one.weight) if one.weight.ndim == 2 else 0) for one in tables}
@@ -74,7 +76,7 @@ def check_token_ids(found: Findings, sample: Sample | None, trainer: Trainer, mo
     def beyond(ids: set[int]) -> list[int]:
         return sorted(one for one in ids if not 0 <= one < count and one not in media)
 
-    rows, whole = scan(trainer.train_dataset, "input_ids", lambda values: (values >= count) | (values < 0))
+    rows, whole = scan(how.dataset, "input_ids", lambda values: (values >= count) | (values < 0))
     remedy = "Use the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
     where = f" ({len(rows):,} stored rows hold such ids, the first at index {rows[0]})" if len(rows) else ""
     if sample is None:
@@ -82,23 +84,28 @@ def check_token_ids(found: Findings, sample: Sample | None, trainer: Trainer, mo
             found.add("token_ids", "warning", f"Token ids lie outside the embedding of {count:,}{where}. {remedy}")
         return
     # Only what comes out of the collator is proof: it may cut or map the stored ids.
-    bad = beyond(sample.ids) or (beyond(collate(trainer, None, pick(rows)).ids) if len(rows) else [])
+    bad = beyond(sample.ids) or (beyond(collate(trainer, how, None, pick(rows)).ids) if len(rows) else [])
     if bad and (bad[-1] >= 0 or sample.keys <= _TEXT_KEYS):
         found.add("token_ids", "error", f"Token id {bad[-1]} is outside the embedding of {count:,}{where}. {remedy}")
-    elif not whole and "input_ids" in (getattr(trainer.train_dataset, "column_names", None) or ()):
+    elif not whole and "input_ids" in (getattr(how.dataset, "column_names", None) or ()):
         raise CannotJudge("only part of the data was searched for ids beyond the embedding.")
 
 
-def check_special_tokens(
-    found: Findings, sample: Sample, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> None:
+def check_double_bos(found: Findings, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> None:
     bos, total = tokenizer.bos_token_id, len(sample.sequences)
     if doubled := sum(ids[:2].tolist() == [bos, bos] for ids, _ in sample.sequences):
         remedy = "Take it out of the text or the template, so that only the tokenizer adds one."
         found.add("double_bos", "warning", f"{doubled} of {total} sampled rows start with two BOS tokens. {remedy}")
 
+
+def check_learns_to_stop(
+    found: Findings, sample: Sample, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    total = len(sample.sequences)
     stops: Any = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    ends = [one for one in [tokenizer.eos_token_id, *np.atleast_1d(stops).tolist()] if one is not None]
+    ends = [
+        one for one in [tokenizer.eos_token_id, *np.atleast_1d(stops).tolist(), *found.turn_ends] if one is not None
+    ]
     learned = [ids[trained] for ids, trained in sample.sequences if trained.any()]
     if not ends or not learned or np.isin(np.concatenate(learned), ends).any():
         return

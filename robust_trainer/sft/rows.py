@@ -5,37 +5,27 @@ import copy
 import re
 import statistics
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
 from jinja2 import TemplateError
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
 from ..compat.preparation import Preparation, Row
 from ..preflight.findings import CannotJudge, Findings
 from .sample import Sample, draw, lengths, pick, scan, size
+from .source import Source
 
 _MOST_TOKENS = 150_000
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
-_ANSWER_ROLES = ("assistant", "model", "gpt", "bot")
-_TEXT_COLUMNS = {"messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs"}
+ANSWER_ROLES = ("assistant", "model", "gpt", "bot")
+TEXT_COLUMNS = {"messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs"}
 
 
-@dataclass
-class Source:
-    """What ``SFTTrainer``'s constructor was given. ``settings`` stands in for a config that lacks trl's fields."""
-
-    dataset: Any = None
-    formatting_func: Callable[..., str | list[str]] | None = None
-    settings: TrainingArguments | None = None
-
-
-def check_truncation(found: Findings, trainer: Trainer, source: Source, how: Preparation, in_child: bool) -> str | None:
+def check_truncation(found: Findings, source: Source, how: Preparation, in_child: bool) -> str | None:
     """Returns the remedy, if ``max_length`` takes whole answers away."""
-    prepared, total, limit = trainer.train_dataset, size(source.dataset), how.limit
+    prepared, total, limit = how.dataset, size(source.dataset), how.limit
     if source.dataset is None or how.skipped or prepared is source.dataset or not how.cuts:
         return None
     # Outside packing, the stored table has a row for each raw one, so only the full ones need tokenizing again.
@@ -58,9 +48,9 @@ def check_truncation(found: Findings, trainer: Trainer, source: Source, how: Pre
         if stored is not None:
             _report_full_rows(found, int((widths >= limit).sum()), total, how, sampled=False)
         return None
-    indices = None if suspects is None else pick(suspects)
+    indices = None if suspects is None else pick(suspects, how.sample_rows)
     needs, read, lost, tokens = [], 0, 0, 0
-    for row in draw(source.dataset.with_format(None) if _is_plain(source.dataset) else source.dataset, indices):
+    for row in draw(as_python(source.dataset), indices, how.sample_rows):
         ids, answer = how.uncut(row, source.formatting_func)
         kept = slice(-limit, None) if how.keeps_end else slice(limit)
         # The last token is spared: a tokenizer that cuts may put its EOS there.
@@ -121,19 +111,23 @@ def _is_plain(dataset: Any) -> bool:
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
 
 
+def as_python(dataset: Any) -> Any:
+    return dataset.with_format(None) if _is_plain(dataset) else dataset
+
+
 def check_conversations(found: Findings, trainer: Trainer, source: Source, how: Preparation) -> None:
-    as_given = (how.skipped or trainer.train_dataset is source.dataset) and not how.in_collator
+    as_given = (how.skipped or how.dataset is source.dataset) and not how.in_collator
     own_collator = how.in_collator and not type(trainer.data_collator).__module__.startswith("trl.")
     if source.dataset is None or as_given or own_collator:
         return  # the user's code decides what a row means
     counts: collections.Counter[str] = collections.Counter()
     strange: set[str] = set()
     if _is_plain(dataset := source.dataset):
-        wanted = sorted(_TEXT_COLUMNS.intersection(dataset.column_names))
+        wanted = sorted(TEXT_COLUMNS.intersection(dataset.column_names))
         if not wanted or "input_ids" in dataset.column_names:
             return
         dataset = dataset.with_format(None, columns=wanted if how.in_collator else None)  # decodes no image
-    for row in draw(dataset):
+    for row in draw(dataset, None, how.sample_rows):
         counts["rows"] += 1
         if turns := how.conversation(row, source.formatting_func):
             dropped = None if counts["answers_kept"] else _drops_answers(turns, row, how)
@@ -179,7 +173,7 @@ def template_failure(error: Exception) -> str | None:
 
 def _drops_answers(turns: list[Row], row: Row, how: Preparation) -> bool | None:
     """Whether the text is the same whatever the answers say, or None if the row can't tell."""
-    answers = [turn for turn in turns if turn.get("role") in _ANSWER_ROLES and not _is_empty(turn)]
+    answers = [turn for turn in turns if turn.get("role") in ANSWER_ROLES and not _is_empty(turn)]
     if not answers or isinstance(row.get(how.text_field), str):  # some versions prefer that text to the messages
         return None
     if any(turn.get("tool_calls") for turn in answers):

@@ -11,6 +11,7 @@ from ..compat.preparation import masks_by_position, uses_flash_attention
 from ..compat.token_counts import GATHERS_LOGITS
 from ..engines.tensors import uncompiled
 from ..step.plan import BOUNDS, IGNORED, BatchRules, is_joined
+from .source import RowFinder
 
 _ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask", "seq_idx"}
 
@@ -28,6 +29,11 @@ def _why_not_by_sequences(trainer: Trainer, inputs: Batch) -> str | None:
 
 class SFTBatchRules(BatchRules):
     """The loss is a mean over label tokens, to which each row adds its own."""
+
+    finder: RowFinder
+
+    def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
+        return self.finder.indices(trainer, rows)
 
     def count_labels(self, inputs: Batch) -> torch.Tensor | None:
         labels = inputs.get("labels") if isinstance(inputs, Mapping) else None

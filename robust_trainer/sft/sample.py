@@ -15,10 +15,9 @@ import torch
 from transformers import Trainer
 
 from ..compat.adapter import TrainerAdapter, row_order
-from ..compat.preparation import stream_sources
+from ..compat.preparation import ROWS, Preparation, stream_sources
 from ..preflight.findings import CannotJudge
 
-ROWS = 256
 # Long rows, images or a slow collator end the sample early.
 _MOST_VALUES, _MOST_SECONDS = 1_000_000, 1.0
 _MOST_SCANNED = 250_000_000
@@ -68,34 +67,34 @@ def size(dataset: Any) -> int | None:
     return len(dataset) if sized and not isinstance(dataset, datasets.IterableDataset) else None
 
 
-def pick(population: Sequence[int] | np.ndarray) -> list[int]:
-    return [int(population[i]) for i in random.Random(0).sample(range(len(population)), min(ROWS, len(population)))]
+def pick(population: Sequence[int] | np.ndarray, count: int = ROWS) -> list[int]:
+    return [int(population[i]) for i in random.Random(0).sample(range(len(population)), min(count, len(population)))]
 
 
-def draw(dataset: Any, indices: Iterable[int] | None = None) -> Iterator[Any]:
+def draw(dataset: Any, indices: Iterable[int] | None = None, count: int = ROWS) -> Iterator[Any]:
     """Random rows, or the first rows of a stream. Only for the child."""
-    if (count := size(dataset)) is not None:
-        return (dataset[index] for index in (pick(range(count)) if indices is None else indices))
+    if (total := size(dataset)) is not None:
+        return (dataset[index] for index in (pick(range(total), count) if indices is None else indices))
     # A generator may draw on a queue or a server, which no fork protects. Tables and files can be read twice.
     modules = [getattr(source, "__module__", None) or "" for source in stream_sources(dataset)]
     if not all(module.startswith("datasets.") and "generator" not in module for module in modules):
         raise CannotJudge("reading this stream could use up rows.")
-    return itertools.islice(dataset, ROWS)
+    return itertools.islice(dataset, count)
 
 
-def collate(trainer: Trainer, pad_id: int | None, indices: list[int] | None = None) -> Sample:
+def collate(trainer: Trainer, how: Preparation, pad_id: int | None, indices: list[int] | None = None) -> Sample:
     sample, values = Sample(), 0
-    dataset, collator = TrainerAdapter(trainer).without_unused_columns()
-    rows, deadline = draw(dataset, indices), None
-    while group := list(itertools.islice(rows, trainer.args.train_batch_size)):
-        if sample.rows and len(group) < trainer.args.train_batch_size and trainer.args.dataloader_drop_last:
+    dataset, collator = TrainerAdapter(trainer).without_unused_columns(how.dataset)
+    rows, deadline = draw(dataset, indices, how.sample_rows), None
+    while group := list(itertools.islice(rows, how.batch_size)):
+        if sample.rows and len(group) < how.batch_size and trainer.args.dataloader_drop_last:
             break
         batch = collator(group)
         sample.add(batch, pad_id)
         sample.rows += len(group)
         values += sum(value.numel() for value in batch.values() if torch.is_tensor(value))
-        deadline = deadline or time.monotonic() + _MOST_SECONDS
-        if values > _MOST_VALUES or time.monotonic() > deadline:
+        deadline = deadline or time.monotonic() + _MOST_SECONDS * how.sample_rows / ROWS
+        if values > _MOST_VALUES * how.sample_rows / ROWS or time.monotonic() > deadline:
             break
     return sample
 

@@ -24,6 +24,10 @@ class BatchRules:
     def count_labels(self, inputs: Batch) -> torch.Tensor | None:
         return None
 
+    def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
+        """In the user's dataset. Each row is given by its tokens, without and with its padding."""
+        return None
+
     def why_not_by_rows(self, trainer: Trainer, inputs: Batch) -> str | None:
         return "this trainer's batches can't be cut"
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +15,7 @@ from ..engines.base import Update
 from ..engines.tensors import norms, whole
 from ..formats import Part
 from ..phase import Phase
+from .culprits import Culprits
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -49,6 +50,7 @@ class Skip:
 
     reason: str
     finding: str
+    culprits: Culprits = field(default_factory=Culprits)
 
 
 class StepRunner:
@@ -84,6 +86,10 @@ class StepRunner:
     def close_window(self) -> None:
         self.window.clear()
         self._attached.close()
+
+    def losses(self) -> list[float]:
+        """One for each micro-batch of this rank, or none where they can't be told apart."""
+        return torch.stack(self._losses).tolist() if len(self._losses) == len(self.window) else []
 
     def opening_words(self) -> str:
         return self._adapter.opening_words(self.window[0][1].values["inputs"])

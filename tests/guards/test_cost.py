@@ -5,6 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from robust_trainer import RobustSFTTrainer
+from robust_trainer.guards.learning import UPDATES
 from tests import faults, tiny
 from tests.guards.test_loss_scaling import DividesByTheCount
 
@@ -26,8 +27,10 @@ def test_one_device_synchronisation_a_step(tmp_path, options):
     def in_three_steps(kind):
         marks = []
         with HostReads() as reads:
-            note = faults.At("on_step_begin", [2, 5], lambda **_: marks.append(reads.count))
-            kind(tmp_path, callbacks=[note], logging_steps=2, train_dataset=tiny.rows(40), **options).train()
+            note = faults.At("on_step_begin", [UPDATES, UPDATES + 3], lambda **_: marks.append(reads.count))
+            kind(
+                tmp_path, callbacks=[note], logging_steps=2, max_steps=7, train_dataset=tiny.rows(48), **options
+            ).train()
         return marks[1] - marks[0]
 
     assert 0 < in_three_steps(tiny.ours) - in_three_steps(tiny.stock) <= 3

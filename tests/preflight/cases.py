@@ -9,7 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from robust_trainer import preflight
 from robust_trainer.sft.checks import check_data
-from robust_trainer.sft.rows import Source
+from robust_trainer.sft.source import Source
 from tests import tiny
 
 

@@ -15,10 +15,11 @@ from PIL import Image
 from robust_trainer import ConfigError, RobustTrainerError
 from robust_trainer.formats import EVENTS_FILE, LOG_FILE, STATUS_FILE
 from robust_trainer.record.report import write_loss_plots, write_report
-from robust_trainer.record.report.answers import did_it_finish, is_it_sound, what_happened, what_next
+from robust_trainer.record.report.answers import did_it_finish, what_happened, what_next
 from robust_trainer.record.report.page import MARKS
 from robust_trainer.record.report.plots import draw
 from robust_trainer.record.report.run import read_run
+from robust_trainer.record.report.verdict import is_it_sound
 from robust_trainer.record.status import StatusFile, describe_error
 from robust_trainer.storage.files import write_json
 from robust_trainer.storage.rows import append_row

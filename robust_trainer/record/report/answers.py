@@ -1,27 +1,12 @@
 """The four answers at the top of the page."""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import PurePath
-
-import numpy as np
 
 from ..events import INTERVENTIONS
 from ..secrets import MASK
-from .run import Checkpoint, RunRecord, listed
-
-_RISE = 1.25  # A loss this many times its earlier level is no longer noise.
-
-
-@dataclass
-class Answer:
-    """One card: a few words, the reason for them, and perhaps a command to copy."""
-
-    tone: str  # good, warning, bad or plain
-    headline: str
-    detail: str
-    command: str = ""
+from .run import RunRecord, listed
+from .verdict import Answer, dead_since, is_it_sound, usable
 
 
 def duration(seconds: float) -> str:
@@ -54,68 +39,6 @@ def did_it_finish(run: RunRecord) -> Answer:
     return Answer("warning", "Not as far as its files show", f"They end at {where}. It stopped, or is still running.")
 
 
-def _dead_since(run: RunRecord) -> int | None:
-    """Where the log's last stretch of NaN begins. Weights never recover from NaN, so an earlier stretch is harmless."""
-    loss, norm = run.curve("loss"), run.curve("grad_norm")
-    loss = loss[~(np.isin(loss.steps, run.curve("skipped_steps").steps) & ~np.isfinite(loss.values))]
-    bad_norm = np.isin(loss.steps, norm.steps[~np.isfinite(norm.values)])
-    dead = ~np.isfinite(loss.values) | ((loss.values == 0) & bad_norm)  # Stock's filter logs a NaN loss as 0.0.
-    if not loss or not dead[-1]:
-        return None
-    alive = np.flatnonzero(~(dead | bad_norm))
-    return int(loss.steps[alive[-1] + 1 if alive.size else 0])
-
-
-def _usable(run: RunRecord) -> list[Checkpoint]:
-    return [one for one in run.checkpoints if one["verdict"] in ("verified", "plausible", "unchecked")]
-
-
-def is_it_sound(run: RunRecord) -> Answer:
-    newest = _usable(run)[-1] if _usable(run) else None
-    since = _dead_since(run)
-    if since is not None:
-        return Answer("bad", "No", f"Training has been NaN since step {since:,}. A logged loss of 0.0 hides a NaN.")
-    if newest and newest["weights_finite"] is False:
-        return Answer("bad", "No", f"The weights in {newest['name']} hold NaN or infinity.")
-    if run.error.get("type") == "DivergedError":
-        return Answer("bad", "No", "The run diverged, and was stopped.")
-    if doubts := list(_doubts(run)):
-        return Answer("warning", "Doubtful", " ".join(doubts))
-    facts = []
-    for name, curve in (("Loss", run.curve("loss").finite()), ("Evaluation loss", run.curve("eval_loss").finite())):
-        if curve:
-            course = f"went from {curve.values[0]:.4g} to" if len(curve) > 1 else "is"
-            facts.append(f"{name} {course} {curve.values[-1]:.4g}.")
-    if newest and newest["weights_finite"]:
-        return Answer("good", "Yes", " ".join([*facts, f"The weights in {newest['name']} are finite."]))
-    if facts:
-        return Answer("good", "Yes, by its log", " ".join([*facts, "No saved weights were checked."]))
-    return Answer("plain", "Not known", "No loss was logged, and no saved weights were checked.")
-
-
-def _doubts(run: RunRecord) -> Iterator[str]:
-    loss, norm = run.curve("loss").finite(), run.curve("grad_norm")
-    if run.curve("loss") and not loss:
-        yield "Every logged step was skipped."
-    if loss and loss.values[-1] == 0:
-        yield "The last loss is exactly 0.0: a hidden NaN, or batches without a label."
-    if norm and not np.isfinite(norm.values[-1]) and norm.steps[-1] not in run.curve("skipped_steps").steps:
-        yield "The last gradient norm is not finite. Unless fp16 scaling skipped that step, it spoiled the weights."
-    if len(loss) >= 20:
-        first, last = loss.medians(min(10, len(loss) // 10)).values[[0, -1]]
-        if last > _RISE * first > 0:
-            yield f"Loss rose from about {first:.4g} to {last:.4g}."
-    for key, curve in run.evaluations().items():
-        finite = curve.finite()
-        if not np.isfinite(curve.values[-1]):
-            yield f"The last {key} is not finite."
-        elif curve.values[-1] > _RISE * finite.values.min() > 0:
-            step = finite.steps[finite.values.argmin()]
-            yield f"{key} rose to {curve.values[-1]:.4g} from {finite.values.min():.4g} at step {step:,.0f}."
-    if run.checkpoints and run.checkpoints[-1]["verdict"] == "damaged":
-        yield f"The newest checkpoint, {run.checkpoints[-1]['name']}, is damaged."
-
-
 def what_happened(run: RunRecord) -> Answer:
     if not run.events:
         return Answer("plain", "Not recorded", "This folder has no event file, so only its log and checkpoints tell.")
@@ -132,10 +55,10 @@ def what_next(run: RunRecord) -> Answer:
     def ours(verb: str) -> str:
         return shlex.join(["robust-trainer", verb, run.url or str(run.folder)])
 
-    since = _dead_since(run)
+    since = dead_since(run)
     good = [
         one
-        for one in _usable(run)
+        for one in usable(run)
         if one["weights_finite"] is not False and (one["weights_finite"] or since is None or one["step"] < since)
     ]
     words = [str(word) for word in listed(run.status.get("command"))]

@@ -14,6 +14,7 @@ from ..secrets import masked
 from . import answers
 from .curves import number
 from .run import RunRecord, listed, mapping
+from .verdict import is_it_sound
 
 _Item = TypeVar("_Item")
 
@@ -36,7 +37,7 @@ _FIGURES = {
     "padding_share": "Padding",
 }
 _COSTS = INTERVENTIONS | {"saved": "saving (no fault)"}
-_SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "setting_changed")
+_SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "finding", "setting_changed")
 _LISTED = (*INTERVENTIONS, "started", "interrupted", "failed", "finished")
 
 
@@ -48,22 +49,20 @@ def mark_steps(run: RunRecord) -> dict[str, np.ndarray]:
 
 def render(run: RunRecord, charts: dict[str, str | None] | None) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(cut=_cut, clock=_clock, duration=answers.duration, count="{:,.0f}".format)
+    environment.filters.update(cut=_cut, listed=listed, clock=_clock, duration=answers.duration, count="{:,.0f}".format)
     template = environment.from_string(files(__name__.rpartition(".")[0]).joinpath("page.jinja").read_text("utf-8"))
     marked = set(mark_steps(run))
     if not all(np.isfinite(curve.values).all() for curve in run.curves.values()):
         marked.add("not_finite")
     timeline = [event for event in run.events if event["kind"] not in _SHOWN_ELSEWHERE]
     summary = mapping(run.last("preflight").get("summary"))
-    # Every attempt repeats the preflight, so only the last one's findings still hold.
-    attempt = max(number(run.last(kind).get("attempt")) for kind in ("preflight", "preflight_finding"))
     first_versions = mapping(next((event.get("versions") for event in run.of_kind("started")), None))
     return template.render(
         run=run,
         now=time.time(),
         answers={
             "Did the run finish?": answers.did_it_finish(run),
-            "Is the model sound?": answers.is_it_sound(run),
+            "Is the model sound?": is_it_sound(run),
             "What happened?": answers.what_happened(run),
             "What do I run next?": answers.what_next(run),
         },
@@ -75,7 +74,7 @@ def render(run: RunRecord, charts: dict[str, str | None] | None) -> str:
         checkpoints=_sample(run.checkpoints, [(one["verdict"], one["weights_finite"]) for one in run.checkpoints]),
         figures=_figures(summary),
         example=[pair for pair in listed(summary.get("example")) if len(listed(pair)) == 2],
-        findings=[event for event in run.of_kind("preflight_finding") if event["attempt"] == attempt],
+        findings=run.findings(),
         settings=run.of_kind("setting_changed"),
         versions=[(name, now, first_versions.get(name, now)) for name, now in run.versions.items()],
     )

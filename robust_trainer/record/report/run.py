@@ -58,6 +58,17 @@ class RunRecord:
     def last(self, kind: str) -> Mapping[str, object]:
         return events[-1] if (events := self.of_kind(kind)) else {}
 
+    def findings(self) -> list[Mapping[str, object]]:
+        """Those of the last preflight, and those of training since the attempt that got furthest."""
+        checked = max(number(self.last(kind).get("attempt")) for kind in ("preflight", "preflight_finding"))
+        trained = max(self.events, key=lambda event: event["step"])["attempt"] if self.events else 0
+        before = [one for one in self.of_kind("preflight_finding") if one["attempt"] == checked]
+        since = {str(one.get("finding")): one for one in self.of_kind("finding") if one["attempt"] >= trained}
+        return [*before, *since.values()]
+
+    def open_findings(self) -> list[Mapping[str, object]]:
+        return [event for event in self.findings() if event["level"] != "info"]
+
     @property
     def error(self) -> dict[str, object]:
         return mapping(self.status.get("error") or self.last("failed").get("error")) if self.state == "failed" else {}

@@ -1,0 +1,94 @@
+"""Has ``from_pretrained`` load from a saved folder the model that was trained."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from ..compat.attacher import assigned
+from ..engines.tensors import COMPILED, compiled_children, is_compiled, uncompiled, unwrapped
+from . import weights
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+State = dict[str, torch.Tensor] | None
+
+
+@contextlib.contextmanager
+def _decompiled(session: "Session") -> Iterator[None]:
+    """``torch.compile`` wraps a module, and so renames its weights."""
+    trainer = session.trainer
+    places = compiled_children(trainer.model)
+    try:
+        for parent, name, child in places:
+            setattr(parent, name, uncompiled(child))
+        with assigned(trainer, "model", uncompiled(trainer.model)):
+            yield
+    finally:
+        for parent, name, child in places:
+            setattr(parent, name, child)
+
+
+def named_as_in(session: "Session", folder: Path) -> contextlib.AbstractContextManager[None]:
+    """For loading. Stock and our first release saved a compiled module's weights under the wrapper's names."""
+    is_renamed = is_compiled(session.trainer.model) and not session.engine.is_sharded
+    return _decompiled(session) if is_renamed and not weights.has_compiled_names(folder) else contextlib.nullcontext()
+
+
+def save(session: "Session", stock: Callable[[str, State], None], folder: str, state: State) -> None:
+    if state and any(COMPILED in name for name in state):
+        state = {name.replace(f"{COMPILED}.", ""): value for name, value in state.items()}
+    with _decompiled(session):
+        model = unwrapped(session.trainer.model)
+        if isinstance(model, PreTrainedModel) and not session.engine.is_sharded:
+            _declare_tying(session, model)
+        stock(folder, state)
+    generation = getattr(model, "generation_config", None)
+    if isinstance(model, PeftModel) and generation is not None and session.trainer.args.should_save:
+        generation.to_json_file(Path(folder, "generation_config.json"))
+
+
+def _declare_tying(session: "Session", model: PreTrainedModel) -> None:
+    """A loaded model is tied or not by its config, whatever the saved weights are."""
+    if model.config.is_encoder_decoder or not hasattr(model.config, "tie_word_embeddings"):
+        return
+    try:
+        first, last = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    except (AttributeError, NotImplementedError):
+        return
+    if any(type(one) is not torch.nn.Parameter or one.is_meta for one in (first, last)) or first.device != last.device:
+        return
+    is_tied = first.data_ptr() == last.data_ptr()
+    if is_tied != bool(model.config.tie_word_embeddings):
+        for config in (model.config, getattr(model.config, "text_config", None) or model.config):
+            config.tie_word_embeddings = is_tied
+        message = (
+            f"The model's head {'is' if is_tied else 'is not'} tied to its embeddings, against its config. The config "
+            f"now says tie_word_embeddings={is_tied}, so that the saved model loads as it was trained."
+        )
+        session.events.report("tying_declared", message, logging.INFO)
+
+
+def stop_at(session: "Session", ends: list[int]) -> None:
+    """Adds the tokens that end the trained turns to those at which ``generate`` stops."""
+    model = unwrapped(session.trainer.model) if ends else None
+    if (config := getattr(model, "generation_config", None)) is None:
+        return
+    stops = [one for one in np.atleast_1d(config.eos_token_id).tolist() if one is not None]
+    if not (new := [one for one in ends if one not in stops]):
+        return
+    config.eos_token_id = [*stops, *new]
+    message = f"The trained turns end in the tokens {new}, which are added to the generation config's eos_token_id."
+    if isinstance(model, PeftModel):
+        message += (
+            " peft loads the base model's config and not the one beside the adapter, so the model would not stop. Use "
+            "`robust-trainer export`, or pass GenerationConfig.from_pretrained(adapter_folder) to generate."
+        )
+    session.events.report("stop_tokens", message, logging.WARNING if isinstance(model, PeftModel) else logging.INFO)

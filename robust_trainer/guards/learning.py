@@ -1,0 +1,170 @@
+"""Names the weights that the first updates pass by, and the settings under which they can't learn."""
+
+import re
+from collections.abc import Iterable
+
+import torch
+
+from ..checkpoints import weights
+from ..compat.overrides import overrides
+from ..engines.tensors import innermost, local, norms, plain_name
+from ..step.runner import Skip, StepStats
+from .base import Boundary, Guard
+
+UPDATES = 3  # Half of a LoRA adapter has no gradient in the first, and not every batch reaches every layer.
+_SAMPLED, _CHUNK = 2048, 1 << 22
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_EXPERT = re.compile(r"(?<=expert)(s?[._])\d+")
+_KEEPS_SMALL_UPDATES = re.compile("kahan|stochastic|master|compensat")
+_UNSEEN_GRADIENT = 1e-4  # Assumed where the engine hides it.
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    flat = local(weight).detach().reshape(-1)
+    return flat[:: max(len(flat) // _SAMPLED, 1) | 1].clone()
+
+
+def _sums(weight: torch.Tensor) -> torch.Tensor:
+    """Of its bits, for what a sample would miss: a batch moves only a few rows of an embedding."""
+    flat = local(weight).detach().reshape(-1)
+    return torch.stack([part.sum() for part in flat.view(_INTEGERS[flat.element_size()]).split(_CHUNK)])
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(map(plain_name, names))
+    return ", ".join(names if len(names) <= 6 else [*names[:4], "...", names[-1]])
+
+
+class Learning(Guard):
+    """It watches the first updates of each attempt that have a learning rate, and costs nothing afterwards."""
+
+    name, serves = "learning", ("steps",)
+    _updates = _idle_updates = 0
+    _is_done = _makes_schedule = False
+
+    def before_train(self) -> None:
+        self._makes_schedule = self.adapter.makes_schedule and not overrides(self.trainer, "create_scheduler")
+        self._before: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._gradients: dict[str, float] = {}  # The largest root mean square of each.
+        self._rates: dict[torch.Tensor, float] = {}
+
+    def on_train_begin(self) -> None:
+        args, steps = self.trainer.args, self.trainer.state.max_steps
+        warms_up = self._makes_schedule and args.lr_scheduler_type not in ("constant", "reduce_lr_on_plateau", "greedy")
+        if warms_up and (warm_up := args.get_warmup_steps(steps)) > steps:
+            message = (
+                f"The warm-up takes {warm_up:,} steps and the run only {steps:,}, so the learning rate reaches at most "
+                f"{steps / warm_up:.0%} of {args.learning_rate:g}. Shorten the warm-up, or give it as a ratio."
+            )
+            self.events.finding("long_warm_up", message)
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        if self._is_done or skip or stats.is_scalers_own_skip:
+            return
+        groups = innermost(self.trainer.optimizer).param_groups
+        rates = [1.0 if group.get("lr") is None else float(group["lr"]) for group in groups]  # Adafactor has none.
+        if not any(rates):
+            self._idle_updates += 1
+            return
+        watched = weights.trainable(self.trainer.model)
+        if not self._updates:
+            held = {name: one for name, one in watched.items() if local(one).numel() and not local(one).is_meta}
+            self._before = {name: (_sample(one), _sums(one)) for name, one in held.items() if one.is_floating_point()}
+        self._updates += 1
+        for group, rate in zip(groups, rates, strict=True):
+            self._rates.update({one: max(rate, self._rates.get(one, 0.0)) for one in group["params"]})
+        graded = {name: one.grad for name, one in watched.items() if one.grad is not None and local(one.grad).numel()}
+        found = [one.to(self.trainer.args.device, torch.float32) for one in norms(graded.values())]
+        for name, norm in zip(graded, torch.stack(found).tolist() if found else (), strict=True):
+            self._gradients[name] = max(norm / graded[name].numel() ** 0.5, self._gradients.get(name, 0.0))
+
+    def before_log_save_evaluate(self, boundary: Boundary) -> None:
+        if self._updates >= UPDATES and not self._is_done:
+            self._judge()
+
+    def on_train_end(self) -> None:
+        if self._idle_updates > 1 and self._idle_updates == self.trainer.state.global_step:
+            message = "The learning rate was 0 in every step, so nothing was learned. Check it and its schedule."
+            self.events.finding("no_learning_rate", message)
+        if self._updates and not self._is_done and not self.trainer.state.best_model_checkpoint:
+            self._judge()
+
+    def _judge(self) -> None:
+        self._is_done, before, self._before = True, self._before, {}
+        now = {name: one for name, one in weights.trainable(self.trainer.model).items() if name in before}
+        moved = {
+            name
+            for name, one in now.items()
+            if not (torch.equal(_sample(one), before[name][0]) and torch.equal(_sums(one), before[name][1]))
+        }
+        # A zero in the only update proves nothing.
+        graded = {name for name, size in self._gradients.items() if size or self._updates == 1}
+        stuck = [
+            name for name in now if name not in moved and self._should_have_moved(name, now[name], before[name][0])
+        ]
+        everyone = self.session.ranks.gather((list(now), graded, moved, stuck))
+        names, *kinds = ([name for rank in everyone for name in rank[part]] for part in range(4))
+        self._report_idle(list(dict.fromkeys(names)), *map(set, kinds))
+        self._report_rounding({name: (one, before[name][0]) for name, one in now.items()})
+        self._rates = {}
+
+    def _should_have_moved(self, name: str, weight: torch.Tensor, sample: torch.Tensor) -> bool:
+        """Whether even plain SGD would have changed it, or else the optimizer doesn't hold it."""
+        is_hidden = self.session.engine.updates_in_backward or self._rates.keys().isdisjoint(
+            self.trainer.model.parameters()
+        )
+        rate = max(self._rates.values(), default=0.0) if is_hidden else self._rates.get(weight)
+        if not rate:
+            return not is_hidden
+        step = rate * min(self._gradients.get(name, _UNSEEN_GRADIENT), 1.0)
+        is_provable = name in self._gradients or self._updates > 1
+        return is_provable and step > 16 * torch.finfo(sample.dtype).eps * float(sample.abs().max()) and step > 0
+
+    def _report_idle(self, names: list[str], graded: set[str], moved: set[str], stuck: set[str]) -> None:
+        def families(some: set[str]) -> set[str]:
+            return {_EXPERT.sub(r"\1", name) for name in some}  # A router may pass an expert by for long.
+
+        def without(some: set[str]) -> list[str]:
+            return [name for name in names if not families({name}) & some]
+
+        within = f"in the first {self._updates} updates" if self._updates > 1 else "in the first update"
+        is_visible = graded and not self.session.engine.updates_in_backward
+        idle = without(families(graded)) if is_visible else []
+        if idle:
+            message = (
+                f"{len(idle)} of {len(names)} trainable tensors got no gradient {within}: {_listed(idle)}. Either the "
+                "data never reaches them, so freeze them; or the graph is cut, as by reentrant gradient checkpointing "
+                "above frozen embeddings, so set use_reentrant=False or call model.enable_input_require_grads()."
+            )
+            self.events.finding("no_gradient", message)
+        if still := [name for name in without(families(moved)) if name in stuck and name not in idle]:
+            message = (
+                f"{len(still)} of {len(names)} trainable tensors did not move {within}: {_listed(still)}. Give them to "
+                "the optimizer with a learning rate above 0 and see that a gradient reaches them, or freeze them."
+            )
+            self.events.finding("not_moved", message)
+
+    def _report_rounding(self, sampled: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """An update is at most about the learning rate, so this takes the peak and not that of a warm-up."""
+        optimizer = innermost(self.trainer.optimizer)
+        options = {**vars(optimizer), **optimizer.param_groups[0], **next(iter(optimizer.state.values()), {})}
+        is_on = (name for name, value in options.items() if value is not None and value is not False)
+        if self.session.engine.updates_in_backward or any(map(_KEEPS_SMALL_UPDATES.search, map(str, is_on))):
+            return
+        groups = optimizer.param_groups
+        peaks = {
+            one: float(group.get("initial_lr") or group.get("lr") or 0) for group in groups for one in group["params"]
+        }
+        lost, total, dtype = 0.0, 0, None
+        for weight, sample in sampled.values():
+            total += local(weight).numel()
+            if sample.element_size() == 2 and peaks.get(weight):
+                stays = (sample.float() + peaks[weight]).to(sample.dtype) == sample
+                lost, dtype = lost + float(stays.float().mean()) * local(weight).numel(), sample.dtype
+        if lost > total / 2:
+            message = (
+                f"The trainable weights are in {dtype}, where an update of the size of the learning rate rounds away "
+                f"for {lost / total:.0%} of them. Load them in float32 and keep bf16=True for the arithmetic, or use "
+                "an optimizer with Kahan summation or stochastic rounding."
+            )
+            self.events.finding("updates_round_away", message)

@@ -1,0 +1,51 @@
+"""Checks on a PEFT adapter's config, against the model that it was put on."""
+
+from peft import PeftModel
+from transformers import PreTrainedModel, Trainer
+
+from .findings import Findings
+
+_TARGETS = ("target_modules", "target_parameters", "modules_to_save")
+
+
+def check_targets(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+    """peft complains only when no target at all matches."""
+    if not isinstance(model, PeftModel):
+        return
+    names = [f".{name}" for name, _ in model.named_modules(remove_duplicate=False)]
+    # peft moves the targets of a model's fused experts to their parameters, under other names.
+    names += [f".{name.replace('.base_layer', '')}" for name, _ in model.named_parameters()]
+    for config in [model.peft_config[name] for name in model.active_adapters if name in model.peft_config]:
+        for field in _TARGETS:
+            targets = getattr(config, field, None)
+            dot = "" if field == "modules_to_save" else "."
+            listed = () if isinstance(targets, str) else targets or ()
+            if lost := sorted(one for one in listed if not any(name.endswith(dot + one) for name in names)):
+                layers = sorted(
+                    {name.split(".")[-2] for name in names if name.endswith(".weight") and "lora" not in name}
+                )
+                message = (
+                    f"{field} names {', '.join(lost)}, which this model doesn't have, so that part of the adapter was "
+                    f"never built. Its layers are called {', '.join(layers[:20])}."
+                )
+                found.add("target_unmatched", "warning", message)
+
+
+def check_tied_head(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+    if not isinstance(model, PeftModel) or not getattr(model.config, "tie_word_embeddings", False):
+        return
+    config, layers = model.active_peft_config, (model.get_input_embeddings(), model.get_output_embeddings())
+    if None in layers or getattr(config, "ensure_weight_tying", False):
+        return
+    own = [{name: one for name, one in layer.named_parameters() if one.requires_grad} for layer in layers]
+    learned = [
+        {one.data_ptr() or id(one) for name, one in some.items() if "weight" in name or "lora" in name} for some in own
+    ]
+    if learned[0] != learned[1]:
+        message = (
+            "The base model ties its head to its embeddings, and the adapter trains them apart. A merged model would "
+            "be tied again when it is loaded, and compute something else. Merge with `robust-trainer export`; or load "
+            "the base with tie_word_embeddings=False and a copy of the embeddings as its head; or set "
+            "ensure_weight_tying=True in the PEFT config."
+        )
+        found.add("tied_head_parted", "warning", message)

@@ -1,0 +1,161 @@
+"""Checks that the text which is trained on is the text that was meant: answers, their prompts, and masks."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+
+from ..compat.preparation import MASK_COLUMNS, Preparation, Row, trained_tokens
+from ..preflight.findings import Findings
+from .rows import ANSWER_ROLES, as_python
+from .sample import Sample, draw, pick, size
+from .source import Source, origins
+
+_MOST_TOKENS = 50_000
+_ANSWER_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
+_TAG = re.compile(r"</?(?:think|thinking|reasoning)>")  # Templates split an answer at these, and write them anew.
+
+
+def _given_rows(source: Source, how: Preparation) -> Iterator[Row]:
+    """Those that the sampled batches were made of, where that can be told."""
+    places = origins(source.dataset, how)
+    indices = None if places is None else places[pick(range(len(places)), how.sample_rows)].tolist()
+    return draw(as_python(source.dataset), indices, how.sample_rows)
+
+
+def check_answers(found: Findings, sample: Sample, source: Source, how: Preparation) -> None:
+    if source.dataset is None or how.skipped or how.in_collator or how.dataset is source.dataset:
+        return
+    collated = {tuple(ids.tolist()): ids[trained].tolist() for ids, trained in sample.sequences if trained.any()}
+    counts: collections.Counter[str] = collections.Counter()
+    examples: dict[str, str] = {}
+    for row in _given_rows(source, how):
+        turns = None if "input_ids" in row else how.conversation(row, source.formatting_func)
+        is_pair = isinstance(row.get("completion"), str) and isinstance(row.get("prompt"), str)
+        if not turns and (not is_pair or source.formatting_func or "input_ids" in row or how.text_field in row):
+            continue
+        ids, _ = how.uncut(row, source.formatting_func)
+        faults = _faults(row, turns, ids, collated.get(tuple(ids)), how)
+        counts.update(["rows", *faults])
+        counts["tokens"] += len(ids)
+        examples = faults | examples
+        if counts["tokens"] > _MOST_TOKENS:
+            break
+    if counts["prompt_merges"] <= counts["rows"] / 2:  # An odd answer may well merge with the end of its prompt.
+        examples.pop("prompt_merges", None)
+    messages = {
+        "answer_not_rendered": "have an answer or reasoning that the chat template leaves out, such as {}. Use a "
+        "template that keeps it, or make each such answer the last turn of a row of its own.",
+        "answer_not_labelled": "have an answer that is in the batch but not wholly among the labels, such as {}. Check "
+        "the collator's templates, the chat template's generation block, and that the prompt ends between two tokens.",
+        "weight_ignored": "train on an answer that has weight 0, such as {}. Read the file with load_sft_dataset.",
+        "prompt_differs": "train their answer after another prompt than inference will give: {}. Make the chat "
+        "template's generation prompt, and the start of the answers, agree.",
+        "prompt_merges": "train their answer after other tokens than inference will give: {}. End the prompt between "
+        "two tokens, with no trailing space, and let only the template add special tokens.",
+    }
+    for name, example in examples.items():
+        found.add(name, "warning", f"{counts[name]} of {counts['rows']} sampled rows {messages[name].format(example)}")
+
+
+def _faults(
+    row: Row, turns: list[Row] | None, ids: list[int], labels: list[int] | None, how: Preparation
+) -> dict[str, str]:
+    """``labels`` is None for a row that was cut or packed, or has none, which other checks report."""
+    tokenizer, faults = how.tokenizer, {}
+
+    def decoded(tokens: list[int]) -> str:
+        return _squeezed(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def is_labelled(text: str) -> bool:
+        # A tokenizer may lower the case, or lack a word.
+        return _squeezed(text) in learned or decoded(_ids(tokenizer, text)) in learned
+
+    learned = decoded(labels or [])
+    if turns:
+        first = len(row["prompt"]) if isinstance(row.get("prompt"), list) else 0
+        answers = [at for at, turn in enumerate(turns) if at >= first and turn.get("role") in ANSWER_ROLES]
+        whole = how.render(turns, row)
+        rendered = _squeezed(whole)
+        wanted = [text for at in answers if turns[at].get("weight") != 0 for text in _texts(turns[at])]
+        unwanted = [text for at in answers if turns[at].get("weight") == 0 for text in _texts(turns[at])]
+        for text in wanted:
+            if _squeezed(text) not in rendered:
+                faults["answer_not_rendered"] = _shown(text)
+        wanted = [text for text in wanted if _squeezed(text) in rendered]
+        for text in unwanted if labels else ():
+            if is_labelled(text) and rendered.count(_squeezed(text)) == 1:
+                faults["weight_ignored"] = _shown(text)
+        asks = answers and answers[-1] and turns[answers[-1] - 1].get("role") not in ANSWER_ROLES
+        prompt = how.render(turns[: answers[-1]], row, add_generation_prompt=True) if asks else ""
+        prompt_ids = _ids(tokenizer, prompt)
+    else:
+        wanted, prompt, whole = [row["completion"]], row["prompt"], row["prompt"] + row["completion"]
+        prompt_ids = tokenizer(prompt, verbose=False)["input_ids"]
+        prompt_ids = prompt_ids[:-1] if prompt_ids[-1:] == [tokenizer.eos_token_id] else prompt_ids
+    for text in wanted if labels and prompt else ():
+        if not is_labelled(text):
+            faults["answer_not_labelled"] = _shown(text)
+    if not whole.startswith(prompt):
+        faults["prompt_differs"] = _divergence(prompt, whole)
+    elif ids[: len(prompt_ids)] != prompt_ids and ids[:2] != [tokenizer.bos_token_id] * 2:  # That is double_bos.
+        spelled = (" ".join(map(str, tokenizer.convert_ids_to_tokens(one))) + " " for one in (prompt_ids, ids))
+        faults["prompt_merges"] = _divergence(*spelled)
+    return faults
+
+
+def _ids(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _texts(turn: Row) -> Iterator[str]:
+    for value in map(turn.get, _ANSWER_FIELDS):
+        parts = [part.get("text") for part in value if isinstance(part, dict)] if isinstance(value, list) else [value]
+        yield from (piece for part in parts if isinstance(part, str) for piece in _TAG.split(part) if piece.strip())
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _shown(text: str) -> str:
+    return repr(text.strip()[:60])
+
+
+def _divergence(prompt: str, whole: str) -> str:
+    at = next((at for at, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1]), len(whole))
+    shown = slice(max(at - 25, 0), at + 25)
+    return f"it has {prompt[shown]!r} where training has {whole[shown]!r}"
+
+
+def check_masks(found: Findings, sample: Sample, source: Source, how: Preparation) -> None:
+    """The user's own masks, or else those that trl has made of prompts and turns."""
+    is_users = isinstance(source.dataset, datasets.Dataset) and "input_ids" in source.dataset.column_names
+    rows = _given_rows(source, how) if is_users else draw(as_python(how.dataset), None, how.sample_rows)
+    collated = collections.defaultdict(list)
+    for ids, trained in sample.sequences:
+        collated[tuple(ids.tolist())].append(trained)
+    lost, columns = 0, set[str]()
+    for row in rows:
+        names = [
+            name for name in MASK_COLUMNS if name in row and not (name == "completion_mask" and how.trains_prompts)
+        ]
+        if not names or "input_ids" not in row:
+            return
+        plain = {name: np.asarray(row[name]).tolist() for name in ("input_ids", *names)}
+        if any(np.shape(plain[name]) != np.shape(plain["input_ids"]) for name in names):
+            continue
+        allowed = np.array(trained_tokens(plain), dtype=bool)
+        seen = collated.get(tuple(plain["input_ids"])) or collated.get(tuple(plain["input_ids"][: how.limit]))
+        if seen and all((trained & ~allowed[: len(trained)]).any() for trained in seen):
+            lost, columns = lost + 1, {*columns, *names}
+    if lost:
+        message = (
+            f"{lost} of {sample.rows} {'' if sample.rows == size(how.dataset) else 'sampled '}rows are trained on "
+            f"tokens that their {' or '.join(sorted(columns))} masks. Use a collator that keeps the labels, such as "
+            "DataCollatorForSeq2Seq; for a completion_mask, set completion_only_loss=True."
+        )
+        found.add("masks_lost", "warning", message)

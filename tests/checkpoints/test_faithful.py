@@ -1,0 +1,125 @@
+"""What ``from_pretrained`` loads computes what the trainer's model computes."""
+
+import copy
+
+import pytest
+import torch
+from peft import PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from tests import faults, tiny
+from tests.preflight.cases import chat, chats
+
+can_compile = pytest.mark.skipif(tiny.TORCH < (2, 2), reason="this torch can't compile on this Python")
+
+
+def loads_the_same(folder, trainer):
+    try:
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+    except (OSError, ValueError, RuntimeError, AttributeError):
+        return False
+    return torch.allclose(tiny.logits(loaded), tiny.logits(trainer.model), atol=1e-5)
+
+
+def with_compiled_layer():
+    net = tiny.model()
+    net.model.layers[0].mlp = torch.compile(net.model.layers[0].mlp, backend="eager")
+    return net
+
+
+def compiled_whole():
+    net = torch.compile(tiny.model(), backend="eager")
+    net.forward = net._orig_mod.forward  # The wrapper's names are the fault, and tracing would take a minute.
+    return net
+
+
+@can_compile
+@pytest.mark.versioned
+@pytest.mark.parametrize("net", [with_compiled_layer, compiled_whole])
+def test_a_compiled_model_reloads_and_resumes(tmp_path, net):
+    def build(kind, name, **options):
+        return kind(tmp_path / name, model=net(), save_steps=3, **options)
+
+    stock, ours = tiny.trained(build(tiny.stock, "stock")), tiny.trained(build(tiny.ours, "ours"))
+    ours.save_model(tmp_path / "final")
+    assert tiny.same_weights(ours, stock)
+    assert loads_the_same(tmp_path / "final", ours) and loads_the_same(tmp_path / "ours/checkpoint-6", ours)
+    assert tiny.TRANSFORMERS >= (5, 0) or not loads_the_same(tmp_path / "stock/checkpoint-6", stock)
+    for name in ("ours", "stock"):
+        start = str(tmp_path / name / "checkpoint-3")
+        assert tiny.same_weights(tiny.trained(build(tiny.ours, f"from-{name}"), resume_from_checkpoint=start), ours)
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("is_declared_tied", [True, False])
+def test_the_saved_config_says_whether_the_head_is_tied(tmp_path, is_declared_tied):
+    net = tiny.model(tie_word_embeddings=is_declared_tied)
+    shared = net.get_input_embeddings().weight
+    net.lm_head.weight = copy.deepcopy(shared) if is_declared_tied else shared
+    if not is_declared_tied and tiny.TRANSFORMERS >= (5, 0):
+        net.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    trainer = tiny.trained(tiny.ours(tmp_path, model=net, save_steps=6))
+    trainer.save_model(tmp_path / "final")
+    assert loads_the_same(tmp_path / "final", trainer) and loads_the_same(tmp_path / "checkpoint-6", trainer)
+    assert len(faults.events(tmp_path, "tying_declared")) == 1
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("change", ["embeddings", "norm", "new tokens"])
+def test_an_adapter_is_saved_with_what_differs_from_its_base(tmp_path, change):
+    def reloads(kind):
+        base = tiny.published(tmp_path / "base")
+        if change == "new tokens":
+            base.resize_token_embeddings(36)
+        net = get_peft_model(base, tiny.lora())
+        {"embeddings": base.get_input_embeddings(), "norm": base.model.norm}.get(
+            change, torch.nn.Module()
+        ).requires_grad_()
+        tiny.trained(kind(tmp_path / "run", model=net)).save_model(tmp_path / "final")
+        again = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        again.resize_token_embeddings(base.config.vocab_size)
+        return torch.equal(tiny.logits(PeftModel.from_pretrained(again, tmp_path / "final")), tiny.logits(net))
+
+    assert change == "new tokens" or not reloads(tiny.stock)
+    assert reloads(tiny.ours)
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_saved_generation_config_stops_where_the_turns_end(tmp_path, adapter):
+    def stops(kind):
+        words = tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE.replace("<eos>", "<bos>"))
+        words.add_special_tokens({"additional_special_tokens": ["<bos>"]})
+        options = {"peft_config": tiny.lora()} if adapter else {}
+        data, base = chats([chat()] * 8), tiny.published(tmp_path / "base")
+        tiny.trained(kind(tmp_path, model=base, tokenizer=words, train_dataset=data, **options)).save_model()
+        return torch.tensor(GenerationConfig.from_pretrained(tmp_path).eos_token_id).flatten().tolist()
+
+    assert stops(tiny.ours) == [1, 3]
+    assert [row["level"] for row in faults.events(tmp_path, "stop_tokens")] == ["warning" if adapter else "info"]
+
+
+def test_a_healthy_models_stop_tokens_stay(tmp_path):
+    trainer = tiny.trained(tiny.ours(tmp_path, train_dataset=chats([chat()] * 8)))
+    assert trainer.model.generation_config.eos_token_id in (1, [1])
+    assert not faults.events(tmp_path, "stop_tokens")
+
+
+class Knob:
+    factor = 1.0
+
+
+@pytest.mark.skipif(tiny.TORCH < (2, 6), reason="this torch unpickles anything")
+def test_a_checkpoint_that_would_not_load_is_named_at_the_first_save(tmp_path):
+    def build(kind, folder):
+        net = tiny.model()
+        optimizer = torch.optim.AdamW(net.parameters())
+        schedule = torch.optim.lr_scheduler.ConstantLR(optimizer)
+        schedule.knob = Knob()
+        return kind(folder, model=net, optimizers=(optimizer, schedule), save_steps=2)
+
+    build(tiny.ours, tmp_path).train()
+    (event,) = faults.events(tmp_path, "unresumable")
+    assert event["step"] == 2 and "scheduler.pt holds tests.checkpoints.test_faithful.Knob" in event["message"]
+    with pytest.raises(Exception, match="Knob"):
+        build(tiny.stock, tmp_path / "stock").train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))

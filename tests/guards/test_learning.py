@@ -1,0 +1,106 @@
+"""Weights that don't learn are named, and healthy runs are left in peace."""
+
+import pytest
+import torch
+import transformers
+
+from tests import faults, tiny
+
+pytestmark = pytest.mark.versioned
+
+
+def found(folder, **options):
+    tiny.ours(folder, **options).train()
+    return faults.findings(folder)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"max_steps": 1, "peft_config": tiny.lora()},
+        lambda: {"peft_config": tiny.lora(), "warmup_steps": 2, "gradient_accumulation_steps": 2},
+        lambda: {"optim": "sgd", "learning_rate": 1e-6},
+        lambda: {
+            "model": tiny.model(tie_word_embeddings=True),
+            "max_steps": 40,
+            "warmup_steps": 39,
+            "learning_rate": 1e-7,
+        },
+        lambda: {"model": tiny.model().bfloat16(), "learning_rate": 1e-3},
+        lambda: {"warmup_steps": 100, "lr_scheduler_type": "constant"},
+    ],
+)
+def test_a_healthy_run_has_no_finding(tmp_path, options):
+    assert not found(tmp_path, **options())
+
+
+def test_a_cut_graph_is_named_early(tmp_path):
+    net = tiny.model()
+    net.model.layers[1].register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(), *inputs[1:]))
+    message = found(tmp_path, model=net)["no_gradient"]
+    assert message.startswith("10 of 21 ") and "model.embed_tokens.weight" in message and "layers.1" not in message
+    assert faults.events(tmp_path, "finding")[0]["step"] == 3
+
+
+def test_a_gradient_of_zero_is_none_though_decay_moves_the_weight(tmp_path):
+    net = tiny.model()
+    net.lm_head.weight.register_hook(torch.zeros_like)
+    assert ": lm_head.weight." in found(tmp_path, model=net, weight_decay=0.1)["no_gradient"]
+
+
+def test_a_weight_that_the_optimizer_lacks_is_named(tmp_path):
+    net = tiny.model()
+    optimizer = torch.optim.AdamW(net.model.parameters())
+    assert list(message := found(tmp_path, model=net, optimizers=(optimizer, None))) == ["not_moved"]
+    assert ": lm_head.weight." in message["not_moved"]
+
+
+def test_an_expert_that_the_router_passes_by_is_no_finding(tmp_path):
+    shape = {
+        **tiny.model().config.to_dict(),
+        "num_local_experts": 64,
+        "num_experts_per_tok": 2,
+        "model_type": "mixtral",
+    }
+    net = transformers.MixtralForCausalLM(transformers.MixtralConfig(**{**shape, "num_hidden_layers": 1}))
+    assert not found(tmp_path, model=net, max_steps=3, per_device_train_batch_size=1)
+
+
+def test_updates_that_round_away_are_named(tmp_path):
+    trainer = tiny.trained(tiny.ours(tmp_path, model=tiny.model().bfloat16(), learning_rate=1e-5))
+    start = torch.cat([one.detach().bfloat16().float().flatten() for one in tiny.model().parameters()])
+    assert (tiny.weights(trainer) == start).float().mean() > 0.5
+    assert list(faults.findings(tmp_path)) == ["updates_round_away"]
+
+
+def test_a_warm_up_longer_than_the_run_is_named(tmp_path):
+    assert "at most 6% of" in found(tmp_path, warmup_steps=100)["long_warm_up"]
+
+
+def test_a_learning_rate_of_zero_is_named(tmp_path):
+    assert list(found(tmp_path, learning_rate=0.0)) == ["no_learning_rate"]
+
+
+class DropsTheCount(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        kwargs.pop("num_items_in_batch", None)
+        return super().forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
+
+
+def own_mean(outputs, labels, num_items_in_batch=None):
+    return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 48), reason="upstream trusts no loss to be scaled")
+@pytest.mark.parametrize(
+    "options", [{"model": DropsTheCount}, {"compute_loss_func": own_mean}, {}], ids=lambda one: "".join(one)
+)
+def test_an_inflated_loss_is_named_exactly_where_it_is_inflated(tmp_path, options):
+    def run(kind):
+        net = options.get("model", transformers.LlamaForCausalLM)(tiny.model().config)
+        given = {**tiny.WHOLE_LOGITS, **options, "model": net}
+        return tiny.trained(kind(tmp_path, max_steps=1, gradient_accumulation_steps=4, **given))
+
+    stock, ours = run(tiny.stock), run(tiny.ours)
+    assert tiny.same_weights(ours, stock)
+    assert ("inflated_loss" in faults.findings(tmp_path)) == (stock.state.log_history[0]["loss"] > 10)
