@@ -80,7 +80,7 @@ class Uploader:
 
     def _keep_checkpoints(self) -> None:
         turn = 0
-        while self._wait(self._is_behind):
+        while self._wait(self._is_behind) and not (self._closed.is_set() or self._ranks.store.is_lost):
             self._take_turn(turn := turn + 1)
 
     def _take_turn(self, turn: int) -> None:

@@ -256,6 +256,9 @@ def test_an_outage_at_the_end_and_at_a_resume(tmp_path, server, s3, monkeypatch)
     try:
         build(tiny.ours, tmp_path / "a", s3, callbacks=[faults.At("on_step_end", 7, lambda **_: server.stop())]).train()
         assert "checkpoint-8 is not in the mirror" in faults.events(tmp_path / "a", "not_mirrored")[0]["message"]
+        for thread in [one for one in threading.enumerate() if one.name == "robust_trainer.mirror"]:
+            thread.join(30)
+            assert not thread.is_alive()
         trainer = build(tiny.ours, tmp_path / "b", s3)
         with pytest.raises(CheckpointError, match="can't be used"):
             trainer.train(resume_from_checkpoint=True)
