@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from peft import PeftModel
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from ..compat.attacher import assigned
 from ..engines.tensors import COMPILED, compiled_children, is_compiled, uncompiled, unwrapped
@@ -81,14 +81,24 @@ def stop_at(session: "Session", ends: list[int]) -> None:
     model = unwrapped(session.trainer.model) if ends else None
     if (config := getattr(model, "generation_config", None)) is None:
         return
-    stops = [one for one in np.atleast_1d(config.eos_token_id).tolist() if one is not None]
-    if not (new := [one for one in ends if one not in stops]):
+    if new := [one for one in ends if one not in _stops(config)]:
+        config.eos_token_id = [*_stops(config), *new]
+        message = f"The trained turns end in the tokens {new}, which are added to the generation config's eos_token_id."
+        session.events.report("stop_tokens", message, logging.INFO)
+    if not isinstance(model, PeftModel):
         return
-    config.eos_token_id = [*stops, *new]
-    message = f"The trained turns end in the tokens {new}, which are added to the generation config's eos_token_id."
-    if isinstance(model, PeftModel):
-        message += (
-            " peft loads the base model's config and not the one beside the adapter, so the model would not stop. Use "
-            "`robust-trainer export`, or pass GenerationConfig.from_pretrained(adapter_folder) to generate."
+    if name := model.config.name_or_path:  # trl may have added them already, so the base's own file decides.
+        with contextlib.suppress(OSError, ValueError):
+            base = GenerationConfig.from_pretrained(name, local_files_only=True)
+            new = [one for one in ends if one not in _stops(base)]
+    if new:
+        message = (
+            f"The trained turns end in the tokens {new}, at which the base model doesn't stop, and peft loads the base "
+            "model's config and not the one beside the adapter. Use `robust-trainer export`, or pass "
+            "GenerationConfig.from_pretrained(adapter_folder) to generate."
         )
-    session.events.report("stop_tokens", message, logging.WARNING if isinstance(model, PeftModel) else logging.INFO)
+        session.events.report("base_stop_tokens", message)
+
+
+def _stops(config: GenerationConfig) -> list[int]:
+    return [one for one in np.atleast_1d(config.eos_token_id).tolist() if one is not None]

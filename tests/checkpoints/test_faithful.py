@@ -100,7 +100,7 @@ def test_the_saved_generation_config_stops_where_the_turns_end(tmp_path, adapter
         return torch.tensor(GenerationConfig.from_pretrained(tmp_path).eos_token_id).flatten().tolist()
 
     assert stops(tiny.ours) == [1, 3]
-    assert [row["level"] for row in faults.events(tmp_path, "stop_tokens")] == ["warning" if adapter else "info"]
+    assert len(faults.events(tmp_path, "base_stop_tokens")) == adapter
 
 
 def test_a_healthy_models_stop_tokens_stay(tmp_path):
