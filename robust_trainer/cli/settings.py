@@ -6,9 +6,10 @@ import dataclasses
 import enum
 import json
 import os
+import re
 import types
 import typing
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,8 +29,25 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See --help.")
 
 
+class _Bare(str):
+    """A word without quotes that YAML takes for ``meaning``. Only its option can tell whether 1.10 or off is text."""
+
+    meaning: object
+
+
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that is set twice, where PyYAML would keep the last."""
+    """Keeps each word as it is written, and refuses a key that is set twice, where PyYAML would keep the last."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
+        kind = node.tag.rpartition(":")[2]
+        if not isinstance(node, yaml.ScalarNode) or kind not in ("bool", "int", "float", "timestamp"):
+            return super().construct_object(node, deep)
+        if kind == "timestamp" or ":" in node.value:  # YAML reads 12:30 as 750.
+            return node.value
+        word = _Bare(node.value)
+        # It also reads 0123 as 83.
+        word.meaning = node.value if re.fullmatch(r"[-+]?0\d+", word) else super().construct_object(node, deep)
+        return word
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -127,33 +145,46 @@ def _kinds(hint: object) -> set[object]:
     return {origin or hint}
 
 
+def _resolved(value: object, read: Callable[[_Bare], object]) -> object:
+    if isinstance(value, dict):
+        return {_resolved(key, read): _resolved(item, read) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_resolved(item, read) for item in value]
+    return read(value) if isinstance(value, _Bare) else value
+
+
+def _label(word: _Bare) -> object:
+    """A number or a truth only where that prints as it was written."""
+    return word.meaning if str(word.meaning).lower() == word.lower() else str(word)
+
+
 def _typed(name: str, value: object, kinds: set[object]) -> object:
     # Some versions annotate these as text, though all of them take a mapping.
     if dict in kinds or name.endswith(("_kwargs", "_config")) or name in ("deepspeed", "run_metadata"):
-        if isinstance(value, dict):
-            return value
+        if isinstance(value, dict):  # Nothing tells the types inside, and most are settings: min_lr: 0.10 is a number.
+            return _resolved(value, _label if name == "run_metadata" else lambda word: word.meaning)
         if isinstance(value, str) and value.lstrip().startswith("{"):
             try:
                 return json.loads(value)
             except ValueError as error:
                 raise ConfigError(f'{name} is not JSON ({error}). Write it like {{"key": "value"}}.') from None
     if value is None or (isinstance(value, list) and list in kinds):
-        return value
+        return _resolved(value, str)
     if not isinstance(value, list | dict):
-        text = str(value)
-        if bool in kinds and text.lower() in _TRUTHS:
-            return _TRUTHS[text.lower()]
+        text, meaning = str(value), value.meaning if isinstance(value, _Bare) else value
+        if bool in kinds and (truth := _TRUTHS.get(str(meaning).lower())) is not None:
+            return truth
         if text.lower() in ("none", "null") and (name == "max_length" or not kinds & {str, list, bool}):
             return None
         with contextlib.suppress(ValueError):
-            found = float(text)
+            found = float(str(meaning))
             if kinds & {int, float} and found.is_integer():
-                return value if type(value) is int else int(found)
+                return meaning if type(meaning) is int else int(found)
             if float in kinds:
                 return found
         if str in kinds and (value is not True or name == "report_to"):
-            return "no" if value is False else text  # YAML reads a bare `no` as False
-        if list in kinds and not isinstance(value, bool):
+            return "no" if meaning is False and name.endswith(("_strategy", "report_to")) else text
+        if list in kinds and not isinstance(meaning, bool):
             return [text]
     wanted = " or ".join(word for kind, word in _WORDS.items() if kind in kinds) or "one piece of text"
     raise ConfigError(f"{name}={value!r} is not valid. Give {wanted}.")

@@ -10,7 +10,7 @@ import numpy
 
 from ..compat.arguments import unknown
 from ..compat.model_options import option
-from ..data import is_data_file, load_sft_dataset
+from ..data import is_data_file, load_folder, load_sft_dataset, load_split
 from ..errors import ConfigError, DataError
 from ..record.messages import logger
 from .outages import raise_if_outage
@@ -28,17 +28,24 @@ def _split(rows: datasets.Dataset, fraction: float, seed: int) -> tuple[datasets
     return train, held_out
 
 
+def _number(written: object) -> float:
+    try:
+        return float(str(written))
+    except ValueError:
+        return math.nan
+
+
 @dataclass
 class DataOptions:
     """The options that name the data, in trl's spellings and in ours."""
 
-    dataset_name: str | None = option(None, "A data file, a folder, or a dataset's name on the hub.")
+    dataset_name: str | None = option(None, "A data file, a glob, a folder, or a dataset's name on the hub.")
     dataset_config: str | None = option(None, "The configuration of a dataset on the hub.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "The split to evaluate on, when evaluation is on.")
     dataset_streaming: bool = option(False, "Stream a folder or a dataset on the hub.")
     dataset_encoding: str | None = option(None, "The encoding of data files that are not UTF-8, such as cp1252.")
-    eval_file: str | None = option(None, "A data file to evaluate on.")
+    eval_file: str | None = option(None, "A data file, a glob or a folder to evaluate on.")
     eval_fraction: float | None = option(None, "The share of the rows to hold out for evaluation.")
     datasets: list[dict] | None = option(None, f"In YAML: datasets to join, each with {', '.join(_PART_KEYS)}.")
     streaming: bool = option(False, "Another name for dataset_streaming.")
@@ -61,30 +68,37 @@ class DataOptions:
         if self.streaming:
             raise ConfigError("eval_fraction can't split a stream. Give eval_file instead.")
 
-    def load(self, output_dir: str, seed: int, evaluates: bool) -> tuple[Any, Any]:
+    def load(self, output_dir: str, seed: int, evaluates: bool, text_field: str | None = None) -> tuple[Any, Any]:
         """The rows to train on, and those to evaluate on, or None."""
         name = self.dataset_name or ""
+        as_written = text_field not in (None, "text")
+        options: dict[str, Any] = {"as_written": as_written, "name": self.dataset_config}
         if self.datasets:
-            train = self._mixture(self.datasets, output_dir)
+            train = self._mixture(self.datasets, output_dir, as_written)
         else:
-            train = self._one(name, output_dir, self.dataset_train_split, name=self.dataset_config)
+            train = self._one(name, output_dir, self.dataset_train_split, **options)
         if self.eval_file:
-            return train, load_sft_dataset(self.eval_file, output_dir=output_dir, encoding=self.dataset_encoding)
+            return train, load_split(self.eval_file, self.dataset_test_split, output_dir, self.dataset_encoding)
         if self.eval_fraction:
             return _split(train, self.eval_fraction, seed)
         if evaluates and (self.datasets or is_data_file(name)):
             raise ConfigError("Evaluation is on, but there are no rows for it. Give eval_file or eval_fraction.")
-        held_out = self._one(name, output_dir, self.dataset_test_split, name=self.dataset_config) if evaluates else None
+        held_out = self._one(name, output_dir, self.dataset_test_split, **options) if evaluates else None
         return train, held_out
 
-    def _one(self, path: str, output_dir: str, split: str, **options: object) -> Any:
+    def _one(self, path: str, output_dir: str, split: str, as_written: bool, **options: object) -> Any:
+        """``as_written`` says that the user has named columns, which a folder must then keep."""
         if is_data_file(path):
             if split != "train" or any(options.values()):
-                raise ConfigError(f"{path} is one file, with no splits or configurations. Leave those options unset.")
+                raise ConfigError(f"{path} names files, with no splits or configurations. Leave those options unset.")
             if self.streaming:
                 logger.info("%s is not streamed: a local file is mapped from disk.", path)
             return load_sft_dataset(path, output_dir=output_dir, encoding=self.dataset_encoding)
         path = os.path.expanduser(path)
+        if os.path.isdir(path) and not (self.streaming or as_written):
+            if (rows := load_folder(path, split, output_dir, self.dataset_encoding, **options)) is not None:
+                return rows
+            logger.info("%s is left to the datasets library, so its rows are not checked.", path)
         try:
             if not any(os.path.isfile(os.path.join(path, mark)) for mark in ("dataset_dict.json", "state.json")):
                 return datasets.load_dataset(path, split=split, streaming=self.streaming, **options)
@@ -99,11 +113,11 @@ class DataOptions:
             raise DataError(f"{path} has no split {split!r}, only {', '.join(splits)}. Name one, or give eval_file.")
         return splits[split]
 
-    def _mixture(self, entries: list[dict], output_dir: str) -> Any:
-        parts = [self._part(entry, output_dir) for entry in entries]
+    def _mixture(self, entries: list[dict], output_dir: str, as_written: bool) -> Any:
+        parts = [self._part(entry, output_dir, as_written) for entry in entries]
         given = [entry.get("fraction") for entry in entries]
         if any(share is not None for share in given):
-            shares = [share for share in given if isinstance(share, int | float) and share >= 0]
+            shares = [share for share in map(_number, given) if 0 <= share < math.inf]
             if self.streaming or len(shares) < len(given) or not any(shares):
                 raise ConfigError("fraction needs a number on every entry of datasets, and no streaming.")
             # The largest mixture in these proportions that repeats no row.
@@ -117,7 +131,7 @@ class DataOptions:
         except ValueError as error:
             raise DataError(f"The datasets can't be joined ({one_line(error)}). Give them one shape.") from error
 
-    def _part(self, entry: object, output_dir: str) -> Any:
+    def _part(self, entry: object, output_dir: str, as_written: bool) -> Any:
         if not isinstance(entry, dict):
             raise ConfigError(f"The entry {entry!r} of datasets is not a mapping. Write `- path: {entry}`.")
         for key in entry:
@@ -126,7 +140,8 @@ class DataOptions:
         if not entry.get("path"):
             raise ConfigError("An entry of datasets has no path. Give it a file, a folder or a hub name.")
         options = {key: entry.get(key) for key in ("name", "data_dir", "data_files")}
-        part = self._one(str(entry["path"]), output_dir, entry.get("split", "train"), **options)
+        as_written = as_written or bool(entry.get("columns"))
+        part = self._one(str(entry["path"]), output_dir, entry.get("split", "train"), as_written, **options)
         try:
             return part.select_columns(entry["columns"]) if entry.get("columns") else part
         except ValueError as error:

@@ -1,5 +1,6 @@
 """Data files as teams have them, read into the shapes that trl trains on."""
 
-from .load import is_data_file, load_sft_dataset
+from .load import load_folder, load_sft_dataset, load_split
+from .shards import is_data_file
 
-__all__ = ["is_data_file", "load_sft_dataset"]
+__all__ = ["is_data_file", "load_folder", "load_sft_dataset", "load_split"]

@@ -1,13 +1,16 @@
-"""JSON Lines and JSON arrays, one row at a time. The content tells which it is, not the name."""
+"""JSON Lines and JSON arrays. The content tells which it is, not the name."""
 
 import contextlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import TextIO
 
-from .rows import JSON_TOKEN, BadFile, BadRow, Row, check_depth, check_size, parse_json
-from .text import numbered_lines
+from .files import DataFile
+from .json_lines import read_json_lines
+from .rows import JSON_TOKEN, BadFile, Block, Row, check_depth, check_size, json_row
+from .text import as_text, utf8_chunks
 
 _CHUNK = 1 << 18
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
@@ -15,18 +18,15 @@ _BARE_WORD = re.compile(r'[^\n,"\[\]{}]+')
 _HINT = ", or check for a missing bracket; rows belong at the top level, not under a key"
 
 
-def read_json(file: TextIO) -> Iterator[Row]:
-    spread = _spread_over_lines(file.read(_CHUNK).removeprefix("\ufeff").lstrip())
-    file.seek(0)
-    for line, text in _values(file) if spread else numbered_lines(file):
-        if text := text.strip():
-            try:
-                fields = parse_json(text.removesuffix(","), "the row", line)
-                if not isinstance(fields, dict):
-                    raise BadRow("the row is not a JSON object")
-                yield Row(line, text, fields)
-            except BadRow as problem:
-                yield Row(line, text, problem)
+def read_json(file: DataFile) -> Iterator[Row | Block]:
+    chunks, head = utf8_chunks(file), b""
+    while len(head) < _CHUNK and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    chunks = chain([head], chunks)
+    if _spread_over_lines(head[:_CHUNK].decode("utf-8", "surrogateescape").removeprefix("\ufeff").lstrip()):
+        yield from filter(None, (json_row(line, text) for line, text in _values(as_text(chunks))))
+    else:
+        yield from read_json_lines(chunks)
 
 
 def _spread_over_lines(head: str) -> bool:

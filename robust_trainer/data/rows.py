@@ -1,13 +1,24 @@
 """What every reader yields, and the limits on one row."""
 
+import contextlib
 import json
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy
+import pyarrow as pa
+
+from ..errors import DataError
 
 Fields = dict[str, object]  # As a file has them, so nothing is known of the values.
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+MAX_BAD_PERCENT = 1
 
 # Strings are matched only to be passed over. One that is never closed ends with its line.
 JSON_TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|[\[\]{}]')
@@ -25,6 +36,20 @@ class BadFile(Exception):
         self.line = line
 
 
+@contextlib.contextmanager
+def blamed_on(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as problem:
+        raise DataError(f"{path}{f', line {problem.line}' if problem.line else ''}: {problem}") from None
+    except UnicodeError as error:
+        remedy = "Save it as UTF-8, or pass the right encoding="
+        raise DataError(f"{path} can't be decoded ({error}). {remedy}.") from None
+    except OSError as error:
+        remedy = "Check that it is readable, and that HF_DATASETS_CACHE has room for a copy"
+        raise DataError(f"{path} can't be loaded ({error}). {remedy}.") from error
+
+
 @dataclass
 class Row:
     """The line that a row starts on, its text as written, and its fields or why it has none."""
@@ -32,6 +57,31 @@ class Row:
     line: int
     text: str
     fields: Fields | BadRow
+
+
+class Parsed(NamedTuple):
+    """Some rows of a block, and their places in it."""
+
+    table: pa.Table
+    indices: numpy.ndarray
+
+
+class Block(ABC):
+    """Rows that can be read singly, or many at once by pyarrow."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def row(self, index: int) -> Row | None:
+        """None if it is blank."""
+
+    @abstractmethod
+    def parse(self) -> Parsed | None:
+        """Only rows that are within the limits, and for which ``row`` gives the same fields, nulls apart."""
+
+    def rows(self) -> Iterator[Row]:
+        return filter(None, map(self.row, range(len(self))))
 
 
 class WrittenFloat(float):
@@ -80,6 +130,20 @@ def parse_json(text: str, what: str, line: int | None = None) -> object:
         raise BadRow(f"{what} is not valid JSON ({cause} at character {error.pos + 1})") from None
     except ValueError:
         raise BadRow(f"{what} holds a number with too many digits") from None
+
+
+def json_row(line: int, text: str) -> Row | None:
+    if not (text := text.strip()):
+        return None
+    try:
+        fields = parse_json(text.removesuffix(","), "the row", line)
+    except BadRow as problem:
+        return Row(line, text, problem)
+    return Row(line, text, fields if isinstance(fields, dict) else BadRow("the row is not a JSON object"))
+
+
+def printable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def column_name(written: str) -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar, cast
 
-from .rows import BadFile, BadRow, Fields, Row, WrittenFloat, column_name, parse_json, to_json
+from .reprs import parse_cell
+from .rows import MAX_BAD_PERCENT, BadFile, BadRow, Fields, Row, WrittenFloat, column_name, to_json
 
 Example = Mapping[str, str | Fields | list[Fields]]  # A row in trl's spelling.
 _Nested = TypeVar("_Nested", list[object], Fields)
@@ -24,13 +25,29 @@ _NEEDS = {
 }
 _CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
 COLUMNS = (*(name for names in _NEEDS.values() for name in names), "input", "history", *_CHAT_COLUMNS)
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     "system": "system",
 }
-_WRITTEN_TURNS = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:)', re.DOTALL)
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.DOTALL)
+WRITTEN_TURNS_START = r"^[^!-~]*\[[^!-~]*\{"  # For pyarrow, whose \s is narrower: all that the above may match.
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+VOTING_ROWS = 1000
+
+
+class NoShape(BadFile):
+    """The columns fit no shape, or two."""
+
+
+class NoRows(BadFile):
+    """The file is empty, as one shard among many may be."""
+
+
+class NotText(BadRow):
+    """The row is for a model that sees or hears."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,9 @@ class Shape:
 
     name: str
     chat: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} as conversations" if self.name == "prompt/completion" and self.chat else self.name
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -62,9 +82,9 @@ def shapes_in(names: Iterable[str]) -> list[str]:
 def no_shape(names: Iterable[str]) -> BadFile:
     found = ", ".join(repr(name[:40]) for name in islice(names, 12))
     if not found:
-        return BadFile("it has no rows. Export it again.")
+        return NoRows("it has no rows. Export it again.")
     known = "; ".join(" and ".join(needs) for needs in _NEEDS.values())
-    return BadFile(
+    return NoShape(
         f"its columns ({found}) fit no known shape. Name them, in a header row or as the keys of top-level "
         f"objects, as one of: {known}."
     )
@@ -82,12 +102,13 @@ def named_fields(row: Row) -> Fields:
     return fields
 
 
-def find_shape(rows: Iterable[Row]) -> Shape:
+def find_shape(rows: Iterable[Row], warnings: list[str]) -> Shape:
     """By a vote of the first rows, so that one odd row is set aside instead of all the others."""
     votes: Counter[tuple[str, ...]] = Counter()
     names: list[str] = []
-    unreadable, chat = None, False
-    for row in islice(rows, 1000):
+    chats: list[int] = []
+    unreadable = None
+    for row in islice(rows, VOTING_ROWS):
         try:
             fields = named_fields(row)
         except BadRow as problem:
@@ -100,14 +121,22 @@ def find_shape(rows: Iterable[Row]) -> Shape:
         found = shapes_in(fields) if filled in ([], ["text"]) else filled
         if found:
             votes[tuple(found)] += 1
-            chat = chat or _is_chat(fields)
+            chats += [row.line] * _is_chat(fields)
     if not votes:
         raise unreadable if unreadable and not names else no_shape(names)
     winners = votes.most_common(1)[0][0]
     if len(winners) > 1:
         both = " and ".join(f"{name} ({', '.join(_NEEDS[name])})" for name in winners)
-        raise BadFile(f"it is ambiguous: its columns fit {both}. Rename or remove the ones not to train on.")
-    return Shape(winners[0], chat if winners[0] == "prompt/completion" else winners[0] != "text")
+        raise NoShape(f"it is ambiguous: its columns fit {both}. Rename or remove the ones not to train on.")
+    if winners[0] != "prompt/completion":
+        return Shape(winners[0], winners[0] != "text")
+    chat = len(chats) * 100 > votes.total() * MAX_BAD_PERCENT  # Fewer can be set aside as bad rows.
+    if chat and 2 * len(chats) <= votes.total():
+        warnings.append(
+            f"{len(chats):,} of the first {votes.total():,} rows have 'system', 'tools' or turns (line {chats[0]}), so "
+            "all rows became conversations, which get the chat template. To train on plain strings, remove those."
+        )
+    return Shape(winners[0], chat)
 
 
 def _is_chat(fields: Fields) -> bool:
@@ -125,7 +154,9 @@ def convert(fields: Fields, shape: Shape) -> Example:
         return {"text": _required(fields, "text")}
     if not shape.chat:
         if _is_chat(fields):
-            raise BadRow("the row is a conversation, and the file's first rows are plain strings")
+            raise BadRow(
+                "the row is a conversation ('system', 'tools' or turns), and the file's first rows are plain strings"
+            )
         return {"prompt": _required(fields, "prompt"), "completion": _required(fields, "completion")}
     if shape.name == "Alpaca":
         row = {"prompt": _alpaca_prompt(fields), "completion": [_turn("assistant", _required(fields, "output"))]}
@@ -150,7 +181,7 @@ def convert(fields: Fields, shape: Shape) -> Example:
 
 
 def unusual_roles(row: Example, shape: Shape) -> set[str]:
-    return {str(turn["role"]) for name in shape.writes for turn in cast(list[Fields], row[name])} - set(_ROLES)
+    return {str(turn["role"]) for name in shape.writes for turn in cast(list[Fields], row[name])} - set(ROLES)
 
 
 def _blank(value: object) -> bool:
@@ -183,7 +214,7 @@ def _required(fields: Fields, name: str) -> str:
 def _nested(value: object, what: str, kind: type[_Nested]) -> _Nested:
     """A list or an object, given as such or as JSON text, as it must be in a table's cell."""
     if isinstance(value, str) and value.strip():
-        value = parse_json(value, what)
+        value = parse_cell(value, what)
     if _blank(value):
         return kind()
     if kind is list and isinstance(value, dict):
@@ -226,15 +257,19 @@ def _message(written: object) -> Fields:
     for key, value in _nested(written, "a turn", dict).items():
         if value is not None:
             name = column_name(key)
-            rest[name if name in ("role", "from", "content", "value") else key] = value
+            rest[name if name in ("role", "from", "content", "value", "weight") else key] = value
     speaker = rest.pop("role" if "role" in rest else "from", None)
     if not isinstance(speaker, str) or not speaker.strip():
         raise BadRow("a turn has no 'role' or 'from'")
     content = rest.pop("content" if "content" in rest else "value", None)
+    if "weight" in rest:
+        if (weight := _WEIGHTS.get(str(rest["weight"]).lower())) is None:
+            raise BadRow(f"a turn's 'weight' is {str(rest['weight'])[:40]!r}, and only 0 and 1 can be honoured")
+        rest["weight"] = weight
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if column_name(speaker) == "function_call" and not calls:
         calls, content = content, ""
-    role = _ROLES.get(column_name(speaker), speaker)
+    role = ROLES.get(column_name(speaker), speaker)
     message = {**_turn(role, _content(content, role)), **rest}
     if calls := _nested(calls, "a tool call", list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
@@ -245,10 +280,10 @@ def _message(written: object) -> Fields:
 
 def _content(value: object, role: str) -> str:
     if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
-        if all(part["type"] == "text" and "text" in part for part in value):
+        if all(part["type"] in _TEXT_PARTS and "text" in part for part in value):
             return "".join(_text(part["text"], "a part of a turn") for part in value)
         if role != "tool":
-            raise BadRow("a turn has parts that are not text; load images and audio with the datasets library")
+            raise NotText("a turn has parts that are not text; load images and audio with the datasets library")
     if role == "tool" and isinstance(value, dict | list):
         return to_json(value)
     return _text(value, f"a turn of {role!r}")

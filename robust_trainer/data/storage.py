@@ -5,14 +5,16 @@ template would render that. So turns with more than a role and a content, and to
 parsed as they are read.
 """
 
+import contextlib
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 import datasets
+import numpy
 import pyarrow as pa
 from datasets.table import MemoryMappedTable
 
@@ -73,35 +75,46 @@ def _features(shape: Shape, as_json: bool) -> datasets.Features:
     return datasets.Features({**{name: [item] for name in (*shape.writes, "tools")}, "chat_template_kwargs": item})
 
 
-def write_rows(path: Path, rows: Iterable[tuple[Example, int]], shape: Shape, as_json: bool) -> list[str]:
-    """Takes each row with its size in characters. Returns the columns that no row used."""
+class RowWriter:
+    def __init__(self, stream: pa.RecordBatchStreamWriter, schema: pa.Schema, chat: bool, as_json: bool) -> None:
+        self.stream, self.schema, self.chat, self.as_json = stream, schema, chat, as_json
+        self.unused = set(schema.names) if as_json else set()  # The columns that no row has had.
+        self.waiting: list[Example] = []
+        self.characters = 0
+
+    def add(self, row: Example, characters: int) -> None:
+        self.waiting.append(row)
+        self.characters += characters
+        if len(self.waiting) == _BATCH_ROWS or self.characters > _BATCH_CHARACTERS:
+            self.flush()
+
+    def add_table(self, table: pa.Table, others: list[Example], order: numpy.ndarray) -> None:
+        """``order`` puts the table's rows, followed by the others, back as the file had them."""
+        self.flush()
+        table = table.cast(self.schema)
+        self.stream.write_table(pa.concat_tables([table, self._table(others)]).take(order) if others else table)
+
+    def flush(self) -> None:
+        if self.waiting:
+            self.stream.write_table(self._table(self.waiting))
+        self.waiting, self.characters = [], 0
+
+    def _table(self, rows: list[Example]) -> pa.Table:
+        if self.as_json:
+            self.unused.difference_update(*rows)
+            storage = {name: pa.list_(pa.string()) for name in self.schema.names} | {_EXTRAS[1]: pa.string()}
+            return pa.Table.from_pylist([_as_json(row) for row in rows], pa.schema(storage)).cast(self.schema)
+        if self.chat and any(name in _EXTRAS or max(map(len, row[name])) > 2 for row in rows for name in row):
+            raise NeedsJson
+        return pa.Table.from_pylist(rows, self.schema)
+
+
+@contextlib.contextmanager
+def writing_rows(path: Path, shape: Shape, as_json: bool) -> Iterator[RowWriter]:
     schema = _features(shape, as_json).arrow_schema
-    storage = pa.schema(
-        {name: pa.string() if name == "chat_template_kwargs" else pa.list_(pa.string()) for name in schema.names}
-        if as_json
-        else schema
-    )
-    unused = set(schema.names)
-    batch: list[object] = []
-    characters = 0
-
-    def flush() -> None:
-        writer.write_table(pa.Table.from_pylist(batch, storage).cast(schema))
-        batch.clear()
-
-    with path.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        for row, size in rows:
-            unused.difference_update(row)
-            if shape.chat and not as_json and any(name in _EXTRAS or max(map(len, row[name])) > 2 for name in row):
-                raise NeedsJson
-            batch.append(_as_json(row) if as_json else row)
-            characters += size
-            if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
-                flush()
-                characters = 0
-        if batch:
-            flush()
-    return sorted(unused)
+    with path.open("wb") as file, pa.ipc.new_stream(file, schema) as stream:
+        yield (writer := RowWriter(stream, schema, shape.chat, as_json))
+        writer.flush()
 
 
 def _as_json(row: Example) -> dict[str, str | list[str]]:

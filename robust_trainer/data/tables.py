@@ -1,31 +1,73 @@
-"""CSV, TSV and Parquet, one row at a time. A cell of CSV or TSV is text, whatever it looks like."""
+"""CSV and TSV, one row at a time. A cell is text, whatever it looks like."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import TextIO, cast
 
-from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Row, check_depth, check_size, column_name, to_json, without_nulls
+from .files import DataFile
+from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Row, check_size, column_name
 from .shapes import COLUMNS, no_shape, shapes_in
 from .text import numbered_lines
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 100
 _NO_SEPARATOR = "\x1f"  # In a table of one column, commas and semicolons are text.
+_MANY_LINES = 5
 
 
-def read_table(file: TextIO, notes: set[str]) -> Iterator[Row]:
-    header_line, separator, spaced, names = _find_header(file, notes)
+@dataclass
+class _Spans:
+    """Tells a stray quote, which a later one happened to close, from a cell that was meant to have several lines."""
+
+    separator: str
+    spaced: bool
+    width: int
+    rows: int = 0
+    spanning: int = 0
+    doubtful: int = 0
+    longest: tuple[int, int] = (0, 0)  # How many lines it took in, and where it starts.
+
+    def add(self, line: int, text: str) -> None:
+        self.rows += 1
+        if "\n" not in text:
+            return
+        self.spanning += 1
+        # In prose a space follows a comma, and in code a tab opens the line.
+        mark = re.escape(self.separator) + ("" if self.spaced else "(?! )")
+        later = [part for part in text.split("\n")[1:] if part.strip()]
+        like_rows = sum(len(re.findall(mark, part)) == self.width - 1 and part[0] != "\t" for part in later)
+        if like_rows > 0.8 * len(later):
+            self.doubtful += 1
+            self.longest = max(self.longest, (text.count("\n"), line))
+
+    def warnings(self) -> Iterator[str]:
+        taken, line = self.longest
+        if self.width > 1:
+            is_stray = taken >= _MANY_LINES or 2 * self.doubtful > self.spanning
+        else:  # Any line looks like a row, so only rarity tells.
+            is_stray = taken >= _MANY_LINES and 100 * (self.spanning - 1) < self.rows and self.rows > taken
+        if is_stray:
+            yield (
+                f"A quote on line {line} runs to line {line + taken}, over lines that look like rows of their own, "
+                f"and all were read as one row ({self.doubtful:,} such in all). If the quote is part of the text, put "
+                'its cell in quotes and write it as "".'
+            )
+
+
+def read_table(file: DataFile) -> Iterator[Row]:
+    header_line, separator, spaced, names = _find_header(file)
     for name in COLUMNS:
         if names.count(name) > 1:
             raise BadFile(f"two columns are named {name!r}. Rename or remove one.", header_line)
-    file.seek(0)
+    spans = _Spans(separator, spaced, len(names))
     # The limit belongs to the whole process, so it is put back.
     usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS + 1)
     try:
         for line, text, cells in _records(islice(numbered_lines(file), header_line, None), separator, spaced):
+            spans.add(line, text)
             if isinstance(cells, BadRow):
                 yield Row(line, text, cells)
             elif not text.strip(f'{separator}" \t\n\xa0\x1a') or text == "```":
@@ -34,14 +76,15 @@ def read_table(file: TextIO, notes: set[str]) -> Iterator[Row]:
                 count = f"the row has {len(cells)} cells and the header has {len(names)}"
                 yield Row(line, text, BadRow(f"{count}; quote cells that hold {separator!r} or a line break"))
             elif len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=False)):
-                notes.add("Rows that repeat the header were skipped.")
+                file.notes.add("Rows that repeat the header were skipped.")
             else:
                 yield Row(line, text, dict(zip(names, cells, strict=False)))
+        file.warnings.update(spans.warnings())
     finally:
         csv.field_size_limit(usual_limit)
 
 
-def _find_header(file: TextIO, notes: set[str]) -> tuple[int, str, bool, list[str]]:
+def _find_header(file: DataFile) -> tuple[int, str, bool, list[str]]:
     """The first line that names the columns of a known shape. It settles the separator too."""
     found = None
     first_names: list[str] = []
@@ -67,7 +110,7 @@ def _find_header(file: TextIO, notes: set[str]) -> tuple[int, str, bool, list[st
     if not found:
         raise no_shape(first_names)
     if title_lines and title_lines[0] < found[0]:
-        notes.add(f"The header is on line {found[0]}; the lines above it were skipped.")
+        file.notes.add(f"The header is on line {found[0]}; the lines above it were skipped.")
     return found
 
 
@@ -107,29 +150,3 @@ def _records(
             literal = separator == "\t" and text.count('"') % 2 == 0
             problem = BadRow(f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
             yield line, text, text.split("\t") if literal else problem
-
-
-def read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    line = 0
-    try:
-        # With a buffer and no read-ahead, one huge row group is not held in memory whole.
-        with path.open("rb") as handle, pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            wanted = [name for name in names if column_name(name) in COLUMNS]
-            if not shapes_in(map(column_name, wanted)):
-                raise no_shape(names)
-            if len(set(wanted)) < len(wanted):
-                raise BadFile(f"two of the columns {wanted} have the same name. Rename or remove one.")
-            for batch in file.iter_batches(64, columns=wanted, use_threads=False):
-                for fields in cast(list[dict[str, object]], without_nulls(batch.to_pylist())):
-                    line += 1
-                    text = to_json(fields)
-                    check_size(len(text), line)
-                    check_depth(text, line)
-                    if fields or len(wanted) < len(names):  # Otherwise it is a blank row.
-                        yield Row(line, text, {**dict.fromkeys(names), **fields})
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise BadFile(f"it can't be read as Parquet ({error}). Copy or export it again.") from None

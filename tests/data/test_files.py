@@ -220,7 +220,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(load, name, content, cause):
 def test_bad_arguments(tmp_path, load):
     with pytest.raises(DataError, match="no such file"):
         load_sft_dataset(tmp_path / "absent.csv")
-    with pytest.raises(DataError, match="is a folder"):
+    with pytest.raises(DataError, match="has no data files"):
         load_sft_dataset(tmp_path)
     with pytest.raises(DataError, match="encoding='ansi!' is unknown"):
         load(ROWS, encoding="ansi!")

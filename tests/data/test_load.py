@@ -80,9 +80,9 @@ def test_a_change_of_the_same_size_and_time_is_seen(write):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(write, load, monkeypatch):
-    find_shape = loader.find_shape
+    convert_files = loader.convert_files
     with monkeypatch.context() as patch:
-        patch.setattr(loader, "find_shape", lambda rows: write(GOOD * 2) and find_shape(rows))
+        patch.setattr(loader, "convert_files", lambda *given: write(GOOD * 2) and convert_files(*given))
         with pytest.raises(DataError, match="changed while"):
             load(GOOD)
     assert len(load(GOOD)) == 1

@@ -1,0 +1,127 @@
+"""Converts the files of one dataset, which must have one shape, into a cache entry."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..storage.files import digest_of, replacing
+from .arrow_files import read_columnar
+from .files import COLUMNAR, DataFile
+from .json_files import read_json
+from .lines import read_text
+from .rows import BadFile, Block, Row, blamed_on
+from .shapes import NoRows, Shape, find_shape
+from .sift import NeedsSplitting, Sieve
+from .tables import read_table
+
+_QUIET_SECONDS = 2
+_GLANCE_ROWS = 10
+
+
+@dataclass
+class Summary:
+    """What converting found. It is cached with the rows, so that every load can report it."""
+
+    shape: str
+    as_json: bool
+    by_answer: bool
+    good: int
+    bad: int
+    warnings: list[list[str]]  # For each file.
+    notes: list[str]
+    unused: list[str]
+    digests: list[str]
+
+
+def digests(entry: Path) -> list[str]:
+    return [digest_of(entry / name) for name in ("rows.arrow", "rejected.jsonl")]
+
+
+def convert_files(files: list[DataFile], entry: Path) -> Summary:
+    from .storage import NeedsJson
+
+    shape, warnings = _common_shape(files)
+    entry.mkdir(exist_ok=True)
+    as_json = by_answer = False
+    while True:
+        fresh = [replace(file, position=0, warnings=set(said)) for file, said in zip(files, warnings, strict=True)]
+        try:
+            return _write(fresh, entry, shape, as_json, by_answer)
+        except NeedsJson:
+            as_json = True
+        except NeedsSplitting:
+            by_answer = True
+
+
+def rows_of(file: DataFile) -> Iterator[Row]:
+    for item in _read(file):
+        yield from item.rows() if isinstance(item, Block) else [item]
+
+
+def _read(file: DataFile) -> Iterator[Row | Block]:
+    if file.format in COLUMNAR:
+        return read_columnar(file)
+    return read_json(file) if file.format == "JSON" else read_table(file) if file.format == "CSV" else read_text(file)
+
+
+def _common_shape(files: list[DataFile]) -> tuple[Shape, list[list[str]]]:
+    """With the warnings of each file."""
+    first: tuple[Shape, Path] | None = None
+    warnings: list[list[str]] = [[] for _ in files]
+    for file, said in zip(files, warnings, strict=True):
+        with contextlib.suppress(BadFile, UnicodeError):  # A full vote in each of many small shards would be slow.
+            if first and find_shape(islice(rows_of(file), _GLANCE_ROWS), []) == first[0]:
+                continue
+        with blamed_on(file.path):
+            try:
+                shape = find_shape(rows_of(file), said)
+            except BadFile as problem:
+                if isinstance(problem, NoRows) and (first or file is not files[-1]):
+                    file.notes.add("Files without rows were skipped.")
+                    continue
+                doubt = f" It was read as {file.encoding}; if that is wrong, pass encoding=."
+                raise BadFile(f"{problem}{doubt * (file.encoding != 'utf_8')}", problem.line) from None
+            first = first or (shape, file.path)
+            if shape != first[0]:
+                raise BadFile(
+                    f"its shape is {shape}, and that of {first[1]} is {first[0]}. Give all shards one shape, or load "
+                    "them apart."
+                )
+    assert first
+    return first[0], warnings
+
+
+def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_answer: bool) -> Summary:
+    import datasets
+
+    from .storage import writing_rows
+
+    sizes = [file.path.stat().st_size for file in files]
+    hidden = not datasets.is_progress_bar_enabled()
+    with (
+        replacing(entry / "rows.arrow") as arrow,
+        writing_rows(arrow, Shape("prompt/completion", True) if by_answer else shape, as_json) as writer,
+        (entry / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
+        tqdm(
+            desc="Reading data", total=sum(sizes), unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=hidden
+        ) as bar,
+    ):
+        sieve, done = Sieve(shape, by_answer, writer, rejected), 0
+        for shard, (file, size) in enumerate(zip(files, sizes, strict=True)):
+            with blamed_on(file.path), contextlib.suppress(NoRows):
+                for item in _read(file):
+                    sieve.take(item, file, shard)
+                    if (passed := done + min(file.position, size)) > bar.n:
+                        bar.update(passed - bar.n)
+            done += size
+        bar.update(done - bar.n)
+    notes = {note for file in files for note in file.notes}
+    if sieve.ignored:
+        notes.add(f"Columns not used: {', '.join(map(repr, sorted(sieve.ignored)))}.")
+    warnings = [sorted(file.warnings) for file in files]
+    found = (sieve.good, sieve.bad, warnings, sorted(notes), sorted(writer.unused))
+    return Summary(shape.name, as_json, by_answer, *found, digests(entry))

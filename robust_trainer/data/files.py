@@ -1,0 +1,86 @@
+"""One data file: its format, and its unpacked bytes."""
+
+import contextlib
+import lzma
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from .rows import BadFile
+
+# In the order that datasets prefers them, where a folder has as many files of one as of another.
+FORMATS = {
+    ".parquet": "Parquet",
+    ".arrow": "Arrow",
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON"),
+    **dict.fromkeys((".csv", ".tsv"), "CSV"),
+    ".txt": "text",
+}
+COLUMNAR = ("Parquet", "Arrow")
+_CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".xz": "xz"}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed with gzip. End its name with .gz, once for data that was packed once",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. End its name with .zst",
+    b"\xfd7zXZ": "compressed with xz. End its name with .xz",
+    b"PAR1": "Parquet. End its name with .parquet",
+    b"ARROW1": "Arrow. End its name with .arrow",
+}
+_CHUNK_BYTES = 1 << 21
+
+
+def format_of(path: Path) -> str | None:
+    unpacked = path.with_suffix("") if path.suffix.lower() in _CODECS else path
+    return FORMATS.get(unpacked.suffix.lower())
+
+
+@dataclass
+class DataFile:
+    """Its readers leave here what they found on the way, and how many bytes of the disk they have passed."""
+
+    path: Path
+    given_encoding: str | None
+    encoding: str = "utf_8"
+    position: int = 0
+    warnings: set[str] = field(default_factory=set)
+    notes: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.format, self.codec = format_of(self.path), _CODECS.get(self.path.suffix.lower())
+
+    def check(self) -> None:
+        if not self.format:
+            raise BadFile(f"its format is unknown. Convert it to one of {', '.join(FORMATS)}, and name it so.")
+        if self.codec and self.format in COLUMNAR:
+            raise BadFile(f"{self.format} is read in place, and has its own compression. Unpack it.")
+        with self.path.open("rb") as file:
+            if file.read(32).startswith(b"version https://git-lfs"):
+                raise BadFile("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+    def chunks(self) -> Iterator[bytes]:
+        """Unpacked a piece at a time, so that the limits on a row stop a small file that unpacks to a huge one."""
+        with self.path.open("rb") as packed, self._unpacked(packed) as file:
+            chunk = file.read(_CHUNK_BYTES)
+            for magic, what in _NOT_TEXT.items():
+                if chunk.startswith(magic):
+                    raise BadFile(f"it is {what}.")
+            while chunk:
+                self.position = packed.tell()
+                yield chunk
+                chunk = file.read(_CHUNK_BYTES)
+
+    @contextlib.contextmanager
+    def _unpacked(self, packed: IO[bytes]) -> Iterator[IO[bytes]]:
+        if not self.codec:
+            yield packed
+            return
+        try:
+            with lzma.open(packed) if self.codec == "xz" else pa.CompressedInputStream(packed, self.codec) as file:
+                yield file
+        except (OSError, EOFError, lzma.LZMAError) as error:
+            remedy = f"Copy it again, or take {self.path.suffix} off its name if it isn't packed"
+            raise BadFile(f"it can't be unpacked as {self.codec} ({error}). {remedy}.") from None

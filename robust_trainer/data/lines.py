@@ -1,0 +1,70 @@
+"""Files of one row a line, cut into blocks of whole lines; and plain text, the simplest of them."""
+
+from collections.abc import Iterator
+
+import numpy
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .files import DataFile
+from .rows import MAX_ROW_CHARACTERS, Block, Parsed, Row, check_size
+from .text import utf8_chunks
+
+_MOST_BYTES_A_CHARACTER = 4
+
+
+class Lines(Block):
+    def __init__(self, data: bytes, first_line: int) -> None:
+        self.data, self.first_line = data, first_line
+        self.codes = numpy.frombuffer(data, numpy.uint8)
+        self.starts = numpy.append(0, numpy.flatnonzero(self.codes == ord("\n")) + 1).astype(numpy.int32)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def text(self, index: int) -> str:
+        text = self.data[self.starts[index] : self.starts[index + 1] - 1].decode("utf-8", "surrogateescape")
+        check_size(len(text), self.first_line + index)
+        return text.removeprefix("\ufeff")  # Files that were joined keep their marks.
+
+    def array(self) -> pa.Array:
+        """The lines with their ends, uncopied."""
+        return pa.Array.from_buffers(pa.binary(), len(self), [None, pa.py_buffer(self.starts), pa.py_buffer(self.data)])
+
+
+def cut_at_lines(chunks: Iterator[bytes], kind: type[Lines]) -> Iterator[Lines]:
+    line = 1
+    unfinished: list[bytes | memoryview] = []
+    for chunk in chunks:
+        if end := chunk.rfind(b"\n") + 1:
+            yield (lines := kind(b"".join([*unfinished, memoryview(chunk)[:end]]), line))
+            line, unfinished = line + len(lines), []
+        unfinished.append(chunk[end:])
+        check_size(sum(map(len, unfinished)) // _MOST_BYTES_A_CHARACTER, line)
+    if any(unfinished):
+        yield kind(b"".join([*unfinished, b"\n"]), line)
+
+
+class _TextLines(Lines):
+    def row(self, index: int) -> Row | None:
+        text = self.text(index)
+        return Row(self.first_line + index, text, {"text": text}) if text.strip() else None
+
+    def parse(self) -> Parsed | None:
+        if len(self.data) > MAX_ROW_CHARACTERS:
+            return None
+        lines = self.array()
+        plain = numpy.flatnonzero(pc.invert(pc.starts_with(lines, "\ufeff")))
+        try:
+            return Parsed(pa.table({"text": pc.utf8_rtrim(lines.take(plain).cast(pa.string()), "\n")}), plain)
+        except pa.ArrowInvalid:
+            return None
+
+
+def read_text(file: DataFile) -> Iterator[Block]:
+    for lines in cut_at_lines(utf8_chunks(file), _TextLines):
+        if lines.first_line == 1 and (first := lines.text(0).strip()).startswith('{"') and first.endswith("}"):
+            file.warnings.add(
+                "It looks like JSON, and was read as plain text. If it is JSON, end its name with .jsonl."
+            )
+        yield lines

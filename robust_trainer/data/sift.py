@@ -1,0 +1,115 @@
+"""Parts the good rows from the bad: a block at once where its rows are plain, and otherwise row by row."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TextIO
+
+import numpy
+
+from .columns import convert_table
+from .files import DataFile
+from .rows import BadFile, BadRow, Block, Row, column_name, printable
+from .shapes import Example, Shape, convert, named_fields, unusual_roles
+from .weights import answers_in, split_by_answer, take_weights
+
+if TYPE_CHECKING:
+    from .storage import RowWriter
+
+_MAX_NAMED = 20
+_SPLIT = (
+    "An answer has 'weight' 0 (line {}), so each answer to learn becomes a row, with the turns before it as its "
+    "prompt. To keep those out of the loss, leave completion_only_loss on, and pass no collator or formatting_func."
+)
+_IDLE_WEIGHT = (
+    "A turn that is not the assistant's has 'weight' 0 (line {}), which doesn't keep it out of the loss. "
+    "Set assistant_only_loss for that."
+)
+
+
+class NeedsSplitting(Exception):
+    """An answer has weight 0: read the data again with ``by_answer``."""
+
+
+@dataclass
+class Sieve:
+    shape: Shape
+    by_answer: bool
+    writer: "RowWriter"
+    rejected: TextIO
+    good: int = 0
+    bad: int = 0
+    ignored: set[str] = field(default_factory=set)
+    roles: set[str] = field(default_factory=set)
+    has_weights: bool = False
+
+    def take(self, item: Row | Block, file: DataFile, shard: int) -> None:
+        if isinstance(item, Row):
+            return self._write(item, file, shard)
+        if self.by_answer or self.writer.as_json or not (parsed := item.parse()):
+            for row in item.rows():
+                self._write(row, file, shard)
+            return None
+        self._note_columns(parsed.table.column_names)
+        table, plain = convert_table(parsed, self.shape)
+        others = {}
+        for index in numpy.delete(numpy.arange(len(item)), plain).tolist():
+            if (single := item.row(index)) and (examples := self._examples(single, file, shard)):
+                (others[index],) = examples
+        self.good += len(plain)
+        return self.writer.add_table(table, list(others.values()), numpy.argsort(numpy.append(plain, list(others))))
+
+    def _write(self, row: Row, file: DataFile, shard: int) -> None:
+        for example in self._examples(row, file, shard):
+            self.writer.add(example, len(row.text))
+
+    def _examples(self, row: Row, file: DataFile, shard: int) -> list[Example]:
+        """A bad row gives none, and is written down."""
+        try:
+            self._note_columns(row.fields if isinstance(row.fields, dict) else ())
+            example = convert(named_fields(row), self.shape)
+            _check_characters(example)
+            examples = self._chats(example, file, row.line) if self.shape.chat else [example]
+        except BadRow as problem:
+            self.bad += 1
+            record = {"shard": shard, "line": row.line, "reason": printable(str(problem)), "text": printable(row.text)}
+            print(json.dumps(record), file=self.rejected)
+            return []
+        except BadFile as problem:
+            problem.line = row.line
+            raise
+        self.good += 1
+        return examples
+
+    def _chats(self, example: Example, file: DataFile, line: int) -> list[Example]:
+        turns = take_weights(example, self.shape)
+        skips_an_answer = any(turn["role"] == "assistant" and not trained for turn, trained in turns)
+        if skips_an_answer and not self.by_answer:
+            answers_in(example, turns)  # A bad row must not change the others.
+            raise NeedsSplitting
+        examples = split_by_answer(example, turns) if self.by_answer else [example]
+        is_idle = not (self.by_answer or all(trained for _, trained in turns[len(example.get("prompt", ())) :]))
+        if (skips_an_answer or is_idle) and not self.has_weights:
+            self.has_weights = True
+            file.warnings.add((_IDLE_WEIGHT if is_idle else _SPLIT).format(line))
+        if len(self.roles) < _MAX_NAMED and (new := unusual_roles(example, self.shape) - self.roles):
+            self.roles |= new
+            named = ", ".join(f"{role[:40]!r} (line {line})" for role in sorted(new)[:_MAX_NAMED])
+            file.warnings.add(f"Roles kept as written: {named}. Rename them unless the chat template knows them.")
+        return examples
+
+    def _note_columns(self, names: Iterable[str]) -> None:
+        self.ignored.update({column_name(name)[:40] for name in names}.difference(self.shape.reads, [""]))
+        if len(self.ignored) > _MAX_NAMED:
+            self.ignored = set(sorted(self.ignored)[:_MAX_NAMED])
+
+
+def _check_characters(value: object) -> None:
+    if isinstance(value, dict | list):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_characters(item)
+    elif isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise BadRow("the row has bytes that the file's encoding lacks, or half of a \\u escape pair") from None
