@@ -114,7 +114,7 @@ def main():
     if options.measure:
         return measure(options.measure, options.files[0])
     print(
-        "file                  MB   wall s: ours  datasets  ratio   CPU s: ours  datasets  ratio   peak MB: a tenth  all"
+        "file                  MB   wall s: ours  datasets  ratio   CPU s: ours  datasets  ratio   peak MB: tenth  all"
     )
     for name in options.files:
         with tempfile.TemporaryDirectory() as folder:
@@ -129,7 +129,7 @@ def main():
         for clock in ("wall", "cpu"):
             ours, theirs = (statistics.median(turn[side][clock] for turn in turns) for side in (0, 1))
             line += f" {ours:13.2f} {theirs:9.2f} {ours / theirs:6.2f}"
-        print(f"{line} {small['MB']:18.0f} {max(turn[0]['MB'] for turn in turns):4.0f}", flush=True)
+        print(f"{line} {small['MB']:16.0f} {max(turn[0]['MB'] for turn in turns):4.0f}", flush=True)
 
 
 if __name__ == "__main__":

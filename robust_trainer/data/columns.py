@@ -43,7 +43,8 @@ def _as_text(values: pa.Array) -> pa.Array:
 class _Reader:
     """Each method reads a column, and strikes from ``plain`` the rows that need more than it does."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, ignores_weights: bool) -> None:
+        self.ignores_weights = ignores_weights
         self.columns = dict(zip(map(column_name, table.column_names), table.columns, strict=True))
         self.size = len(table)
         self.plain = numpy.full(self.size, len(self.columns) == table.num_columns)
@@ -87,17 +88,21 @@ class _Reader:
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         rows, turns = numpy.repeat(numpy.arange(self.size), lengths), lists.flatten()
         keys = dict(zip((key.name for key in turns.type), turns.flatten(), strict=True))
+        absent = pa.nulls(len(turns))
         speakers, contents = (
-            _as_text(keys.pop(ours if ours in keys else theirs, pa.nulls(len(turns))))
-            for ours, theirs in (("role", "from"), ("content", "value"))
+            _as_text(keys.pop(min(spellings, key=lambda key: keys.get(key, absent).null_count), absent))
+            for spellings in (("role", "from"), ("content", "value"))
         )
         known = pc.index_in(pc.ascii_lower(speakers), pa.array(_SPEAKERS)).fill_null(-1).to_numpy()
         roles = _ROLE_OF_SPEAKER[known]
         may_be_empty = (roles == _SYSTEM) | (roles == _TOOL)
         sound = (known >= 0) & (_filled(contents) | may_be_empty & _mask(contents.is_valid()))
         for key, values in keys.items():
-            is_weight = key == "weight" and values.type in (pa.int64(), pa.float64())
-            sound &= ~_mask(pc.not_equal(values, 1) if is_weight else values.is_valid())
+            harmless = _mask(values.is_null())
+            if key == "weight" and values.type in (pa.int64(), pa.float64()):
+                harmless |= _mask(pc.equal(values, 1))
+                harmless |= _mask(pc.equal(values, 0)) & (roles != _ASSISTANT) & self.ignores_weights
+            sound &= harmless
         self.plain &= lengths > 0
         self.plain[rows[~sound]] = False
         return _Turns(rows, roles, contents)
@@ -130,8 +135,9 @@ class _Reader:
         return pa.ListArray.from_arrays(starts, values)
 
 
-def convert_table(parsed: Parsed, shape: Shape) -> Parsed:
-    read = _Reader(parsed.table)
+def convert_table(parsed: Parsed, shape: Shape, ignores_weights: bool) -> Parsed:
+    """``ignores_weights`` is for those on other turns than answers, once they have been warned of."""
+    read = _Reader(parsed.table, ignores_weights)
     if shape.name == "text":
         columns = [read.required("text")]
     elif not shape.chat:

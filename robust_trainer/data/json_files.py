@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import TextIO
 
 from .files import DataFile
@@ -19,11 +19,10 @@ _HINT = ", or check for a missing bracket; rows belong at the top level, not und
 
 
 def read_json(file: DataFile) -> Iterator[Row | Block]:
-    chunks, head = utf8_chunks(file), b""
-    while len(head) < _CHUNK and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    chunks = chain([head], chunks)
-    if _spread_over_lines(head[:_CHUNK].decode("utf-8", "surrogateescape").removeprefix("\ufeff").lstrip()):
+    chunks = utf8_chunks(file)
+    first = list(islice(chunks, 1))
+    chunks = chain(first, chunks)
+    if _spread_over_lines(b"".join(first)[:_CHUNK].decode("utf-8", "replace").removeprefix("\ufeff").lstrip()):
         yield from filter(None, (json_row(line, text) for line, text in _values(as_text(chunks))))
     else:
         yield from read_json_lines(chunks)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from .lines import Lines, cut_at_lines
-from .rows import MAX_ROW_CHARACTERS, BadFile, Block, Parsed, Row, json_row
+from .rows import MAX_ROW_CHARACTERS, BadFile, Block, Fields, Parsed, Row, column_name, json_row
 
 _SAMPLED_LINES = 8
 _PIECES = 8
@@ -21,7 +22,9 @@ _THREAD_BYTES = 1 << 18
 class _JsonLines(Lines):
     """pyarrow is given a schema, since its own guess would read text as dates and follow any depth of nesting."""
 
-    layouts: list[object]  # One for the whole file: what earlier blocks showed of its keys and their types.
+    def __init__(self, data: bytes, first_line: int, known: Fields) -> None:
+        super().__init__(data, first_line)
+        self.known = known  # Shared by the file's blocks: the keys and types that earlier ones had.
 
     def row(self, index: int) -> Row | None:
         return json_row(self.first_line + index, self.text(index))
@@ -30,38 +33,39 @@ class _JsonLines(Lines):
         if len(self.data) > MAX_ROW_CHARACTERS or b"\0" in self.data:  # pyarrow takes a zero byte for the end.
             return None
         # No JSON value holds "}\n{", so none of these lines can be read as part of another.
-        whole = numpy.flatnonzero(
-            (self.codes[self.starts[:-1]] == ord("{")) & (self.codes[self.starts[1:] - 2] == ord("}"))
-        )
-        layout = _merged(
-            self._layout(whole[:: len(whole) // _SAMPLED_LINES + 1][::-1]), self.layouts.pop() if self.layouts else None
-        )
-        if not layout or len(shown := str(layout)) > _MOST_LAYOUT_CHARACTERS or "\\ud" in shown:
+        opens, closes = self.codes[self.starts[:-1]] == ord("{"), self.codes[self.starts[1:] - 2] == ord("}")
+        whole = numpy.flatnonzero(opens & closes)
+        layout = _widened(self._layout(whole[:: -(len(whole) // _SAMPLED_LINES + 1)]), self.known)
+        self.known.clear()
+        if not layout or len(shown := str(layout)) > _MOST_LAYOUT_CHARACTERS or "\\ud" in shown:  # Or a broken key.
             return None
         options = pyarrow.json.ParseOptions(pa.schema([*pa.infer_type([layout])]), unexpected_field_behavior="error")
         lines = self.array() if len(whole) == len(self) else self.array().take(whole)
         pieces = list(_pieces(lines, whole, options))
         read = numpy.concatenate([whole[:0], *(piece.indices for piece in pieces)])
         missed = numpy.setdiff1d(whole, read, assume_unique=True) if len(read) < len(whole) else whole[:0]
-        self.layouts.append(_merged(layout, self._layout(missed[: _FEWEST_LINES * _PIECES])))
+        self.known.update(_widened(layout, self._layout(missed[: _FEWEST_LINES * _PIECES])))
         return Parsed(pa.concat_tables(piece.table for piece in pieces), read) if pieces else None
 
-    def _layout(self, indices: Iterable[int]) -> object:
-        layout = None
+    def _layout(self, indices: Iterable[int]) -> Fields:
+        layout: Fields = {}
         for index in indices:
             with contextlib.suppress(BadFile):  # The row will raise it again, in its turn.
                 if (row := self.row(index)) and isinstance(row.fields, dict):
-                    layout = _merged(layout, row.fields)
+                    layout = _widened(layout, row.fields)
             if len(str(layout)) > _MOST_LAYOUT_CHARACTERS:
                 break
         return layout
 
 
 def read_json_lines(chunks: Iterator[bytes]) -> Iterator[Block]:
-    layouts: list[object] = []
-    for lines in cut_at_lines(chunks, _JsonLines):
-        lines.layouts = layouts
-        yield lines
+    return cut_at_lines(chunks, partial(_JsonLines, known={}))
+
+
+def _widened(layout: Fields, fields: Fields) -> Fields:
+    """Of two spellings of a column only the first is taken, so that pyarrow fails on the rows with the other."""
+    spellings = {column_name(key): key for key in reversed([*layout, *fields])}
+    return {key: _merged(layout.get(key), fields.get(key)) for key in spellings.values()}
 
 
 def _merged(layout: object, value: object) -> object:

@@ -1,13 +1,13 @@
 """Files of one row a line, cut into blocks of whole lines; and plain text, the simplest of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .files import DataFile
-from .rows import MAX_ROW_CHARACTERS, Block, Parsed, Row, check_size
+from .rows import MAX_ROW_CHARACTERS, BadFile, Block, Parsed, Row, check_size
 from .text import utf8_chunks
 
 _MOST_BYTES_A_CHARACTER = 4
@@ -32,12 +32,14 @@ class Lines(Block):
         return pa.Array.from_buffers(pa.binary(), len(self), [None, pa.py_buffer(self.starts), pa.py_buffer(self.data)])
 
 
-def cut_at_lines(chunks: Iterator[bytes], kind: type[Lines]) -> Iterator[Lines]:
+def cut_at_lines(chunks: Iterator[bytes], kind: Callable[[bytes, int], Lines]) -> Iterator[Lines]:
     line = 1
     unfinished: list[bytes | memoryview] = []
     for chunk in chunks:
         if end := chunk.rfind(b"\n") + 1:
-            yield (lines := kind(b"".join([*unfinished, memoryview(chunk)[:end]]), line))
+            lines = kind(b"".join([*unfinished, memoryview(chunk)[:end]]), line)
+            if not lines.data.isspace():
+                yield lines
             line, unfinished = line + len(lines), []
         unfinished.append(chunk[end:])
         check_size(sum(map(len, unfinished)) // _MOST_BYTES_A_CHARACTER, line)
@@ -63,6 +65,8 @@ class _TextLines(Lines):
 
 def read_text(file: DataFile) -> Iterator[Block]:
     for lines in cut_at_lines(utf8_chunks(file), _TextLines):
+        if lines.first_line == 1 and "\0" in lines.text(0):
+            raise BadFile("it has zero bytes, so it is not text in this encoding. Save it as UTF-8.", 1)
         if lines.first_line == 1 and (first := lines.text(0).strip()).startswith('{"') and first.endswith("}"):
             file.warnings.add(
                 "It looks like JSON, and was read as plain text. If it is JSON, end its name with .jsonl."

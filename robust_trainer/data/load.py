@@ -30,8 +30,8 @@ from .weights import check_prompts_are_masked
 if TYPE_CHECKING:
     import datasets
 
-# The trainer reads these, and no shape has them.
-_BEYOND_TEXT = {"input_ids", "labels", "image", "images", "video", "videos", "audio"}
+# Tokens and media, which the trainer reads and no shape keeps.
+_BEYOND_TEXT = {"input_ids", "labels", "image", "images", "video", "videos", "audio", "file_name"}
 
 
 def load_sft_dataset(
@@ -63,6 +63,8 @@ def load_folder(
 ) -> "datasets.Dataset | None":
     """None if the folder lacks the split, or holds more than the shapes can: then it is for the datasets library."""
     source = Path(os.path.abspath(path))
+    if (source / f"{source.name}.py").is_file():  # A loading script.
+        return None
     with blamed_on(source):
         try:
             paths = find_splits(source, **options).get(split, [])

@@ -67,7 +67,7 @@ def find_splits(folder: Path, **options: object) -> dict[str, list[Path]]:
             return {}
         patterns = datasets.data_files.get_data_patterns(str(folder))
         named = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder))
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+    except Exception as error:  # Each builder has errors of its own.
         raise BadFile(f"the folder's splits can't be found ({error!r}). Name its files by a glob.") from None
     splits = {str(name): _of_one_format(files) for name, paths in named.items() if (files := _data_files(paths))}
     taken = {path.resolve() for files in splits.values() for path in files}

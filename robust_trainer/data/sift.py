@@ -51,7 +51,7 @@ class Sieve:
                 self._write(row, file, shard)
             return None
         self._note_columns(parsed.table.column_names)
-        table, plain = convert_table(parsed, self.shape)
+        table, plain = convert_table(parsed, self.shape, ignores_weights=self.has_weights)
         others = {}
         for index in numpy.delete(numpy.arange(len(item)), plain).tolist():
             if (single := item.row(index)) and (examples := self._examples(single, file, shard)):

@@ -63,25 +63,20 @@ def read_table(file: DataFile) -> Iterator[Row]:
         if names.count(name) > 1:
             raise BadFile(f"two columns are named {name!r}. Rename or remove one.", header_line)
     spans = _Spans(separator, spaced, len(names))
-    # The limit belongs to the whole process, so it is put back.
-    usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS + 1)
-    try:
-        for line, text, cells in _records(islice(numbered_lines(file), header_line, None), separator, spaced):
-            spans.add(line, text)
-            if isinstance(cells, BadRow):
-                yield Row(line, text, cells)
-            elif not text.strip(f'{separator}" \t\n\xa0\x1a') or text == "```":
-                continue
-            elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-                count = f"the row has {len(cells)} cells and the header has {len(names)}"
-                yield Row(line, text, BadRow(f"{count}; quote cells that hold {separator!r} or a line break"))
-            elif len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=False)):
-                file.notes.add("Rows that repeat the header were skipped.")
-            else:
-                yield Row(line, text, dict(zip(names, cells, strict=False)))
-        file.warnings.update(spans.warnings())
-    finally:
-        csv.field_size_limit(usual_limit)
+    for line, text, cells in _records(islice(numbered_lines(file), header_line, None), separator, spaced):
+        spans.add(line, text)
+        if isinstance(cells, BadRow):
+            yield Row(line, text, cells)
+        elif not text.strip(f'{separator}" \t\n\xa0\x1a') or text == "```":
+            continue
+        elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            count = f"the row has {len(cells)} cells and the header has {len(names)}"
+            yield Row(line, text, BadRow(f"{count}; quote cells that hold {separator!r} or a line break"))
+        elif len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=False)):
+            file.notes.add("Rows that repeat the header were skipped.")
+        else:
+            yield Row(line, text, dict(zip(names, cells, strict=False)))
+    file.warnings.update(spans.warnings())
 
 
 def _find_header(file: DataFile) -> tuple[int, str, bool, list[str]]:
@@ -138,7 +133,8 @@ def _records(
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=spaced, strict=True):
+            reader = csv.reader(feed(), delimiter=separator, skipinitialspace=spaced, strict=True)
+            while (cells := _next_cells(reader)) is not None:
                 yield taken[0][0], "".join(text for _, text in taken).removesuffix("\n"), cells
                 taken.clear()
             return
@@ -150,3 +146,11 @@ def _records(
             literal = separator == "\t" and text.count('"') % 2 == 0
             problem = BadRow(f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
             yield line, text, text.split("\t") if literal else problem
+
+
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS + 1)  # It belongs to the whole process, so it is put back.
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(usual_limit)

@@ -9,8 +9,10 @@ import torch
 import transformers
 from datasets import Dataset, DatasetDict
 
-from robust_trainer import ConfigError, DataError, PreflightError
-from robust_trainer.cli import main, sft
+from robust_trainer import ConfigError, DataError, PreflightError, RobustSFTConfig
+from robust_trainer.cli import main, settings, sft
+from robust_trainer.cli.sources import DataOptions
+from robust_trainer.compat.model_options import ModelOptions
 from tests import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -116,6 +118,53 @@ def test_folders_and_their_splits():
         with pytest.raises(DataError, match="'valid'"):
             build(f"--dataset_name {flags} --dataset_train_split valid")
     assert len(tokens(build("--dataset_name plain --dataset_streaming").train_dataset)) == 6
+
+
+def test_a_folder_is_checked_unless_it_holds_more_than_the_shapes():
+    def columns(row, **options):
+        Path("plain").mkdir(exist_ok=True)
+        for split in ("train", "test"):
+            Path(f"plain/{split}.jsonl").write_text(json.dumps(row))
+        train, held_out = DataOptions(dataset_name="plain").load("out", 0, True, **options)
+        assert train.column_names == held_out.column_names
+        return train.column_names
+
+    assert columns({"instruction": "a", "output": "b", "id": 1}) == ["prompt", "completion"]
+    assert columns({"text": "a", "input_ids": [1]}) == ["text", "input_ids"]
+    assert columns({"text": "a", "body": "b"}, text_field="body") == ["text", "body"]
+    with pytest.raises(DataError, match="train.jsonl: 'text' is empty"):
+        columns({"text": ""})
+
+
+@pytest.mark.parametrize("word", ["1.10", "off", "true", "0123", "1e3", "0x1F", "1_000", "2024-01-01", "12:30"])
+def test_yaml_text_stays_text(monkeypatch, word):
+    monkeypatch.setenv("ON", "")
+    yaml = f"""
+        run_name: {word}
+        lora_target_modules: [{word}]
+        datasets: [{{path: {word}, split: {word}, data_files: {{train: [{word}]}}}}]
+        env: {{ON: {word}}}
+        run_metadata: {{version: {word}}}
+        lr_scheduler_kwargs: {{min_lr: 0.10, nested: {{warm: off, steps: 1_000}}}}
+        save_strategy: off
+        packing: on
+        seed: 010
+    """
+    Path("run.yaml").write_text(yaml)
+    from_file = settings.read_file(["--config", "run.yaml"])
+    given = settings.gather([], from_file, (ModelOptions, DataOptions, RobustSFTConfig), [])
+    assert os.environ["ON"] == word
+    assert given == {
+        "run_name": word,
+        "lora_target_modules": [word],
+        "datasets": [{"path": word, "split": word, "data_files": {"train": [word]}}],
+        "run_metadata": {"version": True if word == "true" else word},
+        "lr_scheduler_kwargs": {"min_lr": 0.1, "nested": {"warm": False, "steps": 1000}},
+        "save_strategy": "no",
+        "packing": True,
+        "seed": 10,
+    }
+    assert type(given["run_name"]) is type(given["lora_target_modules"][0]) is str
 
 
 def test_a_datasets_block_is_joined():

@@ -209,6 +209,8 @@ def test_a_guessed_encoding_is_said_on_every_load(load, caplog):
         ("data.csv", codecs.BOM_UTF16_LE + b"a\0b", "can't be decoded"),
         ("data.jsonl", "version https://git-lfs", "Git LFS"),
         ("data.parquet", "text\n", "can't be read as Parquet"),
+        ("data.txt", "Some words\0and some more of them", "zero bytes"),
+        ("data.parquet.gz", "", "Unpack it"),
         ("data.xlsx", "", "format is unknown"),
     ],
 )
@@ -255,3 +257,25 @@ def test_is_data_file(tmp_path, write):
     (tmp_path / "folder.parquet").mkdir()
     assert all(map(is_data_file, ["absent/train.JSONL", "a.tsv", str(write("", "sheet.xlsx"))]))
     assert not any(map(is_data_file, ["team/set-v1.5", "imdb", "", "hf://a/b.csv", str(tmp_path / "folder.parquet")]))
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", ";"])
+@pytest.mark.parametrize("opens, closes", [((10, 1), (40, 1)), ((10, 0), (11, 0)), ((10, 0), (40, 1))])
+def test_a_stray_quote_that_a_later_one_closes_is_named(load, caplog, separator, opens, closes):
+    rows = [[f"question {index}", f"answer {index}"] for index in range(300)]
+    rows[opens[0]][opens[1]], rows[closes[0]][closes[1]] = '"Well he began', 'about 12"'
+    load("\n".join(map(separator.join, [("prompt", "completion"), *rows])), "data.csv")
+    assert f"A quote on line 12 runs to line {closes[0] + 2}" in caplog.text
+
+
+def test_a_stray_quote_in_a_table_of_one_column_is_named(load, caplog):
+    load('text\n"Well\n' + "a\n" * 9 + '12"\n' + "a\n" * 99, "data.csv")
+    assert "A quote on line 2 runs to line 12" in caplog.text
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+@pytest.mark.parametrize("cell", ["Dear Ann,\nWell, yes\nNo, never", "def f():" + "\n\tpass" * 9, "a\n\nb" * 9])
+def test_cells_of_several_lines_raise_no_alarm(load, caplog, delimiter, cell):
+    assert load(table([("a", "b")] * 99 + [("a", cell)], delimiter=delimiter), "data.csv")[-1]["completion"] == cell
+    assert load(table([(cell,)] * 20, ["text"]), "data.csv") == [{"text": cell}] * 20
+    assert "WARNING" not in caplog.text

@@ -2,6 +2,7 @@ import csv
 import json
 import pickle
 
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -110,9 +111,51 @@ def test_two_shapes_are_ambiguous(load):
         ({"messages": [turn("system", "a"), *CHAT], "system": "b"}, "differ"),
         ({"messages": CHAT, "Messages": CHAT}, "two keys"),
         ({"messages": [turn("assistant", "\ud83d")]}, "half of a"),
+        ({"messages": [CHAT[0], {**CHAT[1], "weight": 0}]}, "without 'weight' 0"),
+        ({"messages": [CHAT[0], {**CHAT[1], "weight": 0.5}]}, "'weight' is '0.5'"),
+        ({"messages": f"[{CHAT[0]} ... {CHAT[1]}]"}, "nor a whole list"),
+        ({"messages": str(CHAT)[:-5]}, "nor a whole list"),
     ],
 )
 def test_a_bad_first_row_does_not_decide_the_shape(load, rejected, row, reason):
     assert load([row] + [{"messages": CHAT}] * 99) == [{"messages": CHAT}] * 99
     (found,) = rejected()
     assert found["line"] == 1 and reason in found["reason"] and json.loads(found["text"]) == row
+
+
+def test_text_parts_of_any_spelling(load):
+    parts = [[{"type": kind, "text": text} for text in ("a", " b")] for kind in ("input_text", "output_text")]
+    assert load([{"messages": [turn("user", parts[0]), turn("assistant", parts[1])]}]) == [
+        {"messages": [turn("user", "a b"), turn("assistant", "a b")]}
+    ]
+
+
+@pytest.mark.parametrize("through_arrow", [False, True])
+def test_chats_that_pandas_wrote(load, through_arrow):
+    odd = turn("user", 'It\'s "[" \\ é\n\x00 array(nan) }  {' + "[" * 70)
+    calling = [turn("assistant", "", tool_calls=[one]) for one in (call("f", x=["a", "b"]), call("g", y=True, z=0.5))]
+    pairs = [{"prompt": [odd], "completion": CHAT[1:]}]
+    for rows in ([{"messages": [odd, one, CHAT[1]]} for one in calling], pairs):
+        frame = pa.Table.from_pylist(rows).to_pandas() if through_arrow else pandas.DataFrame(rows)
+        assert load(frame.to_csv(), "data.csv") == rows
+
+
+def test_a_stray_system_cell_is_set_aside_and_several_are_announced(load, rejected, caplog):
+    plain = {"prompt": "a b", "completion": "c d"}
+    assert load([{**plain, "system": "s"}] + [plain] * 99) == [plain] * 99
+    assert "'system'" in rejected()[0]["reason"]
+    assert load([plain] * 97 + [{**plain, "system": "s"}] * 3)[0] == {"prompt": CHAT[:1], "completion": CHAT[1:]}
+    assert "3 of the first 100 rows have 'system', 'tools' or turns (line 98), so all rows became" in caplog.text
+
+
+def test_weights_that_skip_no_answer_leave_the_rows_whole(load, caplog):
+    assert load([{"messages": [CHAT[0], {**CHAT[1], "weight": 1}]}]) == [{"messages": CHAT}]
+    assert "WARNING" not in caplog.text
+    assert load([{"messages": [{**CHAT[0], "weight": 0.0}, CHAT[1]]}]) == [{"messages": CHAT}]
+    assert "not the assistant's has 'weight' 0 (line 1)" in caplog.text
+
+
+def test_splitting_by_weight_cannot_blow_a_row_up(load, monkeypatch):
+    monkeypatch.setattr("robust_trainer.data.load.check_prompts_are_masked", lambda: None)
+    with pytest.raises(DataError, match="'weight' makes a row of each answer, and these come to over"):
+        load([{"messages": [CHAT[0], {**CHAT[1], "weight": 0}, *CHAT * 1000]}])

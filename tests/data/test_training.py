@@ -1,9 +1,10 @@
 import pytest
 
-from robust_trainer import load_sft_dataset
+from robust_trainer import DataError, load_sft_dataset
+from robust_trainer.compat.fields import FOREIGN
 from tests import tiny
 
-from .samples import CHAT, TOOL_ROWS
+from .samples import CHAT, TOOL_ROWS, turn
 
 pytestmark = pytest.mark.versioned
 
@@ -58,3 +59,21 @@ def test_the_template_sees_tool_calls_as_they_were_written(write, tmp_path, pair
 
     expected = [words(rendered(row))["input_ids"] for row in TOOL_ROWS]
     assert trained_tokens(trainer) == expected
+
+
+def test_an_answer_of_weight_zero_is_no_label_or_is_refused(write, tmp_path, caplog):
+    skipped = [turn("user", "e"), turn("assistant", "f", weight=0)]
+    last = [turn("user", "g"), turn("assistant", "h", weight=1)]
+    path = write([{"messages": CHAT}, {"messages": [*CHAT, *skipped, *last, *skipped]}])
+    if "completion_only_loss" in FOREIGN:
+        with pytest.raises(DataError, match="'weight' 0, and this trl would train on it"):
+            load_sft_dataset(path)
+        return
+    trainer = tiny.ours(tmp_path / "run", train_dataset=load_sft_dataset(path))
+    rows = [
+        row for batch in trainer.get_train_dataloader() for row in zip(batch["input_ids"], batch["labels"], strict=True)
+    ]
+    labels = sorted(tiny.tokenizer().decode(labels[labels >= 0], skip_special_tokens=True) for _, labels in rows)
+    assert labels == ["c d", "c d", "h"]
+    assert sum("f" in tiny.tokenizer().convert_ids_to_tokens(ids) for ids, _ in rows) == 1
+    assert "An answer has 'weight' 0 (line 2)" in caplog.text
