@@ -1,7 +1,6 @@
 """Parts the good rows from the bad: a block at once where its rows are plain, and otherwise row by row."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TextIO
 
@@ -41,6 +40,7 @@ class Sieve:
     bad: int = 0
     ignored: set[str] = field(default_factory=set)
     roles: set[str] = field(default_factory=set)
+    last_names: list[str] = field(default_factory=list)
     has_weights: bool = False
 
     def take(self, item: Row | Block, file: DataFile, shard: int) -> None:
@@ -66,7 +66,7 @@ class Sieve:
     def _examples(self, row: Row, file: DataFile, shard: int) -> list[Example]:
         """A bad row gives none, and is written down."""
         try:
-            self._note_columns(row.fields if isinstance(row.fields, dict) else ())
+            self._note_columns([*row.fields] if isinstance(row.fields, dict) else [])
             example = convert(named_fields(row), self.shape)
             _check_characters(example)
             examples = self._chats(example, file, row.line) if self.shape.chat else [example]
@@ -98,7 +98,10 @@ class Sieve:
             file.warnings.add(f"Roles kept as written: {named}. Rename them unless the chat template knows them.")
         return examples
 
-    def _note_columns(self, names: Iterable[str]) -> None:
+    def _note_columns(self, names: list[str]) -> None:
+        if names == self.last_names:
+            return
+        self.last_names = names
         self.ignored.update({column_name(name)[:40] for name in names}.difference(self.shape.reads, [""]))
         if len(self.ignored) > _MAX_NAMED:
             self.ignored = set(sorted(self.ignored)[:_MAX_NAMED])
