@@ -31,6 +31,8 @@ _MOST_CHARACTERS_A_BYTE = 6  # As JSON has it: \u0001.
 
 @dataclass
 class _Records(Block):
+    """Rows that Arrow already holds. ``names`` are all the columns of the file."""
+
     table: pa.Table  # Only the columns that some shape reads.
     names: list[str]
     first_line: int

@@ -14,6 +14,8 @@ _MOST_BYTES_A_CHARACTER = 4
 
 
 class Lines(Block):
+    """Whole lines of UTF-8, each with its end."""
+
     def __init__(self, data: bytes, first_line: int) -> None:
         self.data, self.first_line = data, first_line
         self.codes = numpy.frombuffer(data, numpy.uint8)
@@ -48,6 +50,8 @@ def cut_at_lines(chunks: Iterator[bytes], kind: Callable[[bytes, int], Lines]) -
 
 
 class _TextLines(Lines):
+    """Each line is a row of ``text``."""
+
     def row(self, index: int) -> Row | None:
         text = self.text(index)
         return Row(self.first_line + index, text, {"text": text}) if text.strip() else None

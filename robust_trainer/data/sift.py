@@ -32,6 +32,8 @@ class NeedsSplitting(Exception):
 
 @dataclass
 class Sieve:
+    """Hands the good rows to ``writer`` and the bad ones to ``rejected``, and counts both."""
+
     shape: Shape
     by_answer: bool
     writer: "RowWriter"

@@ -76,6 +76,8 @@ def _features(shape: Shape, as_json: bool) -> datasets.Features:
 
 
 class RowWriter:
+    """Gathers single rows into batches, and keeps them in order with whole tables."""
+
     def __init__(self, stream: pa.RecordBatchStreamWriter, schema: pa.Schema, chat: bool, as_json: bool) -> None:
         self.stream, self.schema, self.chat, self.as_json = stream, schema, chat, as_json
         self.unused = set(schema.names) if as_json else set()  # The columns that no row has had.

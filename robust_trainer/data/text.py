@@ -4,16 +4,13 @@ import codecs
 import io
 from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, TextIO
+from typing import Any, TextIO
 
 import numpy
 from charset_normalizer import from_bytes
 
 from .files import DataFile
 from .rows import MAX_ROW_CHARACTERS, BadFile, check_size
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 # In order of preference. With more to choose from, French passes for Windows-1250.
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
@@ -30,13 +27,15 @@ def utf8_chunks(file: DataFile) -> Iterator[bytes]:
 
 
 class _Stream(io.RawIOBase):
+    """Chunks as a file."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.chunks, self.chunk = filter(None, chunks), io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Any) -> int:
         if size := self.chunk.readinto(buffer):
             return size
         self.chunk = io.BytesIO(next(self.chunks, b""))
