@@ -99,7 +99,9 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
         raise ConfigError("Several processes were started, but each would train alone. On CPUs, set use_cpu.")
 
     seed = config.seed if config.data_seed is None else config.data_seed
-    train_rows, eval_rows = data.load(config.output_dir, seed, evaluates=config.eval_strategy != "no")
+    train_rows, eval_rows = data.load(
+        config.output_dir, seed, evaluates=config.eval_strategy != "no", text_field=given.get("dataset_text_field")
+    )
     name = os.path.expanduser(model.model_name_or_path)
     with _as_bad_input(f"The model {name} can't be loaded; check model_name_or_path"):
         tokenizer = _tokenizer(name, config)
