@@ -12,7 +12,7 @@ export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -r stacks/t527.txt
 
-.PHONY: demo test lint docs sweep
+.PHONY: demo test lint docs sweep gpu
 
 demo: .venv/for-demo
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,12 @@ docs: .venv/for-checks
 
 sweep: .venv/for-tests
 	$(BIN)/python stacks/sweep.py
+
+gpu: .venv/for-tests
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch in .venv sees no GPU'"
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu tests/test_gpu.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.fast --device cuda --offline --steps 12
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed guards --device cuda --rounds 1
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -15,7 +15,15 @@ _VERSIONS = {
 
 def free_bytes(root: Path = Path("/")) -> int:
     """psutil sees the whole node, though a container or a Slurm job may be limited at any level above our group."""
-    return min([psutil.virtual_memory().available, *_rooms(root)])
+    return min([psutil.virtual_memory().available, *_rooms(root), *_own_rooms()])
+
+
+def _own_rooms() -> Iterator[int]:
+    """Under ``ulimit -v`` or ``-d``."""
+    process = psutil.Process()
+    for limit, used in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")) if psutil.LINUX else ():
+        if (most := process.rlimit(getattr(psutil, limit))[0]) != psutil.RLIM_INFINITY:
+            yield most - getattr(process.memory_info(), used)
 
 
 def _rooms(root: Path) -> Iterator[int]:

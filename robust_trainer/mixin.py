@@ -18,6 +18,7 @@ from .compat.adapter import Batch
 from .compat.attacher import Watched, unhooked
 from .compat.hooks import Hook
 from .errors import ConfigError, DivergedError
+from .guards.fast import FastSteps
 from .guards.loss_scaling import LossScaling
 from .guards.memory import Memory
 from .guards.registered import PLAIN, RegisteredState, Stateful, why_not_loadable
@@ -140,6 +141,8 @@ class GuardedTrainerMixin(_Base):
             step = functools.partial(upstream, inputs=batch, num_items_in_batch=count)
             return scaling.step(step, count) if scaling else step()
 
+        if fast := session.guard(FastSteps):
+            return fast.micro_batch(one_pass, inputs, count)
         return memory.micro_batch(one_pass, inputs) if memory else one_pass(inputs)
 
     def get_batch_samples(

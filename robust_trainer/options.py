@@ -29,6 +29,9 @@ class Options:
     plot_loss: bool = _option(False, "Write the loss plots and the report when the run ends.")
     disabled_guards: list[str] = _option(None, "Guards to switch off.")
     checkpoint_mirror: str | None = _option(None, "An fsspec URL that gets a copy of each checkpoint, to resume from.")
+    fast_steps: bool = _option(
+        False, "Compute the same update from regrouped rows, shared prefixes and kept activations."
+    )
 
     @classmethod
     def of(cls, args: object, guards: Sequence[str]) -> "Options":
@@ -73,6 +76,7 @@ _NEEDS = (
     ("background_save", "checkpoints"),
     ("checkpoint_mirror", "checkpoints"),
     ("hang_timeout", "stalls"),
+    ("fast_steps", "memory"),
 )
 
 

@@ -4,10 +4,15 @@ import os
 
 import pytest
 import torch
+import trl
 from datasets import Dataset
 
+from robust_trainer import RobustSFTTrainer
 from robust_trainer.guards.values import plain_json
 from tests import faults, processes, tiny
+from tests.preflight.cases import pad
+from tests.step.test_fast import CHECKPOINTING, behind_prompts, notices
+from tests.step.test_plan import build as build_ragged
 
 pytestmark = pytest.mark.gpu
 
@@ -85,6 +90,23 @@ def out_of_memory(folder):
 
 def test_a_real_cuda_shortage(tmp_path):
     in_own_process(out_of_memory, tmp_path)
+
+
+def fast_steps(folder, bf16):
+    options = {"train_dataset": behind_prompts(), "data_collator": pad, "use_cpu": False, "bf16": bf16, **CHECKPOINTING}
+    stock, ours = (
+        build_ragged(kind, folder / name, **options, **more)
+        for kind, name, more in ((trl.SFTTrainer, "stock", {}), (RobustSFTTrainer, "ours", {"fast_steps": True}))
+    )
+    start = tiny.weights(stock)
+    update = tiny.weights(tiny.trained(stock)) - start
+    assert (tiny.weights(tiny.trained(ours)) - start - update).norm() < (0.05 if bf16 else 1e-4) * update.norm()
+    assert faults.events(folder / "ours", "speed") and not notices(folder / "ours")
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_fast_steps(tmp_path, bf16):
+    in_own_process(fast_steps, tmp_path, bf16)
 
 
 def fsdp_with_offload(folder):

@@ -68,7 +68,7 @@ def test_signatures():
 def test_config_fields_and_guard_names():
     defaults = {field.name: field.default for field in dataclasses.fields(RobustSFTConfig)}
     unset = dict.fromkeys(["run_metadata", "save_every_minutes", "hang_timeout", "disabled_guards"])
-    off = dict.fromkeys(["skip_spikes", "background_save", "trim_padding", "plot_loss"], False)
+    off = dict.fromkeys(["skip_spikes", "background_save", "trim_padding", "plot_loss", "fast_steps"], False)
     assert {**unset, **off, "max_bad_steps": 10, "max_rollbacks": 0}.items() <= defaults.items()
     promised = "checkpoints log_file loss_scaling memory optimizer_state preflight replay signals spikes stalls steps"
     assert {*promised.split(), "trackers", "values"} <= set(GUARDS)

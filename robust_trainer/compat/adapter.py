@@ -23,6 +23,8 @@ _TRAINER_COUNTERS = ("current_flos", "_globalstep_last_logged")
 class TrainerAdapter(Attacher):
     """Calls go through the instance, and so through the user's overrides and our hooks."""
 
+    logged_names: tuple[str, ...] = ()  # What trl's compute_loss adds to its metrics, once a trial has shown that.
+
     def run_dir(self, trial: object) -> Path:
         return Path(self.trainer._get_output_dir(trial))
 
@@ -176,6 +178,38 @@ class TrainerAdapter(Attacher):
     @property
     def attention(self) -> str:
         return getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", "unknown")
+
+    @property
+    def text_config(self) -> Any:
+        config = self.trainer.model.config
+        return getattr(config, "text_config", None) or config
+
+    @property
+    def attention_reach(self) -> float:
+        """The longest row on which a sliding or chunked attention is the same as a full one."""
+        config = self.text_config
+        limits = [getattr(config, name, None) for name in ("attention_chunk_size", "window_size")]
+        if getattr(config, "use_sliding_window", True):
+            limits.append(getattr(config, "sliding_window", None))
+        return min((one for one in limits if isinstance(one, int) and one > 0), default=float("inf"))
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        args = self.trainer.args
+        if self.trainer.accelerator.native_amp or (self.trainer.is_deepspeed_enabled and (args.bf16 or args.fp16)):
+            return torch.float16 if self.trainer.accelerator.mixed_precision == "fp16" else torch.bfloat16
+        dtypes = {one.dtype for one in self.trainer.model.parameters() if one.is_floating_point()}
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+    def add_metrics(self, batches: list[dict[str, float]], tokens: int) -> None:
+        """As trl's ``compute_loss`` does for each micro-batch."""
+        lists = self._metric_lists("train")
+        for metrics in batches:
+            for name in metrics.keys() & self.logged_names:
+                lists[name].append(metrics[name])
+        if hasattr(self.trainer, "_total_train_tokens"):
+            self.trainer._total_train_tokens += tokens
+            lists["num_tokens"] = [self.trainer._total_train_tokens]
 
     def opening_words(self, inputs: Batch) -> str:
         """The start of a batch, for a person to find it by."""

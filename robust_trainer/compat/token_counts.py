@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -35,6 +36,37 @@ def counted_on_device(
             yield
         finally:
             inputs.pop("attention_mask", None)
+
+
+class Tally(IntEnum):
+    """The sums over a micro-batch that trl's metrics are made of."""
+
+    LABELS, CORRECT, LABEL_ENTROPY, TOKENS, TOKEN_ENTROPY = range(5)
+
+
+def _gathered(adapter: TrainerAdapter, tally: torch.Tensor) -> torch.Tensor:
+    """By rank, column and micro-batch."""
+    return adapter.trainer.accelerator.gather(tally.T[None].contiguous()).cpu().double()
+
+
+def _metrics(sums: torch.Tensor, of_all_tokens: bool) -> list[dict[str, float]]:
+    entropy, count = (Tally.TOKEN_ENTROPY, Tally.TOKENS) if of_all_tokens else (Tally.LABEL_ENTROPY, Tally.LABELS)
+    pooled = sums.sum(0, keepdim=True)
+    parts = pooled if _FLOATS_ARE_SUMS else sums
+    entropies = (parts[:, entropy] / parts[:, count].clamp(min=1)).mean(0).tolist()
+    accuracies = (pooled[0, Tally.CORRECT] / pooled[0, Tally.LABELS].clamp(min=1)).tolist()
+    return [{"entropy": one, "mean_token_accuracy": other} for one, other in zip(entropies, accuracies, strict=True)]
+
+
+def logged_metrics(adapter: TrainerAdapter, tally: torch.Tensor, of_all_tokens: bool) -> list[dict[str, float]]:
+    """What trl would log for each micro-batch. A collective."""
+    return _metrics(_gathered(adapter, tally), of_all_tokens)
+
+
+def log_tally(adapter: TrainerAdapter, tally: torch.Tensor, of_all_tokens: bool) -> None:
+    if adapter.collects_metrics:
+        sums = _gathered(adapter, tally)
+        adapter.add_metrics(_metrics(sums, of_all_tokens), int(sums[:, Tally.TOKENS].sum()))
 
 
 class Gathers:

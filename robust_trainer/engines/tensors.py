@@ -1,7 +1,8 @@
 """Tensors, models and optimizers, seen through whatever an engine has wrapped them in."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -73,6 +74,19 @@ def compiled_children(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str
 def is_compiled(model: torch.nn.Module) -> bool:
     modules = model.named_modules()
     return any(name.endswith(COMPILED) or getattr(one, "_compiled_call_impl", None) for name, one in modules)
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back, as a script may keep some in eval mode while it trains."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def plain_name(name: str) -> str:

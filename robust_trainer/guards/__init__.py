@@ -6,6 +6,7 @@ from .best import BestModel
 from .checkpoints import Checkpoints
 from .console import Console
 from .evaluation import EvaluationLoss, EvaluationMemory
+from .fast import FastSteps
 from .learning import Learning
 from .log_file import LogRows
 from .loss_scaling import LossScaling
@@ -31,6 +32,7 @@ GUARDS: tuple[type[Guard], ...] = (
     LogRows,
     Stalls,  # Disarmed before the trackers are closed, which may take long.
     Trackers,
+    FastSteps,  # It learns from a shortage before that is forgotten.
     Memory,
     EvaluationLoss,
     EvaluationMemory,

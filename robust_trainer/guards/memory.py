@@ -10,19 +10,22 @@ in its status, and the relaunch takes that step in pieces.
 import functools
 import logging
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 from accelerate.utils import release_memory
 
+from .. import formats
 from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.token_counts import Gathers
 from ..engines import Feature
 from ..engines.tensors import is_out_of_memory
 from ..errors import MemoryExhaustedError
-from ..formats import Part, Shortage
+from ..formats import Part
 from ..ranks import agreed
 from ..step import culprits
 from ..step.culprits import Culprits
@@ -35,17 +38,21 @@ if TYPE_CHECKING:
     from ..session import Session
 
 
+Keeping = Callable[[Batch], AbstractContextManager[None] | None]  # Turns recomputation off, if that pass may.
+
+
 @dataclass(frozen=True)
-class _Shortage:
+class Shortage:
     """The pass that didn't fit."""
 
     rows: int
     positions: int
     opening: str
     culprits: Culprits = field(compare=False)
+    was_kept: bool = False  # Whether fast_steps kept activations that the user's settings recompute.
 
 
-def _single_row(shortage: _Shortage, step: int, rank: int) -> MemoryExhaustedError:
+def _single_row(shortage: Shortage, step: int, rank: int) -> MemoryExhaustedError:
     where = f", and is dataset row {indices[0]}" if (indices := shortage.culprits.indices) else ""
     return MemoryExhaustedError(
         f"A single row of {shortage.positions} tokens doesn't fit in memory (step {step}, rank {rank}). It begins "
@@ -62,10 +69,10 @@ class Memory(Guard):
         super().__init__(session)
         # auto_find_batch_size needs to see the error itself.
         self._recovers = session.options.enabled("memory") and not self.trainer.args.auto_find_batch_size
-        self._planner = StepPlanner(session)
-        self._lone_failures: set[tuple[int, int, _Shortage]] = set()
-        self._shortage: _Shortage | None = None
-        self._foreseen: Shortage | None = None  # What ended an earlier attempt.
+        self.planner = StepPlanner(session)
+        self._lone_failures: set[tuple[int, int, Shortage]] = set()
+        self.shortage: Shortage | None = None
+        self._foreseen: formats.Shortage | None = None  # What ended an earlier attempt.
 
     def inactive_reason(self) -> str | None:
         if self.trainer.args.auto_find_batch_size:
@@ -77,7 +84,7 @@ class Memory(Guard):
 
     def on_micro_batch(self) -> None:
         if (shortage := self._foreseen) and self.trainer.state.global_step + 1 >= shortage["step"]:
-            self._foreseen, self._planner.failed_size = None, min(self._planner.failed_size, shortage["positions"])
+            self._foreseen, self.planner.failed_size = None, min(self.planner.failed_size, shortage["positions"])
             message = (
                 f"An earlier attempt ran out of memory on {shortage['positions']} positions in step "
                 f"{shortage['step']}. From here on batches are taken in pieces of a quarter of that, with the same "
@@ -93,10 +100,10 @@ class Memory(Guard):
             self.session.status.write(shortage=None)
 
     def state_dict(self) -> Part:
-        return {"failed_size": self._planner.failed_size}
+        return {"failed_size": self.planner.failed_size}
 
     def load_state_dict(self, saved: Part) -> None:
-        self._planner.failed_size = saved.get("failed_size", math.inf)
+        self.planner.failed_size = saved.get("failed_size", math.inf)
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.TRAINING_STEP: self._outside_overrides} if self._recovers else {}
@@ -116,15 +123,21 @@ class Memory(Guard):
             "gradient_accumulation_steps to match, or lower max_length; then run again to resume."
         )
 
-    def micro_batch(self, training_step: Original, inputs: Batch) -> torch.Tensor:
-        """``training_step`` is upstream's, and takes the batch alone."""
-        engine, passes = self.session.engine, self._planner.plan(inputs)
+    def micro_batch(self, stock: Original, inputs: Batch, keeping: Keeping = lambda _: None) -> torch.Tensor:
+        """``stock`` is upstream's ``training_step``, and takes the batch alone."""
+        engine, passes, kept = self.session.engine, self.planner.plan(inputs), None
         others_wait, total = engine.begin_passes(), torch.zeros((), device=self.trainer.args.device)
-        if self._shortage and not others_wait:
+        if self.shortage and not others_wait:
             return total  # The step is going to be redone.
+
+        def training_step(batch: Batch) -> torch.Tensor:
+            nonlocal kept
+            with (kept := keeping(batch)) or nullcontext():
+                return stock(batch)
+
         gathers, piece = Gathers(self.adapter), None
         run = functools.partial(self._pass, training_step, inputs, gathers)
-        is_agreed = engine.is_sharded and self._planner.may_cut
+        is_agreed = engine.is_sharded and self.planner.may_cut
         idle = self.session.ranks.most(len(passes) or 1) - (len(passes) or 1) if is_agreed else 0
         try:
             for piece in [min(passes, key=lambda one: one.size, default=None)] * idle:
@@ -137,23 +150,29 @@ class Memory(Guard):
         except Exception as error:
             if not (self._recovers and is_out_of_memory(error)):
                 raise
-            if why := self._planner.why_not_cut(inputs):
+            if not kept and (why := self.planner.why_not_cut(inputs)):
                 raise self._refusal(why) from error
             failed = inputs if piece is None else piece.of(inputs)
             opening, rows = self.adapter.opening_words(failed), culprits.in_batch(self.session, failed)
-            shortage = _Shortage(count_sequences(failed), failed["input_ids"].numel(), opening, rows)
-            if engine.why_not(Feature.REDO):
-                raise self._left_for_the_relaunch(shortage) from error
-        self.adapter.forget_offloaded()
-        release_memory()  # Outside the handler, so that the failed pass's activations can go.
-        self._shortage = self._shortage or shortage
+            self.admit(Shortage(count_sequences(failed), failed["input_ids"].numel(), opening, rows, bool(kept)), error)
         gathers.restart()
-        engine.finish_failed_pass(lambda: run(Pass([0], 2, 1.0, 1.0)))
-        return torch.zeros_like(total)
+        return self.leave_pass(lambda: run(Pass([0], 2, 1.0, 1.0)))
 
-    def _left_for_the_relaunch(self, shortage: _Shortage) -> MemoryExhaustedError:
+    def admit(self, shortage: Shortage, error: BaseException) -> None:
+        if self.session.engine.why_not(Feature.REDO):
+            raise self._left_for_the_relaunch(shortage) from error
+        self.shortage = self.shortage or shortage
+
+    def leave_pass(self, token_pass: Callable[[], object]) -> torch.Tensor:
+        """Outside the handler, so that the failed pass's activations can go."""
+        self.adapter.forget_offloaded()
+        release_memory()
+        self.session.engine.finish_failed_pass(token_pass)
+        return torch.zeros((), device=self.trainer.args.device)
+
+    def _left_for_the_relaunch(self, shortage: Shortage) -> MemoryExhaustedError:
         step, rank = self.trainer.state.global_step + 1, self.session.ranks.rank
-        if shortage.rows == 1:
+        if shortage.rows == 1 and not shortage.was_kept:
             return _single_row(shortage, step, rank)
         error = MemoryExhaustedError(
             f"Rank {rank} ran out of memory on {shortage.rows} rows in step {step}, which can't be redone in this "
@@ -179,24 +198,28 @@ class Memory(Guard):
                 return step(piece.of(inputs))
 
     def flags(self) -> dict[str, bool]:
-        return {REDO: self._shortage is not None}
+        return {REDO: self.shortage is not None}
 
     def before_redo(self, seconds_lost: float) -> None:
         ranks, step = self.session.ranks, self.trainer.state.global_step + 1
-        own, self._shortage = self._shortage, None
-        if own is not None:
-            self._planner.failed_size = min(self._planner.failed_size, own.positions)
+        own, self.shortage = self.shortage, None
+        if own is not None and not own.was_kept:
+            self.planner.failed_size = min(self.planner.failed_size, own.positions)
         shortages = {rank: one for rank, one in enumerate(ranks.gather(own)) if one is not None}
         for rank, shortage in shortages.items():
             if (step, rank, shortage) in self._lone_failures:
                 raise agreed(_single_row(shortage, step, rank))
-            if shortage.rows == 1:  # A lone row gets a second try, on an emptied cache.
+            if shortage.rows == 1 and not shortage.was_kept:  # A lone row gets a second try, on an emptied cache.
                 self._lone_failures.add((step, rank, shortage))
+            outcome = (
+                "in smaller pieces, with the same update, and so are later batches of that size. A smaller "
+                "per_device_train_batch_size with more accumulation avoids the detour"
+            )
+            if shortage.was_kept:
+                outcome = "with recomputation, and from now on fast_steps keeps the activations of half as many"
             message = (
                 f"{f'Rank {rank}' if ranks.size > 1 else 'Training'} ran out of memory on {shortage.rows} rows with "
-                f"{shortage.positions} positions in step {step}. The step is redone in smaller pieces, with the same "
-                "update, and so are later batches of that size. A smaller per_device_train_batch_size with more "
-                "accumulation avoids the detour."
+                f"{shortage.positions} positions in step {step}. The step is redone {outcome}."
             )
             details = {"seconds": seconds_lost / len(shortages), "step": step, **shortage.culprits.details()}
             self.events.record("out_of_memory", message, logging.WARNING, details)

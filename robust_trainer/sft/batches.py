@@ -9,9 +9,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ..compat import preparation as upstream
+from ..compat.adapter import TrainerAdapter
 from ..compat.overrides import overrides
 from ..compat.preparation import ROWS, Preparation
 from ..preflight.findings import CannotJudge, Findings
+from ..step.plan import costs_of, why_not_shared
+from ..step.regroup import RECOMPUTATION, Row, regroup
+from .rules import SFTBatchRules
 from .sample import Sample, collate, pick, scan, size
 
 _TEXT_KEYS = {"input_ids", "labels", "attention_mask", "token_type_ids"}
@@ -154,7 +158,8 @@ def _fills_cache(trainer: Trainer, model: PreTrainedModel) -> bool:
 
 def suggest_less_padding(found: Findings, sample: Sample, trainer: Trainer, model: PreTrainedModel) -> None:
     share = found.summary["padding_share"] or 0
-    if share <= 1 / 3 or getattr(trainer.args, "trim_padding", False) or not sample.keys <= _TEXT_KEYS:
+    is_saved = any(getattr(trainer.args, name, False) for name in ("trim_padding", "fast_steps"))
+    if share <= 1 / 3 or is_saved or not sample.keys <= _TEXT_KEYS:
         return
     own_loss = overrides(trainer, "compute_loss", "training_step") or getattr(trainer, "compute_loss_func", None)
     if own_loss or sample.left_padded:
@@ -164,6 +169,21 @@ def suggest_less_padding(found: Findings, sample: Sample, trainer: Trainer, mode
     else:
         advice = "trim_padding=True in RobustSFTConfig gives the same update with less of it."
     found.add("padding", "info", f"Padding is {share:.0%} of the positions computed. {advice}")
+
+
+def suggest_fast_steps(found: Findings, sample: Sample, trainer: Trainer, model: PreTrainedModel) -> None:
+    """Plans the sampled rows as fast_steps would, if memory allows."""
+    args, adapter = trainer.args, TrainerAdapter(trainer)
+    is_plain = sample.keys <= _TEXT_KEYS and not (sample.left_padded or upstream.groups_by_length(args))
+    if getattr(args, "fast_steps", False) or not is_plain or SFTBatchRules().why_not_own_loss(trainer):
+        return
+    rows, costs = [Row(ids, ids) for ids, _ in sample.sequences], costs_of(trainer)
+    window, may_share = args.train_batch_size * args.gradient_accumulation_steps, not why_not_shared(adapter)
+    ours = sum(costs.total(regroup(rows[at : at + window], costs, may_share)) for at in range(0, len(rows), window))
+    stocks = sum(costs.of(count * width, width) for count, width in sample.shapes)
+    if ours and (gain := stocks * (RECOMPUTATION if args.gradient_checkpointing else 1) / ours) >= 1.3:
+        message = f"fast_steps=True in RobustSFTConfig gives the same update, and should be about {gain:.1f}x as fast."
+        found.add("fast_steps", "info", message)
 
 
 def _flattening_pays(sample: Sample, share: float, model: PreTrainedModel) -> bool:

@@ -129,5 +129,6 @@ def _check_data(
         if how.evaluation_set is None:
             batches.describe(found, sample, trainer, how)
             batches.suggest_less_padding(found, sample, trainer, model)
+            batches.suggest_fast_steps(found, sample, trainer, model)
         if how.in_collator:
             rows.check_collator_truncation(found, sample, kept, how)

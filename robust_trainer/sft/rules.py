@@ -55,6 +55,16 @@ class SFTBatchRules(BatchRules):
                 return f"the batch holds {name}, which can't be cut by rows (as in multimodal batches)"
         return None
 
+    def why_not_own_loss(self, trainer: Trainer) -> str | None:
+        args = trainer.args
+        if overrides(trainer, "compute_loss", "_prepare_inputs") or getattr(trainer, "compute_loss_func", None):
+            return "the loss or the inputs are your own code's"
+        if args.label_smoothing_factor or "nll" not in (getattr(args, "loss_type", None) or "nll"):
+            return "the loss is not the plain cross-entropy"
+        if getattr(args, "use_liger_kernel", False) or getattr(args, "use_liger", False):
+            return "liger's kernel computes the loss"
+        return self.why_not_summed(trainer)
+
     def why_not_summed(self, trainer: Trainer) -> str | None:
         config = getattr(trainer.model, "config", None)
         if assigned_on(trainer, "compute_loss"):  # It stands outside the hook that weighs each piece.

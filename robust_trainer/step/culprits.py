@@ -10,7 +10,7 @@ import torch
 
 from .. import randomness
 from ..compat.adapter import Batch
-from ..engines.tensors import unwrapped
+from ..engines.tensors import in_eval_mode, unwrapped
 from .plan import IGNORED, is_joined
 
 if TYPE_CHECKING:
@@ -91,6 +91,10 @@ def as_text(session: "Session", batch: Batch) -> Culprits:
     return Culprits(None, [_text(session, row.ids) for row in _rows(batch)[:_MOST_TRIED]])
 
 
+def among(session: "Session", rows: list[list[int]]) -> Culprits:
+    return _described(session, [_Row({"input_ids": torch.tensor(ids)}, ids) for ids in rows], is_narrowed=False)
+
+
 def in_batch(session: "Session", batch: Batch) -> Culprits:
     return _described(session, _rows(batch), is_narrowed=False)
 
@@ -110,15 +114,9 @@ def in_step(session: "Session", is_guilty: Callable[[float], bool] | None = None
 def _tried(session: "Session", rows: list[_Row], is_guilty: Callable[[float], bool]) -> list[_Row]:
     """Each row goes through the bare model alone, without a gradient, so no override, metric or other rank sees it."""
     model, device = unwrapped(session.trainer.model), session.trainer.args.device
-    modes = {module: module.training for module in model.modules()}
     guilty = []
-    try:
-        with contextlib.suppress(Exception), randomness.preserved(), torch.no_grad():
-            model.eval()
-            for row in [row for row in rows if (row.inputs["labels"][1:] != IGNORED).any()]:
-                loss = model(**{name: one[None].to(device) for name, one in row.inputs.items()}, use_cache=False).loss
-                guilty += [row] * is_guilty(float(loss))
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with contextlib.suppress(Exception), randomness.preserved(), torch.no_grad(), in_eval_mode(model):
+        for row in [row for row in rows if (row.inputs["labels"][1:] != IGNORED).any()]:
+            loss = model(**{name: one[None].to(device) for name, one in row.inputs.items()}, use_cache=False).loss
+            guilty += [row] * is_guilty(float(loss))
     return guilty

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import Trainer
 
-from ..compat.adapter import Batch
+from ..compat.adapter import Batch, TrainerAdapter
 from ..engines import Feature
+from ..engines.tensors import full_size
+from .regroup import Costs
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -34,6 +36,10 @@ class BatchRules:
     def why_not_summed(self, trainer: Trainer) -> str | None:
         """Why the losses of a batch's pieces would not add up to its own."""
         return None
+
+    def why_not_own_loss(self, trainer: Trainer) -> str | None:
+        """Why a cross-entropy of ours can't stand in for the trainer's loss."""
+        return "this trainer has a loss of its own"
 
 
 @dataclass(frozen=True)
@@ -116,13 +122,14 @@ class StepPlanner:
     def __init__(self, session: "Session") -> None:
         self._session, self._trainer = session, session.trainer
         self._pass_cost: float | None = None
+        self.trims = session.options.trim_padding  # fast_steps turns it on once that is proved harmless.
         self.failed_size = math.inf  # The fewest positions that memory has run out on.
 
     @property
     def may_cut(self) -> bool:
-        return self._session.options.trim_padding or self.failed_size < math.inf
+        return self.trims or self.failed_size < math.inf
 
-    def _limit(self, positions: int) -> float:
+    def limit(self, positions: float) -> float:
         """For the pieces of a batch. Where each further shortage would cost a relaunch, the margin is wider."""
         if self.failed_size < math.inf and self._session.engine.why_not(Feature.REDO):
             return self.failed_size // 4 if positions > self.failed_size // 4 else math.inf
@@ -137,7 +144,7 @@ class StepPlanner:
             or rules.why_not_by_rows(trainer, inputs)
         )
 
-    def _why_not_trimmed(self) -> str | None:
+    def why_not_trimmed(self) -> str | None:
         """Why the padded length itself changes the result."""
         config = getattr(self._trainer.model, "config", None)
         rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -148,12 +155,12 @@ class StepPlanner:
         return None
 
     def plan(self, inputs: Batch) -> list[Pass]:
-        trainer, wants_trim = self._trainer, self._session.options.trim_padding
+        trainer, wants_trim = self._trainer, self.trims
         if not self.may_cut:
             return []
         if why := self.why_not_cut(inputs):
             return self._untrimmed(why)
-        limit, why = self._limit(inputs["input_ids"].numel()), self._why_not_trimmed()
+        limit, why = self.limit(inputs["input_ids"].numel()), self.why_not_trimmed()
         too_big = limit < math.inf
         if not too_big and (why or not wants_trim):
             return self._untrimmed(why)
@@ -165,9 +172,7 @@ class StepPlanner:
             return self._untrimmed("the batch is padded on the left")
         if wants_trim and self._pass_cost is None:
             self._pass_cost = _pass_cost(trainer)
-            if any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules()):
-                message = "With trim_padding, dropout draws other masks than stock would, at the same rate."
-                self._session.events.once("trim_padding", message, logging.INFO)
+            self.announce_dropout("fast_steps" if self._session.options.fast_steps else "trim_padding")
         passes = rows.cut(
             trim=why is None,
             multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1,
@@ -175,6 +180,13 @@ class StepPlanner:
             cost=self._pass_cost or 1e9,
         )
         return [] if passes[0].size == inputs["input_ids"].numel() else passes
+
+    def announce_dropout(self, option: str) -> None:
+        modules = list(self._trainer.model.modules())
+        rates = [one.p for one in modules if isinstance(one, torch.nn.Dropout)]
+        if any([*rates, *(vars(one).get("attention_dropout") for one in modules)]):
+            message = f"With {option}, dropout draws other masks than stock would, at the same rate."
+            self._session.events.once(option, message, logging.INFO)
 
     def _untrimmed(self, why: str | None) -> list[Pass]:
         if why and self._session.options.trim_padding:
@@ -196,6 +208,21 @@ class StepPlanner:
         return why or ("its sequences are joined into one row" if is_joined(inputs) else None)
 
 
+def costs_of(trainer: Trainer) -> Costs:
+    """A layer has about twelve times its width squared in weights, and attention's backward pass costs more."""
+    config = TrainerAdapter(trainer).text_config
+    return Costs(_pass_cost(trainer), attention=3 * getattr(config, "hidden_size", 1024))
+
+
+def why_not_shared(adapter: TrainerAdapter) -> str | None:
+    """What a short trial might miss, or a sharded model not survive."""
+    if adapter.attention not in ("sdpa", "eager"):
+        return f"{adapter.attention} takes no tree-shaped mask (sdpa does)"
+    if any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in adapter.trainer.model.modules()):
+        return "a state-space or convolution layer ignores the attention mask"
+    return None
+
+
 def _pass_cost(trainer: Trainer) -> float:
     """What one more pass costs, in positions.
 
@@ -205,7 +232,7 @@ def _pass_cost(trainer: Trainer) -> float:
     if trainer.args.device.type == "cpu":
         return 32
     layers = getattr(getattr(trainer.model, "config", None), "num_hidden_layers", 1)
-    return 300 + 2.5e10 * layers / sum(parameter.numel() for parameter in trainer.model.parameters())
+    return 300 + 2.5e10 * layers / sum(map(full_size, trainer.model.parameters()))
 
 
 class Rows:

@@ -68,6 +68,7 @@ class StepRunner:
         self._stats: StepStats | None = None
         self._unclipped: dict[torch.Tensor, torch.Tensor] | None = None
         self.window: list[tuple[Original, Call]] = []
+        self.is_regrouped = False  # Whether the window's passes mix its micro-batches.
         self.keeps_evidence = True  # Clipping spreads a NaN to every gradient, so in trouble we look before it.
 
     def micro_batch(self, training_step: Original, call: Call) -> torch.Tensor:
@@ -85,11 +86,13 @@ class StepRunner:
 
     def close_window(self) -> None:
         self.window.clear()
+        self.is_regrouped = False
         self._attached.close()
 
     def losses(self) -> list[float]:
         """One for each micro-batch of this rank, or none where they can't be told apart."""
-        return torch.stack(self._losses).tolist() if len(self._losses) == len(self.window) else []
+        are_apart = len(self._losses) == len(self.window) and not self.is_regrouped
+        return torch.stack(self._losses).tolist() if are_apart else []
 
     def opening_words(self) -> str:
         return self._adapter.opening_words(self.window[0][1].values["inputs"])

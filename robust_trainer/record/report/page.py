@@ -37,7 +37,7 @@ _FIGURES = {
     "padding_share": "Padding",
 }
 _COSTS = INTERVENTIONS | {"saved": "saving (no fault)"}
-_SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "finding", "setting_changed")
+_SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "finding", "setting_changed", "speed")
 _LISTED = (*INTERVENTIONS, "started", "interrupted", "failed", "finished")
 
 
@@ -72,6 +72,7 @@ def render(run: RunRecord, charts: dict[str, str | None] | None) -> str:
         events=_sample(timeline, [one["kind"] if one["kind"] in _LISTED else "other" for one in timeline]),
         event_count=len(timeline),
         checkpoints=_sample(run.checkpoints, [(one["verdict"], one["weights_finite"]) for one in run.checkpoints]),
+        speed=run.last("speed").get("message"),
         figures=_figures(summary),
         example=[pair for pair in listed(summary.get("example")) if len(listed(pair)) == 2],
         findings=run.findings(),

@@ -1,0 +1,52 @@
+"""``fast_steps`` on two real ranks, whose rows want different numbers of passes."""
+
+import pytest
+
+from tests import faults, processes, tiny
+from tests.engines.engine import ENGINES, build, keep, rank
+from tests.engines.test_options import SHARDED, assert_same_update
+from tests.preflight.cases import pad
+from tests.step.test_fast import CHECKPOINTING, behind_prompts, notices
+
+pytestmark = pytest.mark.engines
+
+
+def train(engine, folder):
+    def launch(kind, name, **options):
+        data = behind_prompts().map(
+            lambda row, at: {key: row[key][-2:] if at % 5 == 0 else row[key] for key in row}, with_indices=True
+        )
+        options = {
+            "train_dataset": data,
+            "data_collator": pad,
+            "per_device_train_batch_size": 4,
+            "max_steps": 3,
+            "optim": "sgd",
+            "learning_rate": 0.5,
+            **CHECKPOINTING,
+            **options,
+        }
+        trainer = build(kind, engine, folder / name, model=tiny.model(), **options)
+        if name == "short":
+            model = trainer.model
+            faults.limit_memory(trainer, 10, "backward", lambda: rank() and not model.is_gradient_checkpointing)
+        keep(tiny.trained(trainer), folder, name)
+        return trainer.state.log_history
+
+    launch(tiny.stock, "start", max_steps=1, learning_rate=0.0)
+    stocks = launch(tiny.stock, "stock")
+    for name in ["ours", "short"] if engine == "ddp" else ["ours"]:
+        for entry, expected in zip(launch(tiny.ours, name, fast_steps=True), stocks, strict=True):
+            for key in {"loss", "num_tokens", "entropy", "mean_token_accuracy"} & set(expected):
+                assert entry[key] == pytest.approx(expected[key], rel=2e-4), key
+
+
+@pytest.mark.parametrize("engine", [*({"ddp"} & set(ENGINES)), *SHARDED])
+def test_stocks_update(tmp_path, engine):
+    assert processes.run_ranks(train, engine, tmp_path) == [0, 0]
+    assert_same_update(tmp_path, "ours")
+    assert faults.events(tmp_path / "ours", "speed")
+    assert tiny.TRANSFORMERS < (4, 42) or not notices(tmp_path / "ours")
+    if engine == "ddp":
+        assert_same_update(tmp_path, "short")
+        assert faults.events(tmp_path / "short", "out_of_memory")
