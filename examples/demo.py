@@ -1,6 +1,7 @@
 """Fine-tunes a real model through two faults, which this script injects: a NaN batch, and a kill during a save.
 
-The job is ``robust-trainer sft --config examples/sft.yaml``, launched twice, as a scheduler would.
+The job is ``robust-trainer sft --config examples/sft.yaml``, launched twice, as a scheduler would. Its result
+is then exported.
 """
 
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 from robust_trainer.cli import main, sft
 
 OUTPUT = Path("runs/demo")
+MODEL = OUTPUT / "export"
 OPTIONS = ["--config", str(Path(__file__).with_name("sft.yaml")), "--eval_on_start", "--plot_loss"]
 NAN_STEP, KILL_STEP = 7, 20
 
@@ -58,22 +60,13 @@ def demo():
     say("Second launch: the same command, and nothing else.")
     subprocess.run([sys.executable, "-m", "robust_trainer", "sft", *OPTIONS], check=True)
 
-    from peft import AutoPeftModelForCausalLM
-    from transformers import AutoTokenizer
+    say("Export: one standalone model, checked against its checkpoint.")
+    if code := main(["export", str(OUTPUT), "--to", str(MODEL)]):
+        sys.exit(code)
 
-    model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(OUTPUT), AutoTokenizer.from_pretrained(OUTPUT)
-    question = [{"role": "user", "content": "What is the capital of Spain?"}]
-    prompt = tokenizer(
-        tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True), return_tensors="pt"
-    )
-    answer = model.float().generate(**prompt, max_new_tokens=20, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     base, *_, tuned = held_out_losses()
-    say("Done.")
     print(f"Held-out loss: {base:.2f} for the base model, {tuned:.2f} with the adapter")
-    print(
-        f"Loaded with stock peft, and asked for Spain's capital: {tokenizer.decode(answer, skip_special_tokens=True)}"
-    )
-    print(f"Adapter: {OUTPUT}\nReport:  {OUTPUT / 'report.html'}")
+    print(f"Report: {OUTPUT / 'report.html'}")
     sys.exit(0 if tuned < base else "The adapter is no better than the base model.")
 
 

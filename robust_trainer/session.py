@@ -51,6 +51,7 @@ class Session:
     runner: StepRunner
     start: bool | str = False  # What was asked for, until the guards have chosen what upstream is to resume from.
     trial: object = None
+    has_own_stops = False  # Whether the trained turns end in a token at which an adapter's base doesn't stop.
     ignore_keys_for_eval: list[str] | None = None
 
     def __init__(self, trainer: Trainer, args: TrainingArguments, rules: BatchRules, checks: Sequence[Check]) -> None:

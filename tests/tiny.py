@@ -143,3 +143,8 @@ def published(folder, net=None):
 def logits(net):
     with torch.no_grad():
         return net.eval()(input_ids=torch.arange(4, 28).reshape(2, 12)).logits
+
+
+def held_out():
+    """Rows that ``rows`` never has."""
+    return Dataset.from_dict({"text": ["z a z <eos>", "y b y c <eos>"]})

@@ -50,9 +50,8 @@ def save(session: "Session", stock: Callable[[str, State], None], folder: str, s
         if isinstance(model, PreTrainedModel) and not session.engine.is_sharded:
             _declare_tying(session, model)
         stock(folder, state)
-    generation = getattr(model, "generation_config", None)
-    if isinstance(model, PeftModel) and generation is not None and session.trainer.args.should_save:
-        generation.to_json_file(Path(folder, "generation_config.json"))
+    if isinstance(model, PeftModel) and session.has_own_stops and session.trainer.args.should_save:
+        model.generation_config.to_json_file(Path(folder, "generation_config.json"))
 
 
 def _declare_tying(session: "Session", model: PreTrainedModel) -> None:
@@ -92,6 +91,7 @@ def stop_at(session: "Session", ends: list[int]) -> None:
             base = GenerationConfig.from_pretrained(name, local_files_only=True)
             new = [one for one in ends if one not in _stops(base)]
     if new:
+        session.has_own_stops = True
         message = (
             f"The trained turns end in the tokens {new}, at which the base model doesn't stop, and peft loads the base "
             "model's config and not the one beside the adapter. Use `robust-trainer export`, or pass "

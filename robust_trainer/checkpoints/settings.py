@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import datasets
@@ -90,15 +91,21 @@ def _comparable(value: object) -> object:
     return json.loads(re.sub(" at 0x[0-9a-f]+", "", text))
 
 
+def base_digest(held: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> str:
+    """With ``dtype``, as if the weights had been loaded in that."""
+    values = [sample_of(one) for one in held[:: max(len(held) // _SAMPLED_TENSORS, 1)]]
+    values = values if dtype is None else [torch.tensor(one).to(dtype).tolist() for one in values]
+    return xxhash.xxh3_64_hexdigest(str(values).encode())
+
+
 def _describe_base(model: torch.nn.Module) -> Settings:
     """The weights that the run starts from, by a few values of some tensors. A new adapter's are random."""
     is_adapter = isinstance(model, PeftModel)
     held = [one for one in model.parameters() if not (one.is_meta or (is_adapter and one.requires_grad))]
-    values = [sample_of(one) for one in held[:: max(len(held) // _SAMPLED_TENSORS, 1)]]
     name = getattr(getattr(model, "config", None), "name_or_path", "")
     return {
         "name": masked(str(name)),
-        "digest": xxhash.xxh3_64_hexdigest(str(values).encode()),
+        "digest": base_digest(held),
         "is_needed": is_adapter,
     }
 

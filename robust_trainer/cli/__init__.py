@@ -14,6 +14,7 @@ from ..record.messages import say
 _COMMANDS = {
     "sft": ("sft", "train", "Fine-tune a model, resuming if there is a checkpoint."),
     "check": ("sft", "check", "Run the preflight of an sft command, and train nothing."),
+    "export": ("export", "export", "Write a run's model as a standalone folder, and check it."),
     "status": ("folders", "status", "Say where the run in a folder stands."),
     "verify": ("folders", "verify", "Check a run's checkpoints against their manifests."),
     "report": ("folders", "report", "Write one HTML page about a run."),

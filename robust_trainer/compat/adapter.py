@@ -181,7 +181,7 @@ class TrainerAdapter(Attacher):
 
     @property
     def text_config(self) -> Any:
-        config = self.trainer.model.config
+        config = getattr(getattr(self.trainer.model, "module", self.trainer.model), "config", None)
         return getattr(config, "text_config", None) or config
 
     @property
@@ -196,8 +196,9 @@ class TrainerAdapter(Attacher):
     @property
     def compute_dtype(self) -> torch.dtype:
         args = self.trainer.args
-        if self.trainer.accelerator.native_amp or (self.trainer.is_deepspeed_enabled and (args.bf16 or args.fp16)):
-            return torch.float16 if self.trainer.accelerator.mixed_precision == "fp16" else torch.bfloat16
+        precision = self.trainer.accelerator.mixed_precision
+        if args.bf16 or args.fp16 or precision != "no":
+            return torch.float16 if args.fp16 or precision == "fp16" else torch.bfloat16
         dtypes = {one.dtype for one in self.trainer.model.parameters() if one.is_floating_point()}
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 

@@ -112,7 +112,8 @@ class DeepSpeed(ShardedEngine):
         engine = self.trainer.model_wrapped
         return [*super().writers(), (Hook.ZERO_SAVE_SHARD, engine.checkpoint_engine), (Hook.ZERO_SAVE_SCRIPT, engine)]
 
-    def unpickling(self) -> Block:
+    @staticmethod
+    def unpickling() -> Block:
         if not versions.TORCH_RESTRICTS_UNPICKLING:
             return contextlib.nullcontext()
         from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler

@@ -71,7 +71,9 @@ class FastSteps(Guard):
         """Before the first pass of an attempt."""
         session, trainer, planner = self.session, self.trainer, self._memory.planner
         self._is_tried, self._layers = True, room.checkpointed(trainer.model)
-        is_text = getattr(_ids(inputs), "ndim", 0) == 2 and not self.adapter.text_config.is_encoder_decoder
+        is_text = getattr(_ids(inputs), "ndim", 0) == 2 and not getattr(
+            self.adapter.text_config, "is_encoder_decoder", True
+        )
         why = session.engine.why_not(Feature.PIECES) or (None if is_text else "the batches are not a decoder's text")
         why = why or ("this optimizer updates during the backward pass" if updates_in_backward(trainer) else None)
         why = why or ("auto_find_batch_size handles shortages" if trainer.args.auto_find_batch_size else None)

@@ -16,6 +16,7 @@ _SAMPLED, _CHUNK = 2048, 1 << 22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPERT = re.compile(r"(?<=expert)(s?[._])\d+")
 _KEEPS_SMALL_UPDATES = re.compile("kahan|stochastic|master|compensat")
+_TOWER = re.compile(r"((?:vision|visual|audio)\w*)\..*")
 _UNSEEN_GRADIENT = 1e-4  # Assumed where the engine hides it.
 
 
@@ -122,7 +123,8 @@ class Learning(Guard):
 
     def _report_idle(self, names: list[str], graded: set[str], moved: set[str], stuck: set[str]) -> None:
         def families(some: set[str]) -> set[str]:
-            return {_EXPERT.sub(r"\1", name) for name in some}  # A router may pass an expert by for long.
+            """A router may pass an expert by for long, and an encoder's last layers are often unused by design."""
+            return {_TOWER.sub(r"\1", _EXPERT.sub(r"\1", name)) for name in some}
 
         def without(some: set[str]) -> list[str]:
             return [name for name in names if not families({name}) & some]

@@ -146,7 +146,8 @@ def test_completion_only_loss_trains_and_raises_no_alarm(build, tmp_path):
         tiny.tokenizer(chat_template=None),
     )
     options = {"completion_only_loss": True, "max_steps": 1}
-    trainer = tiny.trained(build(options, train_dataset=data, eval_dataset=data, processing_class=words))
+    held = Dataset.from_dict({"prompt": ["a c "] * 2, "completion": ["x z"] * 2})
+    trainer = tiny.trained(build(options, train_dataset=data, eval_dataset=held, processing_class=words))
     assert trainer.evaluate()["eval_loss"] > 0
     assert not [row for row in faults.json_lines(tmp_path / "_robust/events.jsonl") if row["level"] == "warning"]
 

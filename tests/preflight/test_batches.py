@@ -172,6 +172,8 @@ def test_padding_over_a_third_gets_a_suggestion_unless_it_is_trimmed(tmp_path):
     assert not alarms(found) and found.summary["padding_share"] > 1 / 3
     assert "trim_padding=True" in message(found, "padding")
     trainer.args.trim_padding = True
+    assert [note.name for note in examine(trainer, Source()).notes] == ["fast_steps"]
+    trainer.args.fast_steps = True
     assert not examine(trainer, Source()).notes
     assert not judge(tmp_path)[1].notes
 

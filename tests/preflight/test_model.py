@@ -65,7 +65,7 @@ def test_a_generation_config_is_refused_when_the_save_fails(tmp_path, adapter):
     ],
 )
 def test_a_best_metric_is_refused_when_stock_fails_on_it(tmp_path, metric, named_sets, exists):
-    held_out = {"one": tiny.rows(2)} if named_sets else tiny.rows(2)
+    held_out = {"one": tiny.held_out()} if named_sets else tiny.held_out()
     trainer, found = judge(tmp_path, eval_dataset=held_out, metric_for_best_model=metric, **BEST)
     assert not unchecked(found)
     assert alarms(found) == ({} if exists else {"best_metric": "error"})
@@ -95,7 +95,7 @@ class Scoring(trl.SFTTrainer):
     ],
 )
 def test_the_users_code_may_supply_the_best_metric(tmp_path, kind, options):
-    trainer = tiny.build(kind, tmp_path, eval_dataset=tiny.rows(2), metric_for_best_model="score", **BEST, **options)
+    trainer = tiny.build(kind, tmp_path, eval_dataset=tiny.held_out(), metric_for_best_model="score", **BEST, **options)
     assert not alarms(examine(trainer, Source()))
     trainer.train()
 
@@ -103,7 +103,7 @@ def test_the_users_code_may_supply_the_best_metric(tmp_path, kind, options):
 def test_partitioned_and_wrapped_models_are_judged_by_their_full_size(tmp_path):
     trainer = tiny.trained(tiny.stock(tmp_path, max_steps=1))
     for weight in trainer.model.parameters():
-        weight.ds_shape, weight.data = weight.shape, torch.empty(0)
+        weight.ds_shape, weight.ds_numel, weight.data = weight.shape, weight.numel(), torch.empty(0)
     trainer.model = torch.nn.DataParallel(trainer.model)
     found = examine(trainer, Source())
     assert not alarms(found) and not unchecked(found)

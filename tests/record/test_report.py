@@ -190,7 +190,9 @@ def test_soundness(tmp_path, row, checkpoints, headline):
 
 
 def test_a_rising_loss_is_doubtful_and_an_fp16_overflow_is_not(tmp_path):
-    history = [{"step": step, "loss": 2.0, "grad_norm": math.inf if step < 3 else 1.0} for step in range(1, 41)]
+    history = [
+        {"step": step, "loss": 2 - step / 100, "grad_norm": math.inf if step < 3 else 1.0} for step in range(1, 41)
+    ]
     state_file(tmp_path, history, 40)
     assert is_it_sound(read_run(tmp_path, [])).tone == "good"
     state_file(tmp_path, [{**row, "loss": row["step"]} for row in history], 40)

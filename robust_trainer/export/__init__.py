@@ -1,0 +1,60 @@
+"""Turns a run into a model that plain transformers loads, and proves that it is the trained one."""
+
+from pathlib import Path
+
+import transformers
+
+from ..record.messages import say
+from . import adapter, memory, models
+from .choose import choose
+from .comparison import Reference, mismatch
+from .draft import drafting, writing
+from .samples import Samples
+from .source import Request, Source, reading
+
+
+def export(request: Request) -> None:
+    """The target appears whole and checked, or not at all."""
+    memory.return_tensors_at_once()
+    with drafting(request.target) as (draft, scratch):
+        folder, why = choose(request.run)
+        say(f"Exporting {folder}, {why}.")
+        source = Source(folder, request, scratch)
+        samples = _write_tokenizer(source, draft)
+        memory.give_back()
+        reference = _write_model(source, samples.probe(), draft)
+        memory.give_back()
+        model = adapter.reload(source, draft, reference.dtype) if source.stays_apart else models.reload(draft, source)
+        say(reference.compare(model))
+        for text in samples.answers(model, draft):
+            say(text)
+    say(f"\nExported to {request.target}")
+
+
+def _write_tokenizer(source: Source, draft: Path) -> Samples:
+    """From here on, the tokenizer is the one that was loaded back."""
+    with writing(source.request.target):
+        source.save_tokenizer(draft)
+    expected = Samples(source.run, source.tokenizer).tokens(), source.tokenizer.chat_template
+    with reading("The exported tokenizer"):
+        source.tokenizer = transformers.AutoTokenizer.from_pretrained(str(draft), **source.trust)
+    samples = Samples(source.run, source.tokenizer)
+    if (samples.tokens(), source.tokenizer.chat_template) != expected:
+        raise mismatch("its tokenizer or chat template loads back changed")
+    return samples
+
+
+def _write_model(source: Source, probe: list[int], draft: Path) -> Reference:
+    """The model lives only in here, so that it is gone when the export is loaded."""
+    request = source.request
+    model = adapter.load(source) if source.adapter_config else models.load_trained(source)
+    reference = Reference(model, probe, request.merge)
+    generation = source.generation_settings(model)
+    if not source.stays_apart:
+        model = adapter.merged(model, request.dtype) if source.adapter_config else model
+        models.cast(model, request.dtype)
+        reference.note_weights(model)
+    with writing(request.target):
+        adapter.save(model, source, draft) if source.stays_apart else models.save(model, draft)
+        (draft / transformers.utils.GENERATION_CONFIG_NAME).write_text(generation, encoding="utf-8")
+    return reference

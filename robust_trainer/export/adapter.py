@@ -1,0 +1,143 @@
+"""Puts an adapter on its base, and merges it or saves it apart."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import save_file
+
+from ..checkpoints.verify import has_shards, tensor_sizes
+from ..checkpoints.weights import EXTRA_WEIGHTS_FILE
+from ..engines.shards import LazyTensors
+from ..errors import ConfigError
+from ..record.events import count_events
+from ..record.messages import logger, say
+from . import models, tensors
+from .base import cannot_merge, digest_in, load_base
+from .comparison import mismatch
+from .source import Source, reading
+
+_NAME = "default"
+
+
+def _read(source: Source) -> LazyTensors:
+    with reading(f"The adapter in {source.folder}"):
+        stored = tensors.read_adapter(source.folder, source.adapter_folder)
+    own_name = _NAME if source.adapter_folder == source.folder else source.adapter_folder.name
+    return {name.replace(f".{own_name}.", f".{_NAME}."): read for name, read in stored.items()}
+
+
+def load(source: Source) -> Any:
+    if source.request.merge and source.adapter_config.is_prompt_learning:
+        raise cannot_merge("it learns a prompt, and changes no weight")
+    if source.request.dtype and not source.request.merge:
+        raise ConfigError("--dtype sets the dtype of a merged model. Drop it, or --no-merge.")
+    stored = _read(source)
+    named = source.load_options.get("dtype") or source.load_options.get("torch_dtype")
+    model, is_altered = _assemble(source, stored, getattr(torch, str(named).removeprefix("torch."), "auto"))
+    recorded = (source.settings.get("base") or {}).get("digest")
+    # A digest of quantized weights, or of a rank's part of them, can't be taken again here.
+    if recorded and not is_altered and not has_shards(source.folder) and digest_in(torch.float32, model) != recorded:
+        fault = f"{source.base} has other weights than the adapter was trained on"
+        # A script that loads the model itself may have rounded it, which nothing else records.
+        if rounded := [one for one in (torch.bfloat16, torch.float16) if digest_in(one, model) == recorded]:
+            del model
+            model, _ = _assemble(source, stored, rounded[0])
+        elif source.request.base:
+            logger.warning(f"{fault}. It is used as you asked.")
+        else:
+            raise mismatch(fault, "Give --base the right model, or this one to use it regardless.")
+    revision = f", revision {source.revision}" * bool(source.revision)
+    say(f"The base is {source.base}{revision}, in {str(model.dtype).removeprefix('torch.')}.")
+    return model
+
+
+def _assemble(source: Source, stored: LazyTensors, dtype: torch.dtype | str) -> tuple[Any, bool]:
+    base, is_altered = load_base(source, stored, dtype)
+    config = copy.deepcopy(source.adapter_config)
+    config.base_model_name_or_path = source.base
+    config.inference_mode = False  # Its weights then require a gradient, which is how they are told from the base's.
+    with reading(f"The adapter in {source.folder}", "Check that the base is the right one."):
+        model = peft.get_peft_model(base, config).eval()
+        _fill(model, stored, source)
+    return model, is_altered
+
+
+def _fill(model: Any, stored: LazyTensors, source: Source) -> None:
+    """peft passes over weights that are absent, or that it can't place."""
+    places = model.state_dict(keep_vars=True)
+    unfilled = {name for name, one in model.named_parameters() if one.requires_grad and "prompt_encoder." not in name}
+    # peft's files leave the adapter's name out. An engine's keep it, and a weight outside the adapter has none.
+    as_held = [name for name in stored if name in places]
+    outside = [name for name in as_held if _NAME not in name.split(".")]
+    unexpected: list[str] = []
+    if len(as_held) < len(stored):
+        for_peft = {name: read() for name, read in stored.items() if name not in as_held or name in outside}
+        result = peft.set_peft_model_state_dict(model, for_peft)
+        unfilled &= set(result.missing_keys)
+        unexpected = [name for name in result.unexpected_keys if name != "prompt_embeddings"]
+    models.require_all(source.folder, unfilled - stored.keys(), unexpected)
+    for name in as_held:
+        model.load_state_dict({name: stored[name]()}, strict=False)
+    for name in outside:
+        if not torch.equal(places[name], stored[name]().to(places[name].dtype)):
+            raise mismatch(f"{name} is not finite, or is tied to a weight that was saved with other values")
+    if count_events(source.run)["unsaved_weights"] and not outside:
+        raise mismatch(
+            f"the run trained weights outside the adapter, and {source.folder} doesn't hold them",
+            "Export a checkpoint that does, or train with their modules in the PEFT config's modules_to_save.",
+        )
+    if (extras := source.folder / EXTRA_WEIGHTS_FILE).is_file():
+        for name in tensor_sizes(extras):
+            places[tensors.unwrapped(name)].requires_grad_()
+
+
+def merged(model: Any, dtype: torch.dtype | None) -> Any:
+    if dtype == torch.float32:
+        models.cast(model, dtype)
+    # A change to one end of a tied pair must not reach the other.
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    is_adapted = any(list(end.children()) for end in ends if end is not None)
+    embedding, head = map(_innermost, ends)
+    is_parted = is_adapted and getattr(model.config, "tie_word_embeddings", False) and head is not None
+    if is_parted and head.weight is embedding.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    try:
+        model = model.merge_and_unload()
+    except (AttributeError, NotImplementedError, ValueError) as error:
+        raise cannot_merge(str(error).rstrip(".")) from error
+    if is_parted:
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        models.set_tied(model.config, is_tied := torch.equal(embedding.weight, head.weight))
+        if is_tied:
+            head.weight = embedding.weight
+    return model
+
+
+def _innermost(module: Any) -> Any:
+    """The layer inside peft's wrappers that a merge leaves in their place."""
+    for name in ("modules_to_save", _NAME, "token_adapter", "base_layer"):
+        inner = dict(module.named_children()) if module is not None else {}
+        module = inner[name] if name in inner and len(list(inner[name].parameters())) else module
+    return module
+
+
+def save(model: Any, source: Source, folder: Path) -> None:
+    """Weights outside the adapter go into its file, from where plain peft loads them."""
+    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    held = model.state_dict()
+    state |= {name: held[name] for name in _read(source) if name in held and _NAME not in name.split(".")}
+    copies = {name: one.detach().clone(memory_format=torch.contiguous_format) for name, one in state.items()}
+    save_file(copies, folder / tensors.ADAPTER_FILES[0], metadata={"format": "pt"})
+    config = copy.deepcopy(source.adapter_config)
+    config.inference_mode, config.base_model_name_or_path, config.revision = True, source.base, source.revision
+    config.save_pretrained(str(folder))
+
+
+def reload(source: Source, folder: Path, dtype: torch.dtype) -> Any:
+    """By plain peft."""
+    base, _ = load_base(source, tensors.read_adapter(folder, folder), dtype)
+    with reading("The export"):
+        return peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").eval()

@@ -1,0 +1,85 @@
+"""Loads an adapter's base as the run had it: its revision, config, quantization and number of tokens."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..checkpoints.settings import base_digest
+from ..engines.shards import LazyTensors
+from ..errors import ConfigError
+from . import memory, models, tensors
+from .comparison import mismatch
+from .source import Source
+
+_WRAPPERS = ("base_layer", "token_adapter", "original_module", "modules_to_save", "default")
+
+
+def cannot_merge(cause: object) -> ConfigError:
+    return ConfigError(f"The adapter can't be merged into its base: {cause}. Pass --no-merge to keep it apart.")
+
+
+def _plain(name: str) -> str:
+    """A weight's name in the model without its adapter."""
+    return ".".join(part for part in name.removeprefix("base_model.model.").split(".") if part not in _WRAPPERS)
+
+
+def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) -> tuple[Any, bool]:
+    """Also says whether it was quantized or resized."""
+    with source.reading_base():
+        config = transformers.AutoConfig.from_pretrained(source.base, **source.base_options)
+        config = source.as_trained(config, but=("vocab_size", "quantization_config"))
+        options = {"config": config, **source.base_options}
+        if quantization := getattr(config, "quantization_config", None):
+            options["device_map"] = "cpu"
+        elif quantization := source.recorded_config.get("quantization_config"):
+            settings = transformers.quantizers.AutoQuantizationConfig.from_dict(quantization)
+            options |= {"quantization_config": settings, "device_map": "cpu"}
+        kind = models.model_class(config, adapter)
+        base, missing, _ = models.load(source.base, kind, dtype if quantization else "auto", **options)
+        # A file stays mapped as a whole, beside the tensors that a conversion or DoRA's merge makes of it.
+        if not quantization and (
+            dtype not in ("auto", base.dtype) or getattr(source.adapter_config, "use_dora", False)
+        ):
+            kind, generation = type(base), base.generation_config
+            dtype = dtype if isinstance(dtype, torch.dtype) else base.dtype
+            del base
+            folder = Path(transformers.utils.cached_file(source.base, "config.json", revision=source.revision)).parent
+            base, missing, _ = models.load_rewritten(tensors.read_model(folder)[0], kind, dtype, config, source)
+            base.generation_config, base.name_or_path = generation, source.base
+    models.require_all(source.base, set(missing) - set(map(_plain, adapter)))
+    if quantization and source.request.merge:
+        for parameter in base.parameters():
+            parameter.data = parameter.data.clone()  # Or the few that weren't quantized keep the whole file mapped.
+        memory.give_back()
+        try:  # The adapter has learned to correct these rounded weights, and not the original ones.
+            base = base.dequantize()
+        except (AttributeError, NotImplementedError) as error:
+            raise cannot_merge(f"the base can't be dequantized ({error})") from error
+    return base, _resize(base, adapter, source) or bool(quantization)
+
+
+def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    names = {f"{name}.weight" for name, module in base.named_modules() if module in ends}
+    saved = {_plain(name): len(read()) for name, read in adapter.items() if _plain(name) in names}
+    had, recorded = len(ends[0].weight), source.recorded_config.get("vocab_size")
+    is_changed = recorded and recorded != getattr(base.config, "vocab_size", recorded)
+    rows = max(saved.values(), default=recorded if is_changed else had) or had
+    if rows > had and len(saved) < len({module.weight for module in ends if module is not None}):
+        raise mismatch(
+            f"the run added {rows - had} tokens to the model, and {source.folder} doesn't hold their weights",
+            "Give --base a copy of the model from after it was resized.",
+        )
+    if rows != had:
+        # The mean takes a float32 copy of the table, and the new rows are overwritten anyway.
+        takes_mean = "mean_resizing" in inspect.signature(base.resize_token_embeddings).parameters
+        base.resize_token_embeddings(rows, **({"mean_resizing": False} if takes_mean else {}))
+    return rows != had
+
+
+def digest_in(dtype: torch.dtype, model: Any) -> str:
+    """The manifest's digest of the frozen weights, had they been loaded in that dtype."""
+    return base_digest([one for one in model.parameters() if not one.requires_grad], dtype)

@@ -1,0 +1,198 @@
+"""What plain transformers loads from an export computes what the trainer's model does."""
+
+import copy
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from robust_trainer import RobustTrainerError
+from robust_trainer.export.comparison import Reference
+from tests import tiny
+from tests.export.runs import assert_nothing_written, assert_same, base, export, load, logits, saved, small_model, train
+
+EVERYWHERE = pytest.mark.versioned
+ADAPTERS = [
+    pytest.param({"use_dora": True}, True, id="dora"),
+    pytest.param({"modules_to_save": ["embed_tokens", "lm_head"]}, False, id="saved ends", marks=EVERYWHERE),
+    pytest.param({"target_modules": ["q_proj", "lm_head"]}, False, id="adapted head"),
+    pytest.param({"trainable_token_indices": [6, 7]}, True, id="trainable tokens"),
+]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora")
+    return folder, train(folder, model=base(folder), peft_config=tiny.lora()).model
+
+
+@pytest.fixture
+def adapter(trained, tmp_path):
+    """A copy without a manifest, so that it can be spoiled in ways that no checksum shows."""
+    shutil.copytree(trained[0] / "run/checkpoint-2", tmp_path / "run", ignore=shutil.ignore_patterns("robust_*"))
+    return tmp_path / "run"
+
+
+def adapted(model, spread=0.1, **options):
+    """Random steps stand in for training, which some releases of trl can't do with an adapted head."""
+    model = peft.get_peft_model(model, tiny.lora(**options))
+    for parameter in model.parameters():
+        parameter.data += spread * torch.randn_like(parameter) * parameter.requires_grad
+    return model.eval()
+
+
+def edit(path, change):
+    if path.suffix == ".json":
+        return path.write_text(json.dumps(change(json.loads(path.read_text()))))
+    copied = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    return save_file(change(copied), path, metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize(("options", "stays_tied"), ADAPTERS)
+def test_an_adapter_is_merged_into_a_tied_base(tmp_path, options, stays_tied):
+    if not set(options) <= set(peft.LoraConfig.__dataclass_fields__):
+        pytest.skip("this peft lacks the option")
+    model = saved(adapted(base(tmp_path, tie_word_embeddings=True), **options), tmp_path)
+    assert export(tmp_path) == 0
+    exported = load(tmp_path / "out")
+    assert_same(exported, model)
+    assert exported.config.tie_word_embeddings == stays_tied
+    assert not list((tmp_path / "out").glob("adapter*"))
+
+
+@EVERYWHERE
+def test_new_tokens_and_weights_outside_the_adapter(tmp_path, capsys):
+    model, words = base(tmp_path), tiny.tokenizer()
+    words.add_tokens(["<one>", "<two>"])
+    model.resize_token_embeddings(34)
+    model.save_pretrained(tmp_path / "resized")
+    model = peft.get_peft_model(model, tiny.lora())
+    model.get_base_model().model.norm.weight.requires_grad_()
+    trainer, tokens = train(tmp_path, model=model, tokenizer=words), torch.arange(2, 34).reshape(2, 16)
+    options = []
+    if not any("embed" in name for path in tmp_path.glob("run/checkpoint-2/*.safetensors") for name in load_file(path)):
+        assert export(tmp_path) == 1 and "doesn't hold their weights" in capsys.readouterr().err  # Old peft drops them.
+        options = ["--base", tmp_path / "resized"]
+    assert export(tmp_path, *options) == export(tmp_path, *options, "--no-merge", to="apart") == 0
+    assert_same(load(tmp_path / "out"), trainer.model, tokens)
+    assert_same(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "apart"), trainer.model, tokens)
+    reloaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (len(reloaded), reloaded.chat_template) == (34, tiny.CHAT_TEMPLATE)
+
+
+def test_a_prompt_is_kept_apart(tmp_path, capsys):
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = saved(peft.get_peft_model(base(tmp_path), prompt), tmp_path)
+    assert export(tmp_path) == 2 and "--no-merge" in capsys.readouterr().err
+    assert export(tmp_path, "--no-merge") == 0
+    assert_same(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"), model)
+
+
+def test_the_base_is_loaded_as_the_script_loaded_it(tmp_path):
+    base(tmp_path)
+    model = load(tmp_path / "base", torch_dtype=torch.bfloat16, rms_norm_eps=0.01)
+    expected = logits(train(tmp_path, model=model, peft_config=tiny.lora(target_modules=["down_proj"])).model)
+    assert export(tmp_path) == export(tmp_path, "--dtype", "float32", to="wide") == 0
+    for name, dtype in ("out", torch.bfloat16), ("wide", torch.float32):
+        exported = load(tmp_path / name)
+        assert (exported.dtype, exported.config.rms_norm_eps) == (dtype, 0.01)
+        assert (logits(exported) - expected).std() < 0.02 * expected.std()
+
+
+def test_a_base_that_moved_or_changed(tmp_path, capsys, caplog):
+    trainer = train(tmp_path, model=base(tmp_path), peft_config=tiny.lora())
+    (tmp_path / "base").rename(tmp_path / "moved")
+    assert export(tmp_path) == 2 and "Give --base" in capsys.readouterr().err
+    base(tmp_path, seed=1)
+    assert export(tmp_path) == 1 and "other weights than the adapter was trained on" in capsys.readouterr().err
+    assert_nothing_written(tmp_path)
+    assert export(tmp_path, "--base", tmp_path / "moved") == 0 and "other weights" not in caplog.text
+    assert_same(load(tmp_path / "out"), trainer.model)
+
+
+def test_a_base_without_a_name(adapter, tmp_path, capsys):
+    edit(adapter / "adapter_config.json", lambda config: config | {"base_model_name_or_path": None})
+    assert export(tmp_path) == 2 and "built in memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: dict(list(state.items())[1:]), "lacks 1 of the model's weights"),
+        (lambda state: state | {"base_model.model.other.weight": torch.ones(1)}, "no place for 1 weights"),
+        (lambda state: {name: one * float("nan") for name, one in state.items()}, "not finite"),
+    ],
+)
+def test_a_spoiled_adapter_is_refused(adapter, tmp_path, capsys, change, cause):
+    edit(adapter / "adapter_model.safetensors", change)
+    assert export(tmp_path) == 1 and cause in capsys.readouterr().err
+    assert_nothing_written(tmp_path)
+
+
+def test_rounding_that_changes_the_outputs_is_a_mismatch(tmp_path, capsys):
+    model = small_model()
+    model.lm_head.weight.data += 8  # It shifts all logits alike, and leaves bfloat16 no digits for the rest.
+    saved(model, tmp_path)
+    assert export(tmp_path, "--dtype", "bfloat16") == 1 and "logits differ" in capsys.readouterr().err
+    assert_nothing_written(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_comparison_notices_a_lost_adapter_and_one_changed_value(trained, dtype):
+    plain = load(trained[0] / "base", torch_dtype=dtype)
+    model = adapted(copy.deepcopy(plain), target_modules=["v_proj"])
+    reference = Reference(model, list(range(32)), will_merge=True)
+    merged = model.merge_and_unload()
+    reference.compare(merged)
+    with pytest.raises(RobustTrainerError, match="logits differ"):
+        reference.compare(plain)
+    reference.note_weights(merged)
+    merged.lm_head.weight.data[5, 5] *= 1.01
+    with pytest.raises(RobustTrainerError, match="1 weights load with other values"):
+        reference.compare(merged)
+
+
+def test_an_adapter_that_rounds_away_is_named(tmp_path, caplog):
+    saved(adapted(base(tmp_path, torch.bfloat16), spread=1e-4), tmp_path)
+    assert export(tmp_path) == 0 and "To keep all that it learned" in caplog.text
+
+
+def test_a_compiled_model_with_a_head_that_was_trained_apart(tmp_path):
+    model = saved(small_model(), tmp_path)
+    edit(tmp_path / "run/config.json", lambda config: config | {"tie_word_embeddings": True})
+    edit(tmp_path / "run/model.safetensors", lambda state: {f"_orig_mod.{name}": one for name, one in state.items()})
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), model)
+    edit(tmp_path / "run/model.safetensors", lambda state: {name: state[name] for name in state if "norm" not in name})
+    assert export(tmp_path, to="short") == 1
+
+
+@pytest.mark.parametrize("stored", [{"eos_token_id": [5], "temperature": 0.5}, None])
+def test_the_generation_config_stops_at_the_tokenizers_eos(adapter, trained, tmp_path, stored):
+    shutil.copytree(trained[0] / "base", tmp_path / "base")
+    edit(tmp_path / "base/generation_config.json", lambda _: {"eos_token_id": 4})
+    (adapter / "generation_config.json").unlink(missing_ok=True)
+    if stored:
+        (adapter / "generation_config.json").write_text(json.dumps(stored))
+    assert export(tmp_path, "--base", tmp_path / "base") == 0
+    settings = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert (settings["eos_token_id"], settings.get("temperature")) == (([5, 1], 0.5) if stored else ([4, 1], None))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_qlora_is_merged_into_the_dequantized_base(tmp_path, bits):
+    pytest.importorskip("bitsandbytes")
+    plain = base(tmp_path, hidden_size=64, intermediate_size=64, initializer_range=0.2)
+    settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
+    model = load(tmp_path / "base", quantization_config=settings, device_map="cpu")
+    expected = logits(train(tmp_path, model=model, peft_config=tiny.lora()).model)
+    assert export(tmp_path) == export(tmp_path, "--no-merge", to="apart") == 0
+    exported = load(tmp_path / "out")
+    unrounded = peft.PeftModel.from_pretrained(plain, tmp_path / "run/checkpoint-2")
+    assert not hasattr(exported.config, "quantization_config")
+    errors = [(logits(one) - expected).std() / expected.std() for one in (exported, unrounded)]
+    assert errors[0] < errors[1] / (10 if bits == 4 else 1)  # 8-bit layers also round what they are given.
