@@ -83,8 +83,15 @@ test_split_size resume_from_checkpoint overwrite_output_dir max_length max_seq_l
 
 @pytest.mark.parametrize(
     ("command", "flags"),
-    [("sft", TRAINING_FLAGS), ("check", TRAINING_FLAGS), ("status", "json"), ("verify", "json"), ("report", "output")],
-    ids=["sft", "check", "status", "verify", "report"],
+    [
+        ("sft", TRAINING_FLAGS),
+        ("check", TRAINING_FLAGS),
+        ("status", "json"),
+        ("verify", "json"),
+        ("report", "output"),
+        ("export", "to no-merge base dtype trust-remote-code"),
+    ],
+    ids=["sft", "check", "status", "verify", "report", "export"],
 )
 def test_commands_and_flags(capsys, command, flags):
     with pytest.raises(SystemExit) as raised:
