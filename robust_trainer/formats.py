@@ -168,6 +168,7 @@ class Status(TypedDict, total=False):
     mirror: MirrorStatus
     shortage: Shortage | None
     loss: Course | None
+    evaluations: dict[str, list[list[float]]]
     run: dict[str, object] | None
 
 

@@ -1,6 +1,5 @@
 """Checks that the trainable weights are finite, that a folder holds all of them, and that a load restored them."""
 
-import contextlib
 import inspect
 import math
 from collections import defaultdict
@@ -15,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from .. import randomness
 from ..engines.tensors import COMPILED, full_size, local, plain_name
+from .base_model import altered_weights
 from .verify import ADAPTER_FILES, WEIGHT_FILES, has_shards, tensor_sizes
 
 EXTRA_WEIGHTS_FILE = "robust_extra_weights.safetensors"
@@ -90,17 +90,6 @@ def _by_plain_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {plain_name(name): one for name, one in model.named_parameters()}
 
 
-def _resized(model: PeftModel) -> set[str]:
-    """Frozen embeddings with rows that the base model lacks. Not every peft notices them."""
-    with contextlib.suppress(Exception):  # A model that was built in memory has no base to compare with.
-        config = type(model.config).from_pretrained(model.config.name_or_path or None, local_files_only=True)
-        if config.vocab_size != model.config.vocab_size:
-            layers = (model.get_input_embeddings(), model.get_output_embeddings())
-            frozen = {one for layer in layers if not trainable(layer) for one in layer.parameters()}
-            return {name for name, one in _by_plain_name(model).items() if one in frozen}
-    return set()
-
-
 class WeightIndex:
     """The model's weights by name and size, taken before an engine shards or renames them."""
 
@@ -151,19 +140,17 @@ class WeightIndex:
         if not self._is_adapter or path is None:
             return []
         held = _by_plain_name(model) if state is None else {plain_name(name): one for name, one in state.items()}
-        names = [*self.unsaved_by_peft(folder), *(_resized(model) - set(_saved_sizes(folder) or ()))]
+        names = [*self.unsaved_by_peft(folder), *(set(altered_weights(model)) - set(_saved_sizes(folder) or ()))]
         added = {name: held[name].detach().to("cpu", copy=True).contiguous() for name in names if name in held}
         if added:
             tensors = {name: one.clone() for name, one in _tensors(path)} | added
             save_file(tensors, path, {"format": "pt"}) if path.suffix == ".safetensors" else torch.save(tensors, path)
         return list(added)
 
-    def save_extras(self, model: torch.nn.Module, folder: Path) -> None:
-        if self.beyond_adapter:
+    def save_extras(self, model: torch.nn.Module, altered: list[str], folder: Path) -> None:
+        if names := [*self.beyond_adapter, *altered]:
             held = _by_plain_name(model)
-            save_file(
-                {name: held[name].detach().contiguous() for name in self.beyond_adapter}, folder / EXTRA_WEIGHTS_FILE
-            )
+            save_file({name: held[name].detach().contiguous() for name in names}, folder / EXTRA_WEIGHTS_FILE)
 
     def complete_load(self, model: Any, folder: Path) -> bool:
         """Load what upstream's loader passes over. Returns whether the folder had the weights under other names."""

@@ -15,11 +15,12 @@ from torch.distributed.checkpoint.api import CheckpointException
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, ignore
 from ..compat.overrides import overrides
-from ..engines.tensors import innermost
+from ..engines.tensors import innermost, unwrapped
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
 from . import checks, describe, verify, weights
 from .background import Snapshot
+from .base_model import altered_weights
 from .best import Best
 from .lineage import Lineage
 
@@ -63,6 +64,7 @@ class Writer:
         self._ranks, self._events, self._status = session.ranks, session.events, session.status
         self._storage, self._engine = session.storage, session.engine
         self._lineage, self._settings, self._best = lineage, settings, best
+        self._altered = [] if self._engine.is_sharded else altered_weights(unwrapped(self._trainer.model))
         self._snapshot = Snapshot(self._engine) if session.options.background_save else None
 
     def write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
@@ -122,7 +124,7 @@ class Writer:
 
         def write() -> None:
             if not self._engine.is_sharded:
-                self._session.weights.save_extras(trainer.model, folder)
+                self._session.weights.save_extras(trainer.model, self._altered, folder)
             if files:
                 describe.write_resume_files(folder, files)
                 describe.write_first_manifest(folder, self.manifest(save))

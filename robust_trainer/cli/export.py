@@ -14,6 +14,8 @@ from .outages import raise_if_outage
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See {self.prog} --help.")
 

@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from ..record.events import count_events
 from ..record.messages import logger, say
 from . import models, tensors
-from .base import cannot_merge, digest_in, load_base
+from .base import cannot_merge, digests_in, load_base
 from .comparison import mismatch
 from .source import Source, reading
 
@@ -37,12 +37,18 @@ def load(source: Source) -> Any:
     stored = _read(source)
     named = source.load_options.get("dtype") or source.load_options.get("torch_dtype")
     model, is_altered = _assemble(source, stored, getattr(torch, str(named).removeprefix("torch."), "auto"))
-    recorded = (source.settings.get("base") or {}).get("digest")
+    described = source.settings.get("base") or {}
+    recorded = described.get("is_needed") and described.get("digest")  # After add_adapter it covers the adapter too.
     # A digest of quantized weights, or of a rank's part of them, can't be taken again here.
-    if recorded and not is_altered and not has_shards(source.folder) and digest_in(torch.float32, model) != recorded:
+    if (
+        recorded
+        and not is_altered
+        and not has_shards(source.folder)
+        and recorded not in digests_in(torch.float32, model)
+    ):
         fault = f"{source.base} has other weights than the adapter was trained on"
         # A script that loads the model itself may have rounded it, which nothing else records.
-        if rounded := [one for one in (torch.bfloat16, torch.float16) if digest_in(one, model) == recorded]:
+        if rounded := [one for one in (torch.bfloat16, torch.float16) if recorded in digests_in(one, model)]:
             del model
             model, _ = _assemble(source, stored, rounded[0])
         elif source.request.base:

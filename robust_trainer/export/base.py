@@ -80,6 +80,8 @@ def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
     return rows != had
 
 
-def digest_in(dtype: torch.dtype, model: Any) -> str:
-    """The manifest's digest of the frozen weights, had they been loaded in that dtype."""
-    return base_digest([one for one in model.parameters() if not one.requires_grad], dtype)
+def digests_in(dtype: torch.dtype, model: Any) -> set[str]:
+    """The manifest's digest, had the base been loaded in that dtype. Its extra weights were trained, or else frozen."""
+    frozen = [one for one in model.parameters() if not one.requires_grad]
+    bases = [one for name, one in model.named_parameters() if not one.requires_grad or "default" not in name.split(".")]
+    return {base_digest(frozen, dtype), base_digest(bases, dtype)}

@@ -44,7 +44,7 @@ def choose(run: Path) -> tuple[Path, str]:
             logger.warning(f"{path.name}{', the best,' * (path == best)} is passed over: {'; '.join(problems[:3])}.")
             continue
         state = _trainer_state(path)
-        if path != best and has_model and state.get("global_step", 0) < state.get("max_steps", 0):
+        if path != best and has_model and state.get("global_step", 0) < status.get("step", state.get("max_steps", 0)):
             logger.warning(
                 f"{path.name} is from before the run's last step. To export the model that was saved in {run} "
                 "instead, copy that model's files to a folder of their own, and give that."

@@ -22,6 +22,9 @@ class BestModel(Guard):
         scores = {row["step"]: row[metric] for row in rows if row[metric] == row[metric]}
         if not scores or not (args.load_best_model_at_end or state.best_model_checkpoint):
             return
+        if args.greater_is_better and metric.endswith("_loss"):
+            message = f"greater_is_better=True makes the highest {metric} the best. Unset it, to keep the lowest."
+            self.events.finding("best_is_worst", message)
         top, last = max(scores, key=lambda step: sign * scores[step]), state.global_step
         chosen = step_of(Path(state.best_model_checkpoint or "").name)
         if chosen is None and top != last:

@@ -59,6 +59,8 @@ class FastSteps(Guard):
         batches, count = fetch(*args, **kwargs)
         callbacks = self.trainer.callback_handler.callbacks
         sees_each = any(handles(one, "on_substep_end") for one in callbacks) or overrides(self.trainer, "training_step")
+        if sees_each and len(batches) > 1:
+            self._notice("regroups each micro-batch by itself", "your training_step or on_substep_end sees each one")
         are_distinct = len({id(_ids(batch)) for batch in batches}) == len(batches)
         self._fetched = list(batches) if are_distinct and not sees_each else []
         return batches, count

@@ -82,6 +82,19 @@ class Learning(Guard):
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
         if self._updates >= UPDATES and not self._is_done:
             self._judge()
+        elif self._is_done and boundary.ends_epoch and not self.session.engine.is_sharded:
+            self._report_thawed()
+
+    def _report_thawed(self) -> None:
+        held = {one for group in innermost(self.trainer.optimizer).param_groups for one in group["params"]}
+        learning = weights.trainable(self.trainer.model)
+        left_out = [name for name, one in learning.items() if one not in held and name not in self._judged]
+        if left_out and len(left_out) < len(learning):
+            message = (
+                f"{len(left_out)} of {len(learning)} trainable tensors did not move, as they were thawed after the "
+                f"optimizer was built: {_listed(left_out)}. Give them to it with add_param_group."
+            )
+            self.events.finding("not_moved", message)
 
     def on_train_end(self) -> None:
         if self._idle_updates > 1 and self._idle_updates == self.trainer.state.global_step:
@@ -93,6 +106,7 @@ class Learning(Guard):
     def _judge(self) -> None:
         self._is_done, before, self._before = True, self._before, {}
         now = {name: one for name, one in weights.trainable(self.trainer.model).items() if name in before}
+        self._judged = set(now)
         moved = {
             name
             for name, one in now.items()

@@ -46,9 +46,12 @@ class OptimizerState(Guard):
 
     def arm(self, optimizer: torch.optim.Optimizer) -> None:
         """From now on the match is made before each of its updates."""
+        inner = innermost(optimizer)
         if self._armed is not None:
+            if self._match in list(getattr(inner, "_optimizer_step_pre_hooks", {}).values())[-1:]:  # It is the last.
+                return
             self._armed.remove()
-        if not self.inactive_reason() and _mirrors_parameters(inner := innermost(optimizer)):
+        if not self.inactive_reason() and _mirrors_parameters(inner):
             self._armed = self.adapter.register(Hook.BEFORE_INNER_STEP, self._match, inner)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:

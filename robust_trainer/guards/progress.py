@@ -2,10 +2,13 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..formats import Course, Part
 from ..step.runner import Skip, StepStats
+from ..storage.base import step_of
 from .base import Guard
 
 _STEPS = 100
@@ -44,7 +47,20 @@ class Progress(Guard):
         self.session.status.fields["loss"] = self._course()  # The heartbeat writes it.
 
     def before_exit(self, interrupted: bool) -> None:
-        self.session.status.write(loss=self._course())
+        self.session.status.write(loss=self._course(), evaluations=self._evaluations())
+
+    def _evaluations(self) -> dict[str, list[list[float]]]:
+        """The first, the lowest and the last of each loss, up to the weights that the run ends with.
+
+        The log can't tell these from a script's later ``evaluate()`` on other rows.
+        """
+        state, curves = self.trainer.state, defaultdict(list)
+        kept = self.trainer.args.load_best_model_at_end and step_of(Path(state.best_model_checkpoint or "").name)
+        for row in [row for row in state.log_history if row.get("step", 0) <= (kept or state.global_step)]:
+            for name, value in row.items():
+                if name.startswith("eval_") and name.endswith("loss") and isinstance(value, float):
+                    curves[name].append([row.get("step", 0), value])
+        return {name: [some[0], min(some, key=lambda one: one[1]), some[-1]] for name, some in curves.items()}
 
     def _course(self) -> Course | None:
         if not self._first:

@@ -1,12 +1,14 @@
 """What ``from_pretrained`` loads computes what the trainer's model computes."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from robust_trainer.cli import main
 from tests import faults, tiny
 from tests.preflight.cases import chat, chats
 
@@ -86,6 +88,33 @@ def test_an_adapter_is_saved_with_what_differs_from_its_base(tmp_path, change):
 
     assert change == "new tokens" or not reloads(tiny.stock)
     assert reloads(tiny.ours)
+
+
+def test_a_second_stage_keeps_what_the_first_learned_outside_the_adapter(tmp_path):
+    first = get_peft_model(tiny.published(tmp_path / "base"), tiny.lora())
+    first.base_model.model.model.norm.requires_grad_()
+    trainer = tiny.trained(tiny.ours(tmp_path / "first", model=first))
+    first.base_model.model.model.norm.requires_grad_(False)
+    trainer.save_model()
+
+    def loaded(name):
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        return PeftModel.from_pretrained(base, tmp_path / name, is_trainable=True)
+
+    assert torch.equal(tiny.logits(second := loaded("first")), tiny.logits(first))
+    tiny.trained(tiny.ours(tmp_path / "second", model=second, save_steps=6)).save_model()
+    assert torch.equal(tiny.logits(loaded("second")), tiny.logits(second))
+    assert main(["export", str(tmp_path / "second"), "--to", str(tmp_path / "export")]) == 0
+    assert loads_the_same(tmp_path / "export", SimpleNamespace(model=second))
+
+
+def test_an_untouched_base_adds_nothing_to_an_adapter(tmp_path):
+    def saved(kind):
+        net = tiny.published(tmp_path / "base").bfloat16().float()
+        tiny.trained(kind(tmp_path / "run", model=net, peft_config=tiny.lora(), max_steps=1)).save_model()
+        return (tmp_path / "run/adapter_model.safetensors").read_bytes()
+
+    assert saved(tiny.ours) == saved(tiny.stock)
 
 
 @pytest.mark.versioned

@@ -120,10 +120,10 @@ def count_collectives(folder):
             marks.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
 
         build(
-            kind, "ddp", folder, callbacks=[faults.At("on_step_end", [2, 5], note)], max_steps=5, save_steps=5
+            kind, "ddp", folder, callbacks=[faults.At("on_step_end", [4, 7], note)], max_steps=7, save_steps=7
         ).train()
         counts.append(marks[1] - marks[0])
-    assert counts[1] - counts[0] == 3, "one collective in each of three steps"
+    assert counts[1] - counts[0] == 3, "one collective in each of three steps, after the first updates were judged"
     (folder / f"hashed-{rank()}.json").write_text(json.dumps(hashed))
 
 
@@ -134,7 +134,7 @@ def test_one_collective_a_step_and_shared_hashing(tmp_path, ranks):
     shares = [json.loads(path.read_text()) for path in tmp_path.glob("hashed-*")]
     assert all(shares)
     assert sorted(name for share in shares for name in share) == sorted(
-        manifest.read(tmp_path / "checkpoint-5")["files"]
+        manifest.read(tmp_path / "checkpoint-7")["files"]
     )
 
 

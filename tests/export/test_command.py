@@ -12,6 +12,7 @@ from datasets import Dataset
 from robust_trainer.cli import main
 from tests import faults, tiny
 from tests.checkpoints.test_resume import damage
+from tests.export import runs
 from tests.export.runs import assert_nothing_written, assert_same, export, load, saved, small_model, train
 
 
@@ -134,3 +135,11 @@ def test_a_signal_leaves_nothing(run, tmp_path, number, request):
     with torch.nn.modules.module.register_module_forward_hook(signal_once_written):
         assert export(tmp_path) == 128 + number
     assert_nothing_written(tmp_path)
+
+
+def test_an_adapter_that_transformers_added_is_merged(tmp_path):
+    net = runs.base(tmp_path)
+    net.add_adapter(tiny.lora())
+    trained = runs.train(tmp_path, model=net).model
+    assert runs.export(tmp_path) == 0
+    runs.assert_same(runs.load(tmp_path / "out"), trained)

@@ -40,3 +40,15 @@ def test_a_best_score_that_was_never_saved_is_named(tmp_path):
         assert not faults.findings(tmp_path)
     else:
         assert "step 3 scored 1 " in faults.findings(tmp_path)["best_unsaved"]
+
+
+def test_a_loss_that_is_ranked_upside_down_is_named(tmp_path):
+    run(
+        tmp_path,
+        lambda step: 1 / step,
+        eval_steps=2,
+        save_steps=2,
+        metric_for_best_model="loss",
+        greater_is_better=True,
+    )
+    assert list(faults.findings(tmp_path)) == ["best_is_worst"]

@@ -55,6 +55,13 @@ def test_a_weight_that_the_optimizer_lacks_is_named(tmp_path):
     assert ": lm_head.weight." in message["not_moved"]
 
 
+def test_a_layer_that_is_thawed_too_late_for_the_optimizer_is_named(tmp_path):
+    net = tiny.model()
+    net.lm_head.requires_grad_(False)
+    thaw = faults.At("on_step_end", 4, lambda **_: net.lm_head.requires_grad_(True))
+    assert ": lm_head.weight." in found(tmp_path, model=net, callbacks=[thaw])["not_moved"]
+
+
 def test_an_expert_that_the_router_passes_by_is_no_finding(tmp_path):
     shape = {
         **tiny.model().config.to_dict(),

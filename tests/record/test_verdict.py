@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from datasets import Dataset
 
 from robust_trainer.cli import main
 from tests import faults, tiny
@@ -51,3 +52,12 @@ def test_a_finding_stays_open_until_an_attempt_trains_without_it(tmp_path, verdi
 def test_one_step_shows_nothing(tmp_path, verdict):
     tiny.ours(tmp_path, max_steps=1).train()
     assert (verdict()["sound"], verdict()["answer"]) == (False, "unknown")
+
+
+def test_a_later_evaluation_of_other_rows_does_not_count(tmp_path, verdict):
+    options = {"eval_dataset": Dataset.from_dict({"text": tiny.texts(26)[24:]}), "eval_strategy": "steps"}
+    trainer = tiny.trained(tiny.ours(tmp_path, max_steps=30, eval_steps=10, **options))
+    before = verdict()
+    other = Dataset.from_dict({"input_ids": [[31, 7, 20, 9, 28]], "labels": [[31, 7, 20, 9, 28]]})
+    assert trainer.evaluate(other)["eval_loss"] > 3
+    assert verdict() == before and before["sound"]

@@ -18,7 +18,7 @@ from robust_trainer.cli import main
 from robust_trainer.step.regroup import Costs, Row, regroup
 from robust_trainer.step.scoring import lay_out
 from tests import faults, processes, tiny
-from tests.preflight.cases import judge, message, pad
+from tests.preflight.cases import Table, judge, message, pad
 from tests.step.test_culprits import skipped
 from tests.step.test_plan import LENGTHS, OwnMean, assert_same_run, build, ragged
 
@@ -35,7 +35,7 @@ def behind_prompts(masks_prompts=False):
     ]
     rows[-1] = rows[1]
     labels = [([-100] * len(prompt) if masks_prompts else prompt) + answer for prompt, answer in rows]
-    return Dataset.from_dict({"input_ids": [prompt + answer for prompt, answer in rows], "labels": labels})
+    return Table.from_dict({"input_ids": [prompt + answer for prompt, answer in rows], "labels": labels})
 
 
 def passes_of(trainer, name="layers.0.mlp"):

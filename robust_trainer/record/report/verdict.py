@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .curves import number
-from .run import Checkpoint, RunRecord, mapping
+from .curves import Curve, number
+from .run import Checkpoint, RunRecord, listed, mapping
 
 _RISE = 1.25  # A loss this many times its earlier level is no longer noise.
 _GUESSING = 14.0  # The loss of a blind guess among a million tokens.
@@ -64,12 +64,23 @@ def is_it_sound(run: RunRecord) -> Answer:
     if (course := _course(run)) is None:
         return Answer("plain", "Not known", "Too few steps were recorded to tell whether the loss fell.")
     facts = [f"Loss went from {course[0]:.4g} to {course[1]:.4g}."]
-    if curve := run.curve("eval_loss").finite():
+    if curve := _evaluations(run).get("eval_loss", Curve()).finite():
         went = f"went from {curve.values[0]:.4g} to" if len(curve) > 1 else "is"
         facts.append(f"Evaluation loss {went} {curve.values[-1]:.4g}.")
     if newest and newest["weights_finite"]:
         return Answer("good", "Yes", " ".join([*facts, f"The weights in {newest['name']} are finite."]))
     return Answer("good", "Yes, by its log", " ".join([*facts, "No saved weights were checked."]))
+
+
+def _evaluations(run: RunRecord) -> dict[str, Curve]:
+    if not isinstance(recorded := run.status.get("evaluations"), dict):
+        return run.evaluations()
+    found = {}
+    for key in recorded.keys() & run.evaluations().keys():
+        pairs = [pair for pair in map(listed, listed(recorded[key])) if len(pair) == 2]
+        if by_step := {number(step): number(value, np.nan) for step, value in pairs}:
+            found[key] = Curve(np.array(list(by_step)), np.array(list(by_step.values())))
+    return dict(sorted(found.items()))
 
 
 def _course(run: RunRecord) -> tuple[float, float] | None:
@@ -95,7 +106,7 @@ def _doubts(run: RunRecord) -> Iterator[str]:
         yield f"Loss {course} from about {began:.4g} to {ended:.4g}. Check the learning rate."
     elif ended > _GUESSING and not run.status.get("loss"):
         yield f"Loss ends at {ended:.4g}, worse than guessing, and the loss before the first update is not on record."
-    for key, curve in run.evaluations().items():
+    for key, curve in _evaluations(run).items():
         finite = curve.finite()
         if not np.isfinite(curve.values[-1]):
             yield f"The last {key} is not finite."

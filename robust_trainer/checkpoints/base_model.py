@@ -1,0 +1,54 @@
+"""Which of an adapter's base weights are no longer those on the disk, from where peft will load them."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import safe_open
+from transformers.utils import cached_file
+
+from ..engines.tensors import plain_name
+
+_PREFIX = "base_model.model."
+
+
+def altered_weights(model: Any) -> list[str]:
+    """Resized, edited, loaded from an earlier adapter, or trained and then frozen.
+
+    Adapted layers are left out, as some initialisations change them and do so again when the adapter is loaded.
+    """
+    if not isinstance(model, PeftModel) or not (name := getattr(model.config, "name_or_path", None)):
+        return []
+    held = {plain_name(its_name): one for its_name, one in model.named_parameters() if not one.requires_grad}
+    held = {its_name: one for its_name, one in held.items() if _is_whole(one)}
+    altered = []
+    with contextlib.suppress(Exception):  # It is gone, or is no ordinary model's folder.
+        ends = {
+            one for end in (model.get_input_embeddings(), model.get_output_embeddings()) for one in end.parameters()
+        }
+        if type(model.config).from_pretrained(name, local_files_only=True).vocab_size != model.config.vocab_size:
+            altered += [its_name for its_name, one in held.items() if one in ends and "original_module" not in its_name]
+        revision = getattr(model.config, "_commit_hash", None)
+        folder = Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
+        for path in sorted(folder.glob("model*.safetensors")):
+            with safe_open(path, "pt") as file:
+                for stored in [one for one in list(file.keys()) if _PREFIX + one in held]:
+                    weight, part = held[_PREFIX + stored], file.get_slice(stored)
+                    # Training changes a matrix everywhere, but an embedding only in some rows.
+                    rows = len(weight) if weight.ndim == 1 or weight in ends else 1
+                    if part.get_shape() == list(weight.shape) and _differs(weight[:rows].cpu(), part[:rows]):
+                        altered.append(_PREFIX + stored)
+    return list(dict.fromkeys(altered))
+
+
+def _is_whole(weight: torch.Tensor) -> bool:
+    is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
+    return is_plain and weight.ndim > 0 and weight.numel() > 0
+
+
+def _differs(weight: torch.Tensor, stored: torch.Tensor) -> bool:
+    """Loading may have rounded it, and a later cast have widened it again."""
+    ways = (weight.dtype, torch.bfloat16, torch.float16)
+    return not any(torch.equal(weight, stored.to(dtype).to(weight.dtype)) for dtype in ways)
