@@ -118,7 +118,7 @@ CHAT_TOKENIZED_AS_TEXT = Quirk(
 EOS_APPENDED_AS_TOKEN = Quirk(
     "trl", "0.16", "0.17",
     "Every row is given a last EOS after it is tokenized, a conversation too.",
-    "tests/preflight/test_rows.py::test_rare_cut_rows_are_counted_exactly_and_an_exact_fit_is_not_cut",
+    "tests/preflight/test_rows.py::test_the_length_that_a_conversation_needs_is_the_one_that_trl_gives_it",
 )  # fmt: skip
 STREAMS_NOT_TOKENIZED = Quirk(
     "trl", "0", "0.10",

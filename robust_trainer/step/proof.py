@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..session import Session
 
 _WIDTHS, _UNLABELLED, _SHARED = (24, 17, 10), (8, 3, 3), 6
+_MODES = ("train", "eval")  # Releases of trl differ in which they take a trial for.
 _TENSORS, _LARGEST = 8, 1 << 25
 
 
@@ -53,8 +54,10 @@ def padded(rows: list[Row], device: torch.device) -> dict[str, torch.Tensor]:
 def unnoticed(session: "Session", with_gradient: bool) -> Iterator[torch.nn.Module]:
     """Gives the model to call. A sharded one is called through its engine, where a backward pass would count."""
     trainer, is_sharded = session.trainer, session.engine.is_sharded
-    metrics = session.adapter.running_metrics("eval")
+    metrics = {mode: session.adapter.running_metrics(mode) for mode in _MODES}
     try:
+        for mode in _MODES:
+            session.adapter.restore_running_metrics({**metrics[mode], "lists": {}}, mode)
         with (
             randomness.preserved(),
             in_eval_mode(trainer.model_wrapped),
@@ -63,7 +66,8 @@ def unnoticed(session: "Session", with_gradient: bool) -> Iterator[torch.nn.Modu
         ):
             yield trainer.model_wrapped if is_sharded else unwrapped(trainer.model)
     finally:
-        session.adapter.restore_running_metrics(metrics, "eval")
+        for mode in _MODES:
+            session.adapter.restore_running_metrics(metrics[mode], mode)
 
 
 def _tolerance(session: "Session") -> float:
@@ -112,10 +116,10 @@ def prove(session: "Session", rows: list[Row], is_counted: bool, not_shared: str
         batch = padded(rows, trainer.args.device)
         labels = int((batch["labels"][:, 1:] != IGNORED).sum())
         count = torch.tensor(7 * labels * ranks.size, device=trainer.args.device) if is_counted else None
-        adapter.restore_running_metrics({**adapter.running_metrics("eval"), "lists": {}}, "eval")
         try:
             stocks = trainer.compute_loss(model, batch, num_items_in_batch=count)
-            logged = {name: some[-1] for name, some in adapter.running_metrics("eval")["lists"].items()}
+            lists = [adapter.running_metrics(mode)["lists"] for mode in _MODES]
+            logged = {name: some[-1] for of_mode in lists for name, some in of_mode.items() if some}
             stocks_gradient = gradient(stocks)
             groups = [Group(rows[:2], 2 * len(rows[0].ids)), Group(rows[2:], len(rows[2].ids))]
             losses, tally = scored(model, groups)

@@ -5,20 +5,22 @@ import pytest
 from tests import faults, processes, tiny
 from tests.engines.engine import ENGINES, build, keep, rank
 from tests.engines.test_options import SHARDED, assert_same_update
-from tests.preflight.cases import pad
-from tests.step.test_fast import CHECKPOINTING, behind_prompts, notices
+from tests.preflight.cases import Table, pad
+from tests.step.test_fast import CHECKPOINTING, TOKENIZED, behind_prompts, notices
 
 pytestmark = pytest.mark.engines
 
 
 def train(engine, folder):
     def launch(kind, name, **options):
-        data = behind_prompts().map(
-            lambda row, at: {key: row[key][-2:] if at % 5 == 0 else row[key] for key in row}, with_indices=True
-        )
+        rows = [
+            {key: row[key][-2:] if at % 5 == 0 else row[key] for key in row} for at, row in enumerate(behind_prompts())
+        ]
+        data = Table.from_dict({key: [row[key] for row in rows] for key in rows[0]})
         options = {
             "train_dataset": data,
             "data_collator": pad,
+            **TOKENIZED,
             "per_device_train_batch_size": 4,
             "max_steps": 3,
             "optim": "sgd",

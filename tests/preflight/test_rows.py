@@ -42,6 +42,14 @@ def test_rare_cut_rows_are_counted_exactly_and_an_exact_fit_is_not_cut(tmp_path)
     assert "rows_truncated" not in found.summary["estimated"]
 
 
+@pytest.mark.versioned
+def test_the_length_that_a_conversation_needs_is_the_one_that_trl_gives_it(tmp_path):
+    options = {"train_dataset": chats([chat(answer=words(30))] * 2)}
+    options["tokenizer"] = tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE.replace("<eos>", ""))
+    needed = len(judge(tmp_path, max_length=64, **options)[0].train_dataset[0]["input_ids"])
+    assert f"needs {needed})" in message(judge(tmp_path, max_length=16, **options)[1], "answers_cut")
+
+
 def test_a_count_from_a_sample_says_so(tmp_path):
     texts = [f"{words(15)} <eos>", f"{words(40)} <eos>"] * 500
     _, found = judge(tmp_path, train_dataset=Dataset.from_dict({"text": texts}), max_length=16)

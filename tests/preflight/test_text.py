@@ -85,7 +85,6 @@ class TeamCollator(DataCollatorForLanguageModeling):
         return super().torch_call(examples)
 
 
-@pytest.mark.contract
 @pytest.mark.parametrize("kind", [DataCollatorForLanguageModeling, TeamCollator])
 def test_transformers_collator_trains_on_text_of_uneven_length(tmp_path, kind):
     ours = tiny.trained(tiny.ours(tmp_path, data_collator=kind(tiny.tokenizer(), mlm=False)))

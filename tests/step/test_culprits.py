@@ -32,7 +32,7 @@ def skipped(folder, **options):
     return event
 
 
-@pytest.mark.contract
+@pytest.mark.versioned
 def test_the_guilty_row_is_named_and_shown_as_text(tmp_path):
     event = skipped(tmp_path)
     assert (event["rows"], event["texts"]) == ([17], [BAD_TEXT])

@@ -23,6 +23,7 @@ from tests.step.test_culprits import skipped
 from tests.step.test_plan import LENGTHS, OwnMean, assert_same_run, build, ragged
 
 REGROUPS_WINDOWS = tiny.TRANSFORMERS >= (4, 47)
+TOKENIZED = {} if "dataset_text_field" in tiny.STOCK_FIELDS else {"dataset_text_field": "text"}  # trl 0.7 wants one.
 CHECKPOINTING = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
 
@@ -67,7 +68,7 @@ def notices(folder):
     return [row["message"] for row in faults.events(folder, "fast_steps")]
 
 
-@pytest.mark.contract
+@pytest.mark.versioned
 def test_stocks_update_from_regrouped_rows_that_are_computed_once(tmp_path):
     stocks, ours = both(tmp_path, **CHECKPOINTING)
     assert sum(ours) < sum(stocks) / 3.5
@@ -80,7 +81,9 @@ def test_stocks_update_from_regrouped_rows_that_are_computed_once(tmp_path):
 @pytest.mark.parametrize("masks_prompts", [False, True])
 def test_a_prefix_is_computed_once(tmp_path, masks_prompts):
     adapter = {"peft_config": tiny.lora(lora_dropout=0.0)} if masks_prompts else {}
-    stocks, ours = both(tmp_path, train_dataset=behind_prompts(masks_prompts), data_collator=pad, **adapter)
+    stocks, ours = both(
+        tmp_path, train_dataset=behind_prompts(masks_prompts), data_collator=pad, **TOKENIZED, **adapter
+    )
     if tiny.TRANSFORMERS >= (4, 42):  # Earlier ones take another kind of mask.
         assert sum(ours) < sum(stocks) / 2 and not notices(tmp_path)
 
