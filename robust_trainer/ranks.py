@@ -18,6 +18,7 @@ _Value = TypeVar("_Value")
 # crashes the interpreter on torch 2.0.
 _POSTED = "/posted"
 _CLAIM_SECONDS = 2.0
+_NOTE_EVERY_SECONDS = 0.25
 
 
 def agreed(error: _Error) -> _Error:
@@ -90,6 +91,27 @@ class RankStore:
             with self._may_be_lost():
                 self._store.delete_key(key + _POSTED)
                 self._store.delete_key(key)
+
+
+class SharedProgress:
+    """Lets ranks wait for another's transfer for as long as it moves, where a collective would time out."""
+
+    def __init__(self, store: RankStore, key: str) -> None:
+        self._store, self._key, self._noted_at = store, key, 0.0
+
+    def note(self) -> None:
+        if time.monotonic() - self._noted_at > _NOTE_EVERY_SECONDS:
+            self._noted_at = time.monotonic()
+            self._store.add(self._key, 1)
+
+    def while_moving(self, patience: float) -> Iterator[None]:
+        """Yields now and then, until no rank has noted anything for that many seconds."""
+        seen, since, pause = None, time.monotonic(), 0.01
+        while time.monotonic() - since <= patience and not self._store.is_lost:
+            yield
+            time.sleep(pause := min(1.2 * pause, _NOTE_EVERY_SECONDS))
+            if (count := self._store.add(self._key, 0)) != seen:
+                seen, since = count, time.monotonic()
 
 
 class Ranks:

@@ -140,6 +140,8 @@ class Chooser:
         self._new.ignores = self._present
         if asked_to_resume and self._latest and self._session.status.previous.get("state") != "finished":
             self._new.trackers = self._latest.trackers  # It is the same run, which had not got to a checkpoint.
+            if self._fetcher:  # One may be left on a disk that comes back.
+                self._new.id = self._latest.id
         return Choice(self._new)
 
     def _examine(self, path: Path) -> Verdict:
@@ -172,7 +174,8 @@ class Chooser:
             )
         if found.manifest and (doubt := found.manifest.get("doubt")):
             self._events.report("inexact_resume", f"{path.name} is resumed as you asked, though {doubt}.")
-        if is_here and self._own[-1:] == [path.name]:
+        is_overtaken = bool(self._mirrored) and self._mirrored[0][0].step > (step_of(path.name) or 0)
+        if is_here and self._own[-1:] == [path.name] and not is_overtaken:
             return Choice(self._latest or self._new, path, found.manifest)
         # Anything but the newest begins a branch, which later resumes follow.
         self._new.ignores = [name for name in self._present if not (is_here and name == path.name)]
@@ -196,7 +199,7 @@ class Chooser:
                 )
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
-                if self._fetcher and (best := self._fetcher.best_of(path)):
+                if self._fetcher and (best := self._fetcher.best_of(path, self._latest)):
                     copies = self._fetcher.named(best, self._latest)
                     if self._fetched(self._storage.path / best, None, copies) and self._latest:
                         self._latest.ignores = [name for name in self._latest.ignores if name != best]

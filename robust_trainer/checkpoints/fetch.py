@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import os
+import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -12,19 +14,21 @@ from tqdm.auto import tqdm
 
 from ..errors import CheckpointError, ConfigError, RobustTrainerError
 from ..formats import MANIFEST_FILE, OWN_FOLDER, STATUS_FILE, Status
-from ..ranks import agreed
+from ..ranks import SharedProgress, agreed
 from ..record.secrets import masked
-from ..record.status import read_status
+from ..record.status import parse_status, read_status
 from ..storage.files import remove_tree, rename
 from ..storage.remote import Remote
+from . import lock, manifest
 from .lineage import Lineage
-from .mirror import RECORDS, Copy, Mirror
+from .mirror import RECORDS, RECORDS_EVERY_SECONDS, Copy, Mirror
 from .verify import STATE_FILE
 
 if TYPE_CHECKING:
     from ..session import Session
 
 _Value = TypeVar("_Value")
+_SILENT_SECONDS = 120.0  # Then the collective takes over, which notices a rank that has died.
 
 
 class Fetcher:
@@ -39,6 +43,7 @@ class Fetcher:
             head, mark, query = self.url.partition("?")
             self.url = f"{head.rstrip('/')}/{session.storage.path.name}{mark}{query}"
         self.node = self._ranks.owners.index(self._ranks.owner)
+        self.progress, self._turn = SharedProgress(self._ranks.store, "mirror/progress"), 0
         # A scheduler gives up on bad input, and an outage may look the same. So for a resume it isn't called that.
         kind = CheckpointError if session.start else ConfigError
         self._on_owners(self._connect, kind, "Check the URL, the credentials and the right to write and delete")
@@ -53,6 +58,12 @@ class Fetcher:
         except Exception as error:  # Each driver has errors of its own.
             cause = masked(f"{type(error).__name__}: {error}")
             failure = kind(f"checkpoint_mirror {self.url} can't be used ({cause}). {remedy}.")
+        self._turn += 1
+        store, key = self._ranks.store, f"mirror/owners/{self._turn}"
+        store.add(key, self._ranks.is_owner)
+        for _ in self.progress.while_moving(_SILENT_SECONDS):
+            if store.add(key, 0) >= len(self._ranks.owners):
+                break
         if failure := self._ranks.first(failure):
             raise agreed(failure)
         return result
@@ -67,6 +78,16 @@ class Fetcher:
             raise ConfigError("checkpoint_mirror lies in output_dir, and would be lost with it. Choose another place.")
         remote.write(probe := f"{OWN_FOLDER}/probe-{uuid.uuid4().hex}", b"")
         remote.remove(probe)
+        if self.node == 0 and (other := lock.live_job(self._others_status, lag=RECORDS_EVERY_SECONDS)):
+            raise CheckpointError(
+                f"Another live job is mirroring to {self.url}{lock.whose(other)}. Stop it, or give this run a "
+                "checkpoint_mirror of its own."
+            )
+
+    def _others_status(self) -> Status | None:
+        """An earlier run of this process may have failed to upload its last."""
+        status = parse_status(lambda: self.mirror.remote.read(STATUS_FILE) or b"", self.url)
+        return None if status and (status.get("host"), status["pid"]) == (socket.gethostname(), os.getpid()) else status
 
     def _take_stock(self) -> tuple[list[list[Copy]], dict[str, str]]:
         copies = self.mirror.copies()
@@ -84,8 +105,14 @@ class Fetcher:
             return
         with contextlib.suppress(RobustTrainerError):
             ours = read_status(self._storage.path) or ours
-        if (ours.get("run") or {}).get("id") in (None, run, *runs):
-            if attempt > ours.get("attempt", 0) or not ours.get("run"):
+        own, other = Lineage.parse(ours.get("run")), Lineage.parse(theirs["run"])
+        has_start = own and (ours.get("last_checkpoint") or own.parent or own.origin)
+        # An attempt that died here before its first save, and of which the next machine never heard.
+        was_overtaken = (
+            own and other and not has_start and run in runs - {own.id} and other.generation >= own.generation
+        )
+        if own is None or own.id in (run, *runs) or was_overtaken:
+            if attempt > ours.get("attempt", 0) or own is None or was_overtaken:
                 self.mirror.get_records(self._storage.path)
         elif self.node == 0:
             for name in RECORDS:
@@ -125,8 +152,13 @@ class Fetcher:
             files = part.content["files"] if part.content else {}
             sources |= {name: (part, entry["size"]) for name, entry in files.items()}
         with self.bar(f"Fetching {own.name}", sum(size for _, size in sources.values())) as bar:
+
+            def advance(count: int) -> None:
+                bar.update(count)
+                self.progress.note()
+
             for name, (part, _) in [*sources.items(), (MANIFEST_FILE, (own, 0))]:
-                self.mirror.fetch(part, [name], target, bar.update)
+                self.mirror.fetch(part, [name], target, advance)
 
     def bar(self, label: str, total: int) -> tqdm:
         is_quiet = self._session.trainer.args.disable_tqdm or self._ranks.rank != 0
@@ -145,9 +177,15 @@ class Fetcher:
         if self._ranks.is_owner:
             remove_tree(fetched)
 
-    def best_of(self, checkpoint: Path) -> str | None:
-        """The best checkpoint that this one names, if some node lacks it. A collective."""
+    def best_of(self, checkpoint: Path, lineage: Lineage | None) -> str | None:
+        """The best checkpoint that this one names, if some node lacks it or has a namesake. A collective."""
         name = None
         if self._ranks.is_owner:
             name = Path(json.loads((checkpoint / STATE_FILE).read_bytes()).get("best_model_checkpoint") or "").name
-        return self._ranks.first(name if name and not (self._storage.path / name).is_dir() else None)
+        if name and (best := self._storage.path / name).is_dir():
+            copies = [first for first, *_ in self.of(lineage) if first.content and not first.content.get("is_stocks")]
+            own, its = ((manifest.read_if_sound(one) or {}).get("id") for one in (checkpoint, best))
+            # The best is uploaded first, so the mirror knows which one a mirrored checkpoint means.
+            meant = [one.id for one in copies if one.name == name and own in {one.id for one in copies}]
+            name = name if meant and its not in meant else None
+        return self._ranks.first(name)

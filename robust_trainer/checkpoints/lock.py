@@ -1,11 +1,11 @@
-"""One live job per ``output_dir``."""
+"""One live job per ``output_dir``, and per mirror."""
 
 import contextlib
 import errno
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import RobustTrainerError
@@ -41,22 +41,27 @@ def _try_lock(descriptor: int) -> bool | None:
     return True
 
 
-def _running(run_dir: Path) -> Status:
+def _running(read: Callable[[], Status | None]) -> Status:
     with contextlib.suppress(RobustTrainerError):
-        status = read_status(run_dir)
+        status = read()
         if status and status["state"] == "running":
             return status
     return {}
 
 
-def _heart_beats(run_dir: Path, last: float) -> bool:
+def live_job(read: Callable[[], Status | None], lag: float = 0) -> Status:
     """Watch for the next beat: a job that was killed a moment ago must not block its own restart."""
-    deadline = time.time() + min(_SILENT_SECONDS, last + _SILENT_SECONDS - time.time())
+    last, silence = _running(read).get("heartbeat", 0), _SILENT_SECONDS + lag
+    deadline = time.time() + min(silence, last + silence - time.time())
     while time.time() < deadline:
         time.sleep(0.2)
-        if (beat := _running(run_dir).get("heartbeat")) != last:
-            return beat is not None
-    return False
+        if (status := _running(read)).get("heartbeat") != last:
+            return status
+    return {}
+
+
+def whose(status: Status) -> str:
+    return f" (process {status['pid']} on {status.get('host')})" if status else ""
 
 
 @contextlib.contextmanager
@@ -74,12 +79,10 @@ def exclusive(run_dir: Path) -> Iterator[str | None]:
     descriptor = _open(path)
     _held_here.add(path)
     try:
-        locked, other = None if descriptor is None else _try_lock(descriptor), _running(run_dir)
+        is_taken = descriptor is not None and _try_lock(descriptor) is False
         # A granted lock proves little: other hosts may not see theirs, and a job that reads this file loses its own.
-        if locked is False or (other and _heart_beats(run_dir, other["heartbeat"])):
-            yield refusal.replace("{}", f" (process {other['pid']} on {other.get('host')})" if other else "")
-        else:
-            yield None
+        other = (_running if is_taken else live_job)(lambda: read_status(run_dir))
+        yield refusal.replace("{}", whose(other)) if is_taken or other else None
     finally:
         _held_here.discard(path)
         if descriptor is not None:

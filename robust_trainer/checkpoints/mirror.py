@@ -23,6 +23,8 @@ from ..storage.remote import Remote
 from . import manifest, verify
 
 RECORDS = (f"{OWN_FOLDER}/earlier/{LOG_FILE}", LOG_FILE, EVENTS_FILE, STATUS_FILE)
+RECORDS_EVERY_SECONDS = 15.0
+_READ_BYTES = 16 << 20  # Each read may be a request of its own.
 _FOLDER = re.compile(r"checkpoint-([0-9]+)(\.[0-9]+)?")  # The second number is for a name that was taken.
 
 Progress = Callable[[int], object]
@@ -105,13 +107,18 @@ class Mirror:
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
         folder = next(one for one in names if one not in taken)
         self.remote.write(f"{folder}/{UNFINISHED_FILE}", text)
+        sent = {}
         for name, entry in content["files"].items():
             if (checkpoint / name).is_file():
                 with (checkpoint / name).open("rb") as source, self.remote.writing(f"{folder}/{name}") as target:
                     if copy_and_hash(source, target, progress) == entry:
+                        sent[name] = entry["size"]
                         continue
             if entry["size"] and not verify.is_harmless(checkpoint, name):
                 raise Changed(f"{name} has changed since its commit")
+        # The machine that replaces this one may have cleared the folder, and a manifest would let older copies go.
+        if lost := [name for name, size in sent.items() if self.remote.size(f"{folder}/{name}") != size]:
+            raise OSError(f"{folder}/{lost[0]} is not as it was uploaded")
         self.remote.write(f"{folder}/{MANIFEST_FILE}", text)
         self.remote.remove(f"{folder}/{UNFINISHED_FILE}")
 
@@ -149,7 +156,7 @@ class Mirror:
                 self.remote.reading(f"{copy.folder}/{name}") as source,
                 (target / name).open("wb") as file,
             ):
-                copy_and_hash(source, file, progress)
+                copy_and_hash(source, file, progress, _READ_BYTES)
 
     def put_record(self, run_dir: Path, name: str) -> None:
         with (run_dir / name).open("rb") as source, self.remote.writing(name) as target:
@@ -190,7 +197,7 @@ class Mirror:
                     yield f"{name} has {size} bytes instead of {entry['size']}"
                 elif reads:
                     with self.remote.reading(f"{copy.folder}/{name}") as file:
-                        if copy_and_hash(file, None, int) != entry:
+                        if copy_and_hash(file, None, int, _READ_BYTES) != entry:
                             yield f"{name} doesn't match its checksum"
             except FileNotFoundError:
                 yield from [f"{name} is missing"] * bool(entry["size"])

@@ -19,7 +19,7 @@ from ..phase import Phase
 from ..ranks import agreed
 from ..storage.base import step_of
 from ..storage.files import sizes
-from . import describe, weights
+from . import describe, manifest, weights
 from .best import Best
 from .commit import CommitThread
 from .lineage import Lineage
@@ -72,7 +72,8 @@ class Saver:
         self.join()
         later = [name for name in self._storage.names() if (step_of(name) or 0) > step]
         self.lineage.branch(self._storage, self._ranks.gather(later)[0])
-        self.lineage.id = self._ranks.gather(self.lineage.id)[0]
+        origin = (manifest.read_if_sound(self._storage.path / f"checkpoint-{step}") or {}).get("id") if step else None
+        self.lineage.id, self.lineage.origin = self._ranks.gather((self.lineage.id, origin or self.lineage.origin))[0]
         self.uncommitted, self.last_step, self.kept_step = None, None, step or None
         self._status.write(run=self.lineage.as_json())
 

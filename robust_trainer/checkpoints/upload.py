@@ -13,14 +13,14 @@ from ..storage.base import step_of
 from ..storage.files import checksum, sizes
 from . import manifest
 from .fetch import Fetcher
-from .mirror import RECORDS, Changed
+from .mirror import RECORDS, RECORDS_EVERY_SECONDS, Changed
 from .verify import STATE_FILE
 
 if TYPE_CHECKING:
     from ..session import Session
 
 PATIENCE_SECONDS, PATIENCE_ON_A_SIGNAL = 60.0, 20.0  # At the end, without any progress.
-RECORDS_EVERY_SECONDS = 15.0
+_SETBACKS = 3  # Uploads that may fail half-way, before the bytes of the next no longer count as progress.
 _LONGEST_PAUSE_SECONDS = 8.0
 _LAST_RECORDS_SECONDS = 8.0
 _PAUSE_PER_SECOND_SPENT = 20  # So that a long log takes at most a twentieth of the line.
@@ -44,8 +44,8 @@ class Uploader:
         self._fetcher, self._run_dir = fetcher, session.storage.path
         self._offers: list[Offer] = []
         self._active: Offer | None = None
-        self._done, self._noted_at = -1, 0.0
-        self._sent = self._total = self._furthest = 0  # In bytes, of the checkpoint that is under way.
+        self._done, self._setbacks = -1, 0
+        self._sent = self._total = 0  # In bytes, of the checkpoint that is under way.
         self._last: str | None = None
         self._stocks: dict[str, Manifest] = {}
         self._errors: dict[str, str] = {}
@@ -96,6 +96,7 @@ class Uploader:
             with self._outage_noted("checkpoints"):
                 content = self._upload(offer)
                 break
+            self._setbacks, self._sent = self._setbacks + bool(self._sent), 0
             self._closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         self._active = None
         store.add(f"mirror/{turn}/done", 1)
@@ -125,7 +126,6 @@ class Uploader:
                     message = f"{name} is not mirrored, because {change}. Leave saved checkpoints as they are."
                     self._events.report("not_mirrored", message)
                 content = None
-            self._furthest = 0
         return content
 
     def _describe_stocks(self, name: str) -> Manifest | None:
@@ -148,10 +148,8 @@ class Uploader:
         if self._closed.is_set():
             raise InterruptedError("the run has ended")
         self._sent += count
-        # A failed upload begins again, which is progress only once it gets further than before.
-        if self._sent > self._furthest and time.monotonic() - self._noted_at > 1:
-            self._furthest, self._noted_at = self._sent, time.monotonic()
-            self._ranks.store.add("mirror/progress", 1)
+        if self._setbacks < _SETBACKS:
+            self._fetcher.progress.note()
 
     def _keep_records(self) -> None:
         while True:
@@ -207,30 +205,26 @@ class Uploader:
     def finish(self, is_hurried: bool) -> None:
         """Every rank waits for the last upload, since a launcher ends the job soon after any rank has left."""
         ranks, store = self._ranks, self._ranks.store
-        patience, since = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS, time.monotonic()
-        seen = None
+        patience, self._setbacks = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS, 0
         with (
             self._fetcher.bar("Mirroring the last checkpoint", 0)
             if self._is_behind()
             else contextlib.nullcontext() as bar
         ):
-            while self._is_behind() if ranks.is_owner else not store.read(f"mirror/finished/{ranks.owner}"):
-                if (progress := store.add("mirror/progress", 0)) != seen:
-                    seen, since = progress, time.monotonic()
-                if time.monotonic() - since > patience or store.is_lost:
+            for _ in self._fetcher.progress.while_moving(patience):
+                if not self._is_behind() if ranks.is_owner else store.read(f"mirror/finished/{ranks.owner}"):
                     break
                 if bar is not None:
                     bar.total = self._total
                     bar.update(self._sent - bar.n)
-                time.sleep(0.05)
             if bar is not None and not self._is_behind():
                 bar.total = self._total
                 bar.update(self._total - bar.n)
         if self._is_behind():
             name = self._offers[-1].name
             message = (
-                f"{name} is not in the mirror, which took nothing for {patience:.0f} s. It is safe in {self._run_dir}: "
-                "copy it before this machine goes, or run again here to upload it."
+                f"{name} is not in the mirror, as its upload got no further for {patience:.0f} s. It is safe in "
+                f"{self._run_dir}: copy it before this machine goes, or run again here to upload it."
             )
             self._events.report("not_mirrored", message, logging.ERROR)
         store.post(f"mirror/finished/{ranks.rank}", True)

@@ -105,7 +105,8 @@ class Checkpoints(Guard):
         if self._choice.path:  # Only now, or later launches would follow a checkpoint that was refused.
             self.session.status.write(run=self.saver.lineage.as_json())
             if self._uploader and self.saver.last_step:  # The last attempt may have died before its upload.
-                limit = self.trainer.args.save_total_limit
+                is_own = self.saver.lineage.wrote(self._choice.path)  # Or the limit would apply to another run's.
+                limit = self.trainer.args.save_total_limit if is_own else None
                 self._uploader.offer(0, self._choice.path.name, self.saver.best.spared(), limit)
         self._learned = list(weights.trainable(self.trainer.model).values())
         self._weights_version = self._count_changes()

@@ -62,6 +62,8 @@ class Stalls(Guard):
     def after_failure(self, interrupted: bool) -> None:
         self.on_train_end()
 
+    before_exit = after_failure
+
     def on_poll(self) -> None:
         here = (self.session.ticks, self._measure_save())
         # A rank that waits for another's long save or evaluation isn't stalled, so any rank's progress counts.

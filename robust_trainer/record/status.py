@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -29,10 +29,13 @@ _SECTOR_BYTES = 512
 
 def read_status(run_dir: Path) -> Status | None:
     """The status, or None if there is none. A run that died without a word has the state ``killed``."""
-    path = run_dir / STATUS_FILE
+    return parse_status((run_dir / STATUS_FILE).read_bytes, run_dir / STATUS_FILE)
+
+
+def parse_status(read: Callable[[], bytes], path: object) -> Status | None:
     remedy = "The next launch writes it anew; the checkpoints don't depend on it."
     try:
-        status: Status = json.loads(path.read_bytes())
+        status: Status = json.loads(read())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:

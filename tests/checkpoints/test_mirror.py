@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -182,6 +183,112 @@ def test_a_folder_keeps_to_its_own_run_beside_an_unrelated_mirror(tmp_path, loca
     build(tiny.ours, tmp_path / "a", callbacks=[faults.At("on_step_end", 2, faults.pause)]).train()
     assert_resumes(tmp_path / "a", local, 2, unbroken)
     assert list(tmp_path.glob("mirror/_robust/earlier/run-*/trainer_log.jsonl"))
+
+
+@pytest.mark.parametrize("left", ["nothing", "a status that was never uploaded", "a checkpoint"])
+def test_a_disk_from_before_the_first_upload_comes_back(tmp_path, local, unbroken, left):
+    dying = faults.At("on_step_begin", 2 * (left == "a checkpoint"), faults.boom)
+    with pytest.raises(faults.Boom):
+        build(tiny.ours, tmp_path / "a", local, callbacks=[dying]).train(resume_from_checkpoint=True)
+    if left != "nothing":
+        shutil.rmtree(tmp_path / "mirror" / ("checkpoint-2" if left == "a checkpoint" else ""))
+    pause = faults.At("on_step_end", 6, faults.pause)
+    build(tiny.ours, tmp_path / "b", local, callbacks=[pause]).train(resume_from_checkpoint=True)
+    assert_resumes(tmp_path / "a", local, 6, unbroken)
+
+
+def test_another_runs_namesake_is_not_taken_for_the_best(tmp_path, local):
+    stock = tiny.trained(build(tiny.stock, tmp_path / "stock", **first_is_best()))
+    paused_at(2, tmp_path / "run", local, learning_rate=1e-3, **first_is_best())
+    (tmp_path / "run").rename(tmp_path / "first disk")
+    paused_at(6, tmp_path / "run", local, **first_is_best())
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "first disk").rename(tmp_path / "run")
+    assert_resumes(tmp_path / "run", local, 6, stock, **first_is_best())
+
+
+def test_going_back_by_name_holds_against_the_mirror_and_deletes_nothing_there(tmp_path, local):
+    paused_at(8, tmp_path / "a", local)
+    for step in (6, 8):
+        shutil.rmtree(tmp_path / f"a/checkpoint-{step}")
+    pause = faults.At("on_step_end", 5, faults.pause)
+    build(tiny.ours, tmp_path / "a", local, save_total_limit=1, callbacks=[pause]).train(tmp_path / "a/checkpoint-4")
+    build(tiny.ours, tmp_path / "b", local).train(resume_from_checkpoint=True)
+    assert faults.events(tmp_path / "b", "resumed")[-1]["checkpoint"] == "checkpoint-5"
+    assert verdicts(local)["checkpoint-2"] == "verified"
+
+
+def test_a_restart_with_smaller_batches_still_knows_its_checkpoint(tmp_path, local):
+    def run_short(args, **_):
+        if not has_failed:
+            has_failed.append(True)
+            raise RuntimeError("CUDA out of memory.")
+
+    has_failed, options = [], {"auto_find_batch_size": True, "ignore_data_skip": True}
+    paused_at(2, tmp_path / "a", local, **options)
+    callbacks = [faults.At("on_step_begin", 3, run_short)]
+    callbacks.append(faults.At("on_train_begin", 2, lambda **_: faults.boom() if has_failed else None))
+    with pytest.raises(faults.Boom):
+        build(tiny.ours, tmp_path / "a", local, callbacks=callbacks, **options).train(resume_from_checkpoint=True)
+    build(tiny.ours, tmp_path / "b", local, **options).train(resume_from_checkpoint=True)
+    assert len(faults.events(tmp_path / "b", "resumed")) == 3
+
+
+def train_until_killed(folder, url):
+    dawdle = faults.At("on_step_end", range(999), lambda **_: time.sleep(0.1))
+    build(tiny.ours, folder, url, max_steps=999, save_total_limit=1, callbacks=[dawdle]).train()
+
+
+def test_a_second_live_job_is_refused(tmp_path, local):
+    first = processes.start(train_until_killed, tmp_path / "a", local)
+    try:
+        processes.wait_for(lambda: list(tmp_path.glob("mirror/checkpoint-*/robust_manifest.json")))
+        with pytest.raises(CheckpointError, match=f"Another live job is mirroring.*process {first.pid}"):
+            build(tiny.ours, tmp_path / "b", local).train(resume_from_checkpoint=True)
+    finally:
+        first.kill()
+        first.join()
+
+
+def test_a_copy_that_lost_a_file_on_the_way_gets_no_manifest(tmp_path, local, monkeypatch):
+    writing, lost = Remote.writing, []
+
+    def losing(remote, name):
+        if name.startswith("checkpoint-8/") and not lost:
+            lost.extend(path.unlink() for path in tmp_path.glob("mirror/checkpoint-8/*.safetensors"))
+        return writing(remote, name)
+
+    monkeypatch.setattr(Remote, "writing", losing)
+    build(tiny.ours, tmp_path / "a", local, save_total_limit=1).train()
+    assert lost and verdicts(local) == {"checkpoint-8": "verified"}
+
+
+def last_upload_is_slow(folder, url, failures, stop=None, **options):
+    """It takes about twice as long as anything waits without progress."""
+    upload.PATIENCE_SECONDS = upload.PATIENCE_ON_A_SIGNAL = 1.5
+    upload._LONGEST_PAUSE_SECONDS, writing, failed = 0.1, Remote.writing, []
+
+    def slowly(remote, name):
+        if name.startswith("checkpoint-4/"):
+            time.sleep(0.25 * (failures < 9))
+            if name.endswith("robust_manifest.json") and len(failed) < failures:
+                failed.append(name)
+                raise OSError("the quota is used up")
+        return writing(remote, name)
+
+    Remote.writing = slowly
+    callbacks = [faults.At("on_step_begin", 3, faults.send(stop))] if stop else []
+    build(tiny.ours, folder, url, max_steps=8 if stop else 4, callbacks=callbacks, **options).train()
+
+
+def test_the_last_upload_outlasts_a_setback_and_the_hang_timeout(tmp_path, local):
+    code = processes.run(last_upload_is_slow, tmp_path / "a", local, 1, signal.SIGTERM, hang_timeout=4)
+    assert (code, verdicts(local)["checkpoint-4"]) == (128 + signal.SIGTERM, "verified")
+
+
+def test_an_upload_that_always_fails_at_its_end_lets_the_run_end(tmp_path, local):
+    assert processes.run(last_upload_is_slow, tmp_path / "a", local, 10**6, **first_is_best()) == 0
+    assert "checkpoint-4 is not in the mirror" in faults.events(tmp_path / "a", "not_mirrored")[0]["message"]
 
 
 def test_a_slow_mirror_skips_to_the_newest_and_never_holds_up_training(tmp_path, local, monkeypatch):

@@ -1,12 +1,15 @@
 """Ranks and their disks: shards, nodes with disks of their own, the mirror, and a network disk's stale answers."""
 
+import datetime
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import distributed_c10d
 
 from robust_trainer import ConfigError
 from robust_trainer.checkpoints import save, sharing, verify
@@ -36,6 +39,25 @@ def test_each_node_mirrors_its_own_part_and_all_parts_count(tmp_path, engine):
     assert same(kept(tmp_path, "new"), kept(tmp_path, "old"))
     rows = Mirror(mirror.remote).survey(reads=True)
     assert [(row["step"], row["verdict"]) for row in rows] == [(6, "verified")]
+
+
+def fetching_for_longer_than_a_collective_waits(folder):
+    def slowly(remote, name):
+        time.sleep(0.7 * name.startswith("checkpoint-"))
+        return reading(remote, name)
+
+    options = {"save_steps": 2, "checkpoint_mirror": (folder / "mirror").as_uri()}
+    build(tiny.ours, "ddp", folder / "old", max_steps=2, **options).train()
+    reading, Remote.reading = Remote.reading, slowly
+    distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))  # On the CPU accelerate ignores ddp_timeout.
+    build(tiny.ours, "ddp", folder / "new", max_steps=2, **options).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.skipif("ddp" not in ENGINES, reason="DDP is enough")
+@pytest.mark.skipif(not hasattr(distributed_c10d, "_set_pg_timeout"), reason="this torch can't shorten the wait")
+def test_ranks_wait_for_a_long_download(tmp_path):
+    assert processes.run_ranks(fetching_for_longer_than_a_collective_waits, tmp_path) == [0, 0]
+    assert faults.events(tmp_path / "new", "fetched")
 
 
 def without_a_shared_disk(engine, folder):
