@@ -45,8 +45,8 @@ class Tally(IntEnum):
 
 
 def _gathered(adapter: TrainerAdapter, tally: torch.Tensor) -> torch.Tensor:
-    """By rank, column and micro-batch."""
-    return adapter.trainer.accelerator.gather(tally.T[None].contiguous()).cpu().double()
+    """By rank, column and micro-batch. As in trl, an epoch's last step may leave out ranks that only repeat rows."""
+    return adapter.trainer.accelerator.gather_for_metrics(tally.T[None].contiguous()).cpu().double()
 
 
 def _metrics(sums: torch.Tensor, of_all_tokens: bool) -> list[dict[str, float]]:

@@ -59,10 +59,12 @@ class FastSteps(Guard):
         batches, count = fetch(*args, **kwargs)
         callbacks = self.trainer.callback_handler.callbacks
         sees_each = any(handles(one, "on_substep_end") for one in callbacks) or overrides(self.trainer, "training_step")
-        if sees_each and len(batches) > 1:
+        has_twins = len({id(_ids(batch)) for batch in batches}) < len(batches)
+        # A callback may be on one rank only, and the ranks' collectives go by the window.
+        objection = self.session.ranks.most(2 if sees_each else int(has_twins)) if len(batches) > 1 else 0
+        if objection == 2:
             self._notice("regroups each micro-batch by itself", "your training_step or on_substep_end sees each one")
-        are_distinct = len({id(_ids(batch)) for batch in batches}) == len(batches)
-        self._fetched = list(batches) if are_distinct and not sees_each else []
+        self._fetched = [] if objection else list(batches)
         return batches, count
 
     def _notice(self, what: str, why: str | None) -> None:
@@ -93,10 +95,12 @@ class FastSteps(Guard):
         if self._room_now < self._room / 2 < math.inf:
             self._notice("plans other passes than before, which round differently", "far less memory is free")
         self._room = self._room_now if self._room_now < self._room / 2 else self._room
+        is_doubtful = session.rules.model_has_own_loss(trainer)
         if not (why := session.rules.why_not_own_loss(trainer) or planner.why_not_trimmed()):
             found = proof.prove(session, rows, count is not None, why_not_shared(self.adapter))
-            why = found.not_regrouped
-        planner.trims |= not why or proof.ignores_padding(session, rows)
+            why, is_doubtful = found.not_regrouped, found.loss_differs
+        may_cut = not session.ranks.most(is_doubtful) or trainer.loss_is_token_mean
+        planner.trims |= not why or (may_cut and proof.ignores_padding(session, rows))
         if why:
             return self._notice("neither regroups rows nor shares prefixes", why)
         self._proof = found
@@ -212,7 +216,8 @@ class FastSteps(Guard):
                 raise
             ids = [row.ids.tolist() for row in group.rows]
             rows, opening = culprits.among(self.session, ids), self.adapter.decoded(ids[0][:32])
-            self._memory.admit(Shortage(len(ids), group.size, opening, rows, keeps and bool(self._layers)), error)
+            was_kept = keeps and bool(self._layers)
+            self._memory.admit(Shortage(len(ids), group.size, opening, rows, was_kept, was_regrouped=True), error)
         return self._memory.leave_pass(lambda: run(_idle(group.rows), False, True))
 
     def _loss(self, model: torch.nn.Module, group: Group) -> torch.Tensor:

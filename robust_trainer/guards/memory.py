@@ -50,6 +50,11 @@ class Shortage:
     opening: str
     culprits: Culprits = field(compare=False)
     was_kept: bool = False  # Whether fast_steps kept activations that the user's settings recompute.
+    was_regrouped: bool = False  # trl's own loss may hold fewer logits at once than that of fast_steps.
+
+    @property
+    def has_no_way_out(self) -> bool:
+        return self.rows == 1 and not self.was_kept and not self.was_regrouped
 
 
 def _single_row(shortage: Shortage, step: int, rank: int) -> MemoryExhaustedError:
@@ -172,7 +177,7 @@ class Memory(Guard):
 
     def _left_for_the_relaunch(self, shortage: Shortage) -> MemoryExhaustedError:
         step, rank = self.trainer.state.global_step + 1, self.session.ranks.rank
-        if shortage.rows == 1 and not shortage.was_kept:
+        if shortage.has_no_way_out:
             return _single_row(shortage, step, rank)
         error = MemoryExhaustedError(
             f"Rank {rank} ran out of memory on {shortage.rows} rows in step {step}, which can't be redone in this "
@@ -209,7 +214,7 @@ class Memory(Guard):
         for rank, shortage in shortages.items():
             if (step, rank, shortage) in self._lone_failures:
                 raise agreed(_single_row(shortage, step, rank))
-            if shortage.rows == 1 and not shortage.was_kept:  # A lone row gets a second try, on an emptied cache.
+            if shortage.has_no_way_out:  # A lone row gets a second try, on an emptied cache.
                 self._lone_failures.add((step, rank, shortage))
             outcome = (
                 "in smaller pieces, with the same update, and so are later batches of that size. A smaller "

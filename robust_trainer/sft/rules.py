@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from ..compat.adapter import Batch
 from ..compat.overrides import assigned_on, overrides
@@ -59,11 +59,19 @@ class SFTBatchRules(BatchRules):
         args = trainer.args
         if overrides(trainer, "compute_loss", "_prepare_inputs") or getattr(trainer, "compute_loss_func", None):
             return "the loss or the inputs are your own code's"
+        if self.model_has_own_loss(trainer):
+            return "the model's forward or loss_function is your own code's"
         if args.label_smoothing_factor or "nll" not in (getattr(args, "loss_type", None) or "nll"):
             return "the loss is not the plain cross-entropy"
         if getattr(args, "use_liger_kernel", False) or getattr(args, "use_liger", False):
             return "liger's kernel computes the loss"
         return self.why_not_summed(trainer)
+
+    def model_has_own_loss(self, trainer: Trainer) -> bool:
+        model = next((one for one in trainer.model.modules() if isinstance(one, PreTrainedModel)), trainer.model)
+        loss, forward = vars(model).get("_loss_function") or vars(model).get("loss_function"), type(model).forward
+        homes = [getattr(one, "__module__", None) or "" for one in (loss, forward) if one is not None]
+        return not all(home.startswith(("transformers.", "trl.")) for home in homes)
 
     def why_not_summed(self, trainer: Trainer) -> str | None:
         config = getattr(trainer.model, "config", None)

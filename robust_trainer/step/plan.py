@@ -41,6 +41,10 @@ class BatchRules:
         """Why a cross-entropy of ours can't stand in for the trainer's loss."""
         return "this trainer has a loss of its own"
 
+    def model_has_own_loss(self, trainer: Trainer) -> bool:
+        """A short trial may miss a term that is small, or that concerns few tokens."""
+        return False
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -210,8 +214,10 @@ class StepPlanner:
 
 def costs_of(trainer: Trainer) -> Costs:
     """A layer has about twelve times its width squared in weights, and attention's backward pass costs more."""
-    config = TrainerAdapter(trainer).text_config
-    return Costs(_pass_cost(trainer), attention=3 * getattr(config, "hidden_size", 1024))
+    adapter = TrainerAdapter(trainer)
+    config = adapter.text_config
+    reach = min(adapter.attention_reach, getattr(config, "max_position_embeddings", None) or math.inf)
+    return Costs(_pass_cost(trainer), attention=3 * getattr(config, "hidden_size", 1024), largest_tree=reach)
 
 
 def why_not_shared(adapter: TrainerAdapter) -> str | None:

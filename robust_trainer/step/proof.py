@@ -31,6 +31,7 @@ class Proof:
     per_count: float | None = None
     not_regrouped: str | None = None
     not_shared: str | None = None
+    loss_differs: bool = False
 
 
 def probe_rows(ids: torch.Tensor) -> list[Row]:
@@ -133,6 +134,7 @@ def prove(session: "Session", rows: list[Row], is_counted: bool, not_shared: str
             adapter.logged_names = tuple(logged)
             if not abs(factor / scale - 1) <= tolerance / 4 or differs(gradient(losses.sum() * scale), stocks_gradient):
                 proof.not_regrouped = "a trial on regrouped rows gave another loss or gradient than stock"
+                proof.loss_differs = True
             elif any(abs(readings[tallies_all].get(name, -9) - logged[name]) > 0.06 for name in logged_names):
                 proof.not_regrouped = "this trl logs metrics that a trial on regrouped rows did not reproduce"
         except Exception as error:

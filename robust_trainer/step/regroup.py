@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class Costs:
     attention: float
     kept: float = math.inf  # A larger pass recomputes its activations.
     largest: float = math.inf  # A single row is always allowed.
+    largest_tree: float = math.inf  # Some models apply a window by a token's place, whatever the mask says.
 
     def of(self, size: int, span: int) -> float:
         return (self.a_pass + size * (1 + span / self.attention)) * (RECOMPUTATION if size > self.kept else 1)
@@ -80,7 +81,7 @@ def trees(rows: Sequence[Row], costs: Costs) -> list[Group]:
         for more in new[start:]:
             yield (size := size + more), size
 
-    return _cheapest(rows, costs, growing, is_tree=True)
+    return _cheapest(rows, replace(costs, largest=min(costs.largest, costs.largest_tree)), growing, is_tree=True)
 
 
 def _cheapest(

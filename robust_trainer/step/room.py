@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import host_memory
+from ..compat.attacher import assigned
 from ..engines.tensors import full_size, innermost, local
 from .proof import padded, unnoticed
 from .regroup import Row
@@ -87,10 +88,11 @@ def checkpointed(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 @contextlib.contextmanager
 def keeping_activations(modules: list[torch.nn.Module]) -> Iterator[None]:
-    try:
+    """Checkpointing turns the cache off, which stays so: with a cache, packed rows see each other."""
+    with contextlib.ExitStack() as stack:
         for module in modules:
+            if getattr(config := vars(module).get("config"), "use_cache", False):
+                stack.enter_context(assigned(config, "use_cache", False))
             vars(module)["gradient_checkpointing"] = False
+            stack.callback(vars(module).update, gradient_checkpointing=True)
         yield
-    finally:
-        for module in modules:
-            vars(module)["gradient_checkpointing"] = True

@@ -43,6 +43,23 @@ def train(engine, folder):
                 assert entry[key] == pytest.approx(expected[key], rel=2e-4), key
 
 
+def with_a_callback_on_one_rank_and_a_row_left_over(folder):
+    def launch(kind, **options):
+        options |= {"train_dataset": tiny.rows(5), "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        options |= {"callbacks": [faults.At("on_substep_end", 0, lambda **_: None)] * rank(), "max_steps": 2}
+        return tiny.trained(build(kind, "ddp", folder / kind.__name__, model=tiny.model(), **options)).state.log_history
+
+    for entry, expected in zip(launch(tiny.ours, fast_steps=True), launch(tiny.stock), strict=True):
+        for key in {"loss", "num_tokens", "entropy", "mean_token_accuracy"} & set(expected):
+            assert entry[key] == pytest.approx(expected[key], rel=2e-4), key
+
+
+@pytest.mark.skipif("ddp" not in ENGINES, reason="DDP is enough")
+def test_ranks_that_differ(tmp_path):
+    assert processes.run_ranks(with_a_callback_on_one_rank_and_a_row_left_over, tmp_path) == [0, 0]
+    assert faults.events(tmp_path / "ours", "speed")
+
+
 @pytest.mark.parametrize("engine", [*({"ddp"} & set(ENGINES)), *SHARDED])
 def test_stocks_update(tmp_path, engine):
     assert processes.run_ranks(train, engine, tmp_path) == [0, 0]

@@ -13,7 +13,7 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robust_trainer import RobustSFTTrainer
+from robust_trainer import MemoryExhaustedError, RobustSFTTrainer
 from robust_trainer.cli import main
 from robust_trainer.step.regroup import Costs, Row, regroup
 from robust_trainer.step.scoring import lay_out
@@ -113,6 +113,62 @@ def windowed():
     return transformers.MistralForCausalLM(transformers.MistralConfig(**shape))
 
 
+def banded():
+    """Every row fits its window, which it applies by place, on top of any mask."""
+    shape = {"vocab_size": 32, "hidden_size": 16, "num_layers": 1, "num_heads": 2, "max_position_embeddings": 128}
+    torch.manual_seed(0)
+    config = transformers.GPTNeoConfig(**shape, attention_types=[[["local"], 1]], window_size=50, eos_token_id=1)
+    return transformers.GPTNeoForCausalLM(config)
+
+
+def test_a_tree_stays_within_a_window_that_goes_by_place(tmp_path):
+    options = {"train_dataset": behind_prompts(), "data_collator": pad, "per_device_train_batch_size": 8}
+    stock = build(trl.SFTTrainer, tmp_path / "stock", model=banded(), **options)
+    ours = build(RobustSFTTrainer, tmp_path, model=banded(), fast_steps=True, **options)
+    start, sizes = tiny.weights(stock), (passes_of(stock, "h.0.mlp"), passes_of(ours, "h.0.mlp"))
+    update = tiny.weights(tiny.trained(stock)) - start
+    assert (tiny.weights(tiny.trained(ours)) - start - update).norm() < 1e-4 * update.norm()
+    assert sum(sizes[1]) < sum(sizes[0]) / 2 and not notices(tmp_path)
+
+
+class HandingOn(RobustSFTTrainer):
+    loss_is_token_mean = True
+
+    def compute_loss(self, model, inputs, return_outputs=False):
+        return model(**inputs).loss
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="older models don't keep packed rows apart")
+def test_kept_activations_bring_no_cache_through_which_joined_rows_see_each_other(tmp_path):
+    def joined(rows):
+        batch = transformers.DataCollatorWithFlattening()([dict(row) for row in rows])
+        return {name: batch[name] for name in ("input_ids", "labels", "position_ids")}
+
+    caching = {"use_cache": True} if "use_cache" in tiny.STOCK_FIELDS else {}
+    options = {"train_dataset": behind_prompts(), "data_collator": joined, **caching, **CHECKPOINTING}
+    stocks, ours = both(tmp_path, kind=HandingOn, **options)
+    assert sum(ours) == sum(stocks) / 2
+
+
+class Penalised(transformers.LlamaForCausalLM):
+    """A term too small for the proof to see, and that depends on the whole batch."""
+
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        outputs = super().forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
+        if outputs.loss is not None:
+            outputs.loss = outputs.loss + 1e-4 * outputs.logits.max()
+        return outputs
+
+
+def test_a_model_with_a_loss_of_its_own_gets_its_batches_whole(tmp_path):
+    def net():
+        torch.manual_seed(0)
+        return Penalised(tiny.model().config)
+
+    stocks, ours = both(tmp_path, net=net, **CHECKPOINTING)
+    assert ours == stocks[::2] and "the model's forward or loss_function" in notices(tmp_path)[0]
+
+
 def mixing_without_a_mask():
     net = tiny.model()
     net.model.norm.register_forward_hook(lambda _, __, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1)))
@@ -157,6 +213,13 @@ def test_a_shortage_without_recomputation_is_redone_in_smaller_passes(tmp_path):
         tiny.trained(ours), tiny.trained(build(trl.SFTTrainer, tmp_path / "stock", train_dataset=tiny.rows()))
     )
     assert faults.events(tmp_path, "out_of_memory")
+
+
+def test_a_row_that_never_fits_ends_the_run(tmp_path):
+    ours = build(RobustSFTTrainer, tmp_path, fast_steps=True, **CHECKPOINTING)
+    faults.limit_memory(ours, max(LENGTHS) - 1, only_if=lambda: ours.model.training)
+    with pytest.raises(MemoryExhaustedError, match=f"{max(LENGTHS) + 1} tokens doesn't fit in memory"):
+        ours.train()
 
 
 def within_a_limit(folder):
