@@ -183,6 +183,12 @@ def test_the_generation_config_stops_at_the_tokenizers_eos(adapter, trained, tmp
     assert (settings["eos_token_id"], settings.get("temperature")) == (([5, 1], 0.5) if stored else ([4, 1], None))
 
 
+def test_replicated_layers_are_refused(tmp_path):
+    train(tmp_path, model=base(tmp_path), peft_config=tiny.lora(layer_replication=[(0, 2), (1, 2)]))
+    assert export(tmp_path) != 0
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_qlora_is_merged_into_the_dequantized_base(tmp_path, bits):
     pytest.importorskip("bitsandbytes")
