@@ -20,6 +20,7 @@ from robust_trainer.cli import main
 from robust_trainer.storage.remote import Remote
 from tests import faults, minio, processes, tiny
 from tests.checkpoints.test_resume import damage
+from tests.guards.test_steps import ROLLBACK, blow_up
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,28 @@ def test_a_new_machine_goes_on_from_the_mirror(tmp_path, url, unbroken):
     assert faults.checkpoints(tmp_path / "b") == [8]
     assert not faults.events(tmp_path / "b", "mirror_error")
     assert json.loads(Remote(url).read("_robust/status.json"))["state"] == "finished"
+
+
+@pytest.mark.parametrize("option", ["background_save", "fast_steps", "trim_padding"])
+def test_a_new_machine_goes_on_under_other_options(tmp_path, local, option):
+    options = {option: True, "save_total_limit": 1}
+    unbroken = tiny.trained(build(tiny.ours, tmp_path / "unbroken", **options))
+    build(tiny.ours, tmp_path / "a", local, callbacks=[faults.At("on_step_end", 5, faults.pause)], **options).train()
+    assert_resumes(tmp_path / "b", local, 5, unbroken, **options)
+    assert verdicts(local) == {"checkpoint-8": "verified"}
+
+
+def test_a_rollback_holds_on_a_new_machine(tmp_path, local):
+    unbroken = tiny.trained(build(tiny.ours, tmp_path / "unbroken", callbacks=[blow_up(6)], **ROLLBACK))
+    callbacks = [blow_up(6), faults.At("on_step_end", 10, faults.pause)]
+    build(tiny.ours, tmp_path / "a", local, callbacks=callbacks, **ROLLBACK).train()
+    assert_resumes(tmp_path / "b", local, 10, unbroken, **ROLLBACK)
+    assert len(faults.events(tmp_path / "b", "rollback")) == 1
+
+
+def test_checkpoints_of_the_model_alone_are_mirrored(tmp_path, local):
+    build(tiny.ours, tmp_path / "a", local, save_only_model=True, save_total_limit=1).train()
+    assert verdicts(local) == {"checkpoint-8": "verified"}
 
 
 def test_stock_starts_over_on_a_new_machine(tmp_path):
