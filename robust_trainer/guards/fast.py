@@ -176,9 +176,11 @@ class FastSteps(Guard):
 
     def _regrouped(self, rows: list[Row], window: list[Batch]) -> list[Group]:
         appetite, failed = cast(room.Appetite, self._appetite), self._memory.planner.failed_size
-        longest, stocks = max(len(row.ids) for row in rows), max(batch["input_ids"].numel() for batch in window)
+        longest = self._costs.padded(max(len(row.ids) for row in rows))
+        stocks = max(batch["input_ids"].numel() for batch in window)
         costs, fitting = self._costs, appetite.positions_in(self._room, longest, keeps=not self._layers)
         if longest > fitting or longest >= failed:  # trl's own loss may hold fewer logits at once.
+            self._notice("doesn't regroup some steps", "too little memory is free for their longest row")
             return []
         largest = min(fitting, max(stocks, _WORTH_JOINING * costs.a_pass), self._memory.planner.limit(math.inf))
         costs = replace(costs, kept=self._kept(self._room, longest) if self._layers else math.inf, largest=largest)

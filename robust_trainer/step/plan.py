@@ -179,7 +179,7 @@ class StepPlanner:
             self.announce_dropout("fast_steps" if self._session.options.fast_steps else "trim_padding")
         passes = rows.cut(
             trim=why is None,
-            multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1,
+            multiple=_multiple(trainer),
             limit=limit,
             cost=self._pass_cost or 1e9,
         )
@@ -217,7 +217,12 @@ def costs_of(trainer: Trainer) -> Costs:
     adapter = TrainerAdapter(trainer)
     config = adapter.text_config
     reach = min(adapter.attention_reach, getattr(config, "max_position_embeddings", None) or math.inf)
-    return Costs(_pass_cost(trainer), attention=3 * getattr(config, "hidden_size", 1024), largest_tree=reach)
+    attention = 3 * getattr(config, "hidden_size", 1024)
+    return Costs(_pass_cost(trainer), attention, largest_tree=reach, multiple=_multiple(trainer))
+
+
+def _multiple(trainer: Trainer) -> int:
+    return getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
 
 
 def why_not_shared(adapter: TrainerAdapter) -> str | None:

@@ -12,7 +12,7 @@ from .. import randomness
 from ..compat.token_counts import logged_metrics
 from ..engines.tensors import in_eval_mode, is_compiled, unwrapped
 from .plan import IGNORED
-from .regroup import Costs, Group, Row, trees
+from .regroup import Costs, Group, Row, shared_length, trees
 from .scoring import Scorer
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _WIDTHS, _UNLABELLED, _SHARED = (24, 17, 10), (8, 3, 3), 6
 _MODES = ("train", "eval")  # Releases of trl differ in which they take a trial for.
 _TENSORS, _LARGEST = 8, 1 << 25
+_EXACT = 1e-3
 
 
 @dataclass
@@ -73,7 +74,9 @@ def unnoticed(session: "Session", with_gradient: bool) -> Iterator[torch.nn.Modu
 
 def _tolerance(session: "Session") -> float:
     is_wide = session.adapter.compute_dtype in (torch.float32, torch.float64)
-    return 1e-3 if is_wide and not torch.backends.cuda.matmul.allow_tf32 else 0.1
+    matmul = torch.backends.cuda.matmul  # Once the newer switch has been set, reading the older one raises.
+    is_tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    return _EXACT if is_wide and not is_tf32 else 0.1
 
 
 def ignores_padding(session: "Session", rows: list[Row]) -> bool:
@@ -87,6 +90,14 @@ def ignores_padding(session: "Session", rows: list[Row]) -> bool:
             for batch in batches
         )
     return not session.ranks.most(not (alone - beside).norm() <= _tolerance(session) * beside.norm())
+
+
+def _twins(tree: Group) -> Iterator[Group]:
+    """Two trees of one shape. Only their last branch has labels, and only their other branches differ."""
+    *others, last = (row.ids for row in tree.rows)
+    kept = 1 + max(map(shared_length, tree.rows, tree.rows[1:]))
+    for branches in (others, [np.where(np.arange(len(ids)) < kept, ids, ids[0]) for ids in others]):
+        yield replace(tree, rows=[*(Row(ids, np.full_like(ids, IGNORED)) for ids in branches), Row(last, last)])
 
 
 def prove(session: "Session", rows: list[Row], is_counted: bool, not_shared: str | None) -> Proof:
@@ -146,7 +157,10 @@ def prove(session: "Session", rows: list[Row], is_counted: bool, not_shared: str
             (tree,) = trees(rows, Costs(a_pass=1e9, attention=1e9))
             shared = scored(model, [tree])[0]
             ours, theirs = (one.detach().sort().values - losses.detach().mean() for one in (shared, losses))
-            if differs(ours, theirs) or differs(gradient(shared.sum() * scale), stocks_gradient):
+            # The shapes are the same, so even in 16 bits no rounding hides what leaks from one branch to the next.
+            last, again = (scored(model, [one])[0].detach() for one in _twins(tree))
+            leaks = not (again - last).norm() <= _EXACT * (last - last.mean()).norm()
+            if leaks or differs(ours, theirs) or differs(gradient(shared.sum() * scale), stocks_gradient):
                 proof.not_shared = "a trial with a tree-shaped attention mask gave another loss or gradient than stock"
         except Exception as error:
             proof.not_shared = f"a trial with a tree-shaped attention mask failed ({type(error).__name__})"

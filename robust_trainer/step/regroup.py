@@ -1,5 +1,6 @@
 """Sorts all rows of a step into the cheapest passes: rectangles with little padding, or trees of shared prefixes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +42,10 @@ class Costs:
     kept: float = math.inf  # A larger pass recomputes its activations.
     largest: float = math.inf  # A single row is always allowed.
     largest_tree: float = math.inf  # Some models apply a window by a token's place, whatever the mask says.
+    multiple: int = 1  # Of every width. Some kernels are built anew for each shape, so collators keep shapes few.
+
+    def padded(self, width: int) -> int:
+        return width + -width % self.multiple
 
     def of(self, size: int, span: int) -> float:
         return (self.a_pass + size * (1 + span / self.attention)) * (RECOMPUTATION if size > self.kept else 1)
@@ -64,7 +69,7 @@ def rectangles(rows: Sequence[Row], costs: Costs) -> list[Group]:
     rows = sorted(rows, key=lambda row: -len(row.ids))
 
     def growing(start: int) -> Iterator[tuple[int, int]]:
-        width = len(rows[start].ids)
+        width = costs.padded(len(rows[start].ids))
         return ((count * width, width) for count in range(1, len(rows) - start + 1))
 
     return _cheapest(rows, costs, growing, is_tree=False)
@@ -76,10 +81,8 @@ def trees(rows: Sequence[Row], costs: Costs) -> list[Group]:
     new = [len(row.ids) - shared_length(before, row) for before, row in zip(rows, rows[1:], strict=False)]
 
     def growing(start: int) -> Iterator[tuple[int, int]]:
-        size = len(rows[start].ids)
-        yield size, size
-        for more in new[start:]:
-            yield (size := size + more), size
+        sizes = map(costs.padded, itertools.accumulate(new[start:], initial=len(rows[start].ids)))
+        return ((size, size) for size in sizes)
 
     return _cheapest(rows, replace(costs, largest=min(costs.largest, costs.largest_tree)), growing, is_tree=True)
 

@@ -70,7 +70,8 @@ def free_room(session: "Session") -> float:
         free = host_memory.free_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     weights = list(trainer.model.parameters())
     copies = 1 if innermost(trainer.optimizer).state else 3
-    coming = sum(4 * copies * local(one).numel() for one in weights if one.requires_grad)
+    least = 4 if session.engine.is_sharded else 0  # Such an engine updates float32 copies.
+    coming = sum(max(one.element_size(), least) * copies * local(one).numel() for one in weights if one.requires_grad)
     if trainer.args.bf16 or trainer.args.fp16:
         coming += sum(2 * full_size(one) for one in weights if one.dtype is torch.float32)
     return max(_SHARE * (free - coming), 0.0)

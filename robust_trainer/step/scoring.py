@@ -40,7 +40,7 @@ def lay_out(group: Group, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], 
         ids = np.stack([np.pad(row.ids, (0, group.span - len(row.ids)), "edge") for row in group.rows])
         places = [number * group.span + np.arange(len(row.ids)) for number, row in enumerate(group.rows)]
         return {"input_ids": torch.from_numpy(ids)}, places
-    (ids, depths), sees = np.zeros((2, 1, group.size), np.int64), np.zeros((group.size, group.size), bool)
+    (ids, depths), sees = np.zeros((2, 1, group.size), np.int64), np.eye(group.size, dtype=bool)
     places, used = [], 0
     for number, row in enumerate(group.rows):
         shared = shared_length(group.rows[number - 1], row) if number else 0

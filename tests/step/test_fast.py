@@ -1,5 +1,6 @@
 """``fast_steps`` gives stock's update and metrics from fewer positions, or says what it leaves out."""
 
+import functools
 import math
 import resource
 
@@ -89,6 +90,29 @@ def test_a_prefix_is_computed_once(tmp_path, masks_prompts):
 
 
 @pytest.mark.skipif(not REGROUPS_WINDOWS, reason="a fetch is not a step")
+def test_passes_keep_to_the_collators_multiple(tmp_path):
+    def padding(rows):
+        batch = pad(rows)
+        fillers = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+        more = (0, -batch["input_ids"].shape[1] % 16)
+        return {name: torch.nn.functional.pad(batch[name], more, value=one) for name, one in fillers.items()}
+
+    padding.pad_to_multiple_of = 16
+    stocks, ours = both(tmp_path, train_dataset=behind_prompts(), data_collator=padding)
+    assert sum(ours) < sum(stocks) / 2 and not any(size % 16 for size in ours)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has one switch for TF32")
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_proof_in_tf32_as_transformers_turns_it_on(tmp_path, request, leaks):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    net = mixing_without_a_mask if leaks else tiny.model
+    both(tmp_path, net=net, train_dataset=behind_prompts(), data_collator=pad)
+    assert ["shares no prefixes" in one for one in notices(tmp_path)] == [True] * leaks
+
+
 def test_small_micro_batches_are_joined(tmp_path):
     same = Dataset.from_dict({"text": [f"{letter} b c d <eos>" for letter in tiny.LETTERS[:16]]})
     stocks, ours = both(tmp_path, train_dataset=same, per_device_train_batch_size=1, gradient_accumulation_steps=16)
@@ -215,10 +239,12 @@ def test_a_shortage_without_recomputation_is_redone_in_smaller_passes(tmp_path):
     assert faults.events(tmp_path, "out_of_memory")
 
 
-def test_a_row_that_never_fits_ends_the_run(tmp_path):
+@pytest.mark.parametrize("multiple", [None, 16])
+def test_a_row_that_never_fits_ends_the_run(tmp_path, multiple):
     ours = build(RobustSFTTrainer, tmp_path, fast_steps=True, **CHECKPOINTING)
+    ours.data_collator.pad_to_multiple_of = multiple
     faults.limit_memory(ours, max(LENGTHS) - 1, only_if=lambda: ours.model.training)
-    with pytest.raises(MemoryExhaustedError, match=f"{max(LENGTHS) + 1} tokens doesn't fit in memory"):
+    with pytest.raises(MemoryExhaustedError, match="tokens doesn't fit in memory"):
         ours.train()
 
 
@@ -286,10 +312,14 @@ def test_preflight_expects_the_gain_that_the_run_reports(tmp_path):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=12), st.integers(1, 40))
-def test_every_token_sees_exactly_its_own_rows_past(lists, largest):
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=12),
+    st.integers(1, 40),
+    st.integers(1, 4),
+)
+def test_every_token_sees_exactly_its_own_rows_past(lists, largest, multiple):
     rows = [Row(np.array(ids), np.array(ids)) for ids in lists]
-    groups = regroup(rows, Costs(a_pass=3, attention=50, largest=largest), may_share=True)
+    groups = regroup(rows, Costs(a_pass=3, attention=50, largest=largest, multiple=multiple), may_share=True)
     assert sorted(id(row) for group in groups for row in group.rows) == sorted(map(id, rows))
     for group in groups:
         inputs, places = lay_out(group, torch.float32)
