@@ -188,8 +188,10 @@ class LossScaling(Guard):
         if count is None or trainer.loss_is_scaled_for_ga is not None or not self.session.options.enabled(self.name):
             return compute(count)
         self._count_was_followed = True
-        if is_compiled(trainer.model_wrapped) or is_compiled(trainer.model):  # It would compile another graph.
-            message = "Whether the loss is divided by num_items_in_batch is not checked in a compiled model."
+        # A compiled model would compile another graph, and DataParallel hands each replica a plain copy of the count.
+        if is_compiled(trainer.model_wrapped) or is_compiled(trainer.model) or trainer.args.n_gpu > 1:
+            where = "under DataParallel" if trainer.args.n_gpu > 1 else "in a compiled model"
+            message = f"Whether the loss is divided by num_items_in_batch is not checked {where}."
             self.events.once("loss_scaling", message, logging.INFO)
             return compute(count)
         usage = count.usage if tracing.is_traced(count) else tracing.Usage()  # type: ignore[attr-defined]

@@ -91,9 +91,10 @@ class Steps(Guard):
     def on_train_end(self) -> None:
         steps = self.trainer.state.global_step
         if steps and not self._updates and self._finding:
-            raise diverged(
-                self.adapter, f"None of its {steps} steps updated the weights. In the last, {self._finding}."
-            )
+            what = f"None of its {steps} steps updated the weights. In the last, {self._finding}."
+            if self.streak:
+                raise diverged(self.adapter, what)
+            self.events.finding("no_update", f"The run ended too soon. {what} The scaler needs more steps to settle.")
         if name := self.session.ranks.first(weights.first_non_finite(weights.trainable(self.trainer.model))):
             raise diverged(self.adapter, f"{name} is not finite after the last update.")
 

@@ -111,3 +111,20 @@ def test_an_inflated_loss_is_named_exactly_where_it_is_inflated(tmp_path, option
     stock, ours = run(tiny.stock), run(tiny.ours)
     assert tiny.same_weights(ours, stock)
     assert ("inflated_loss" in faults.findings(tmp_path)) == (stock.state.log_history[0]["loss"] > 10)
+
+
+class CopyingTheCount(transformers.LlamaForCausalLM):
+    """As the scatter of ``DataParallel`` does, which needs several GPUs."""
+
+    def forward(self, input_ids=None, attention_mask=None, labels=None, num_items_in_batch=None, **kwargs):
+        count = num_items_in_batch.as_subclass(torch.Tensor)
+        return super().forward(input_ids, attention_mask, labels=labels, num_items_in_batch=count, **kwargs)
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="the count may be no tensor")
+def test_no_inflated_loss_is_claimed_under_data_parallel(tmp_path):
+    several = faults.At("on_train_begin", 0, lambda args, **_: setattr(args, "_n_gpu", 2))
+    options = {"model": CopyingTheCount(tiny.model().config), "callbacks": [several], **tiny.WHOLE_LOGITS}
+    tiny.ours(tmp_path, max_steps=1, gradient_accumulation_steps=4, **options).train()
+    assert "inflated_loss" not in faults.findings(tmp_path)
+    assert "under DataParallel" in faults.events(tmp_path, "loss_scaling")[0]["message"]

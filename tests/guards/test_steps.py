@@ -102,6 +102,12 @@ def test_non_finite_weights_are_never_committed_or_called_finished(tmp_path, sav
     assert faults.checkpoints(tmp_path) == ([2, 4] if saves else [])
 
 
+def test_a_run_too_short_for_the_scaler_ends_as_stocks_with_a_warning(tmp_path):
+    stock = tiny.trained(with_scaler(tiny.stock(tmp_path / "stock", max_steps=2), 2.0**30))
+    assert tiny.same_weights(tiny.trained(with_scaler(tiny.ours(tmp_path, max_steps=2), 2.0**30)), stock)
+    assert "no_update" in faults.findings(tmp_path)
+
+
 def with_scaler(trainer, scale):
     """CPU runs get no scaler, so one is attached as accelerate would on a GPU."""
     trainer.accelerator.scaler = tiny.cpu_scaler(init_scale=scale)
