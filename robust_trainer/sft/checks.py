@@ -42,7 +42,7 @@ def _examine_data(found: Findings, trainer: Trainer, model: torch.nn.Module, sou
     def check_all(in_child: bool) -> Findings:
         with found.checking("data"):
             _check_data(found, trainer, model, *sets[0], *sizes[0], in_child)
-        overlap = Overlap(source.dataset, sets[0][1])
+        overlap = Overlap(source.dataset, sets[0][1], source.formatting_func is not None)
         for (given, how), counts in zip(sets[1:], sizes[1:], strict=True):
             own = Findings()
             with own.checking("data"):

@@ -17,8 +17,8 @@ from .sample import size
 class Overlap:
     """Rows are compared by their tokens, or as they were given where packing has joined them."""
 
-    def __init__(self, given: Any, how: Preparation) -> None:
-        self._given, self._how = given, how
+    def __init__(self, given: Any, how: Preparation, is_formatted: bool) -> None:
+        self._given, self._how, self._is_formatted = given, how, is_formatted
         self._trained = functools.cache(lambda columns: _digests(given if columns else how.dataset, columns, how))
 
     def check(self, found: Findings, given: Any, how: Preparation) -> None:
@@ -26,7 +26,8 @@ class Overlap:
         is_raw = any(one.packs or one.in_collator or one.skipped for one in (how, self._how))
         if is_raw and isinstance(given, datasets.Dataset) and isinstance(self._given, datasets.Dataset):
             shared = {*given.column_names} & {*self._given.column_names}
-            columns = tuple(sorted(shared & {*TEXT_COLUMNS, how.text_field, "input_ids"} or shared))
+            read = set() if self._is_formatted else shared & {*TEXT_COLUMNS, how.text_field, "input_ids"}
+            columns = tuple(sorted(read or shared))  # A formatting_func may read any.
         if how.in_collator or (not columns and (how.packs or self._how.packs)):
             raise CannotJudge("its rows can't be compared with the training rows.")
         held = _digests(given if columns else how.dataset, columns, how)

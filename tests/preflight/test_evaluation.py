@@ -46,3 +46,10 @@ def test_all_rows_are_compared_not_a_sample(tmp_path, packing):
     train = table([*tiny.texts(24) * 40, FRESH[0], FRESH[1], FRESH[2]]).select([*range(960), 960, 961])
     said = found(tmp_path, train_dataset=train, eval_dataset=table(FRESH * 20), packing=packing, max_length=32)
     assert "40 of 80 rows are also trained on" in said["eval_overlap"]
+
+
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 50), reason="older trl packs the text of a formatting_func in other ways")
+def test_a_formatting_func_may_read_any_column(tmp_path):
+    train, held = (Dataset.from_dict({"tools": ["[]"] * len(some), "query": some}) for some in (tiny.texts(24), FRESH))
+    options = {"formatting_func": lambda row: f"{row['tools']} {row['query']}", "packing": True, "max_length": 32}
+    assert "eval_overlap" not in found(tmp_path, train_dataset=train, eval_dataset=held, **options)

@@ -61,3 +61,13 @@ def test_a_later_evaluation_of_other_rows_does_not_count(tmp_path, verdict):
     other = Dataset.from_dict({"input_ids": [[31, 7, 20, 9, 28]], "labels": [[31, 7, 20, 9, 28]]})
     assert trainer.evaluate(other)["eval_loss"] > 3
     assert verdict() == before and before["sound"]
+
+
+@pytest.mark.parametrize(("damaged", "is_sound"), [(20, False), (24, True)])
+def test_an_earlier_runs_checkpoint_has_no_say(tmp_path, damaged, is_sound):
+    for steps in (24, 20):
+        tiny.ours(tmp_path, max_steps=steps, save_steps=steps).train()
+    (tmp_path / f"checkpoint-{damaged}/model.safetensors").write_bytes(b"")
+    main(["report", str(tmp_path)])
+    page = (tmp_path / "report.html").read_text()
+    assert ("checkpoint-20 are finite" in page, "The newest checkpoint" in page) == (is_sound, not is_sound)

@@ -52,6 +52,11 @@ class RunRecord:
         prefix = "eval_loss" if "eval_loss" in self.curves else "eval_"
         return {key: curve for key, curve in self.curves.items() if key.startswith(prefix)}
 
+    def own_checkpoints(self) -> list[Checkpoint]:
+        """Without those that an earlier run left in the folder."""
+        earlier = [] if self.url else listed(mapping(self.status.get("run")).get("ignores"))
+        return [one for one in self.checkpoints if one["name"] not in earlier]
+
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
 

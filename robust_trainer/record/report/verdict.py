@@ -47,7 +47,7 @@ def dead_since(run: RunRecord) -> int | None:
 
 
 def usable(run: RunRecord) -> list[Checkpoint]:
-    return [one for one in run.checkpoints if one["verdict"] in ("verified", "plausible", "unchecked")]
+    return [one for one in run.own_checkpoints() if one["verdict"] in ("verified", "plausible", "unchecked")]
 
 
 def is_it_sound(run: RunRecord) -> Answer:
@@ -115,7 +115,7 @@ def _doubts(run: RunRecord) -> Iterator[str]:
             yield f"{key} rose to {curve.values[-1]:.4g} from {finite.values.min():.4g} at step {step:,.0f}."
         elif len(finite) > 1 and finite.steps[0] == 0 and finite.values[-1] >= finite.values[0]:
             yield f"{key} ends at {finite.values[-1]:.4g}, no better than the {finite.values[0]:.4g} before training."
-    if run.checkpoints and run.checkpoints[-1]["verdict"] == "damaged":
-        yield f"The newest checkpoint, {run.checkpoints[-1]['name']}, is damaged."
+    if (own := run.own_checkpoints()) and own[-1]["verdict"] == "damaged":
+        yield f"The newest checkpoint, {own[-1]['name']}, is damaged."
     for event in run.open_findings():
         yield f"Open finding: {str(event.get('message')).partition('. ')[0].rstrip('.')}."
