@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import transformers
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 
 from robust_trainer import load_sft_dataset, preflight
 from robust_trainer.record.report.run import read_run
@@ -71,5 +71,6 @@ def templates():
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
+    disable_progress_bars()
     for part in sys.argv[1:] or ["models", "templates"]:
         {"models": models, "templates": templates}[part]()

@@ -23,24 +23,35 @@ def altered_weights(model: Any) -> list[str]:
         return []
     held = {plain_name(its_name): one for its_name, one in model.named_parameters() if not one.requires_grad}
     held = {its_name: one for its_name, one in held.items() if _is_whole(one)}
-    altered = []
+    # transformers moves a model's parts into and out of these when it loads them.
+    wrappers = {"base_model", "model", "language_model", getattr(model, "base_model_prefix", "")}
+
+    def core(its_name: str) -> tuple[str, ...]:
+        return tuple(part for part in its_name.split(".") if part not in wrappers)
+
+    by_core, altered = {core(its_name): its_name for its_name in held}, []
     with contextlib.suppress(Exception):  # It is gone, or is no ordinary model's folder.
         ends = {
             one for end in (model.get_input_embeddings(), model.get_output_embeddings()) for one in end.parameters()
         }
-        if type(model.config).from_pretrained(name, local_files_only=True).vocab_size != model.config.vocab_size:
+        if _tokens(type(model.config).from_pretrained(name, local_files_only=True)) != _tokens(model.config):
             altered += [its_name for its_name, one in held.items() if one in ends and "original_module" not in its_name]
         revision = getattr(model.config, "_commit_hash", None)
         folder = Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
         for path in sorted(folder.glob("model*.safetensors")):
             with safe_open(path, "pt") as file:
-                for stored in [one for one in list(file.keys()) if _PREFIX + one in held]:
-                    weight, part = held[_PREFIX + stored], file.get_slice(stored)
+                for stored in [one for one in list(file.keys()) if core(one) in by_core]:
+                    its_name = _PREFIX + stored if _PREFIX + stored in held else by_core[core(stored)]
+                    weight, part = held[its_name], file.get_slice(stored)
                     # Training changes a matrix everywhere, but an embedding only in some rows.
                     rows = len(weight) if weight.ndim == 1 or weight in ends else 1
                     if part.get_shape() == list(weight.shape) and _differs(weight[:rows].cpu(), part[:rows]):
-                        altered.append(_PREFIX + stored)
+                        altered.append(its_name)
     return list(dict.fromkeys(altered))
+
+
+def _tokens(config: Any) -> int | None:
+    return getattr(getattr(config, "text_config", None) or config, "vocab_size", None)
 
 
 def _is_whole(weight: torch.Tensor) -> bool:

@@ -107,6 +107,8 @@ def _describe_base(model: torch.nn.Module) -> Settings:
         "name": masked(str(name)),
         "digest": base_digest(held),
         "is_needed": is_adapter,
+        "dtype": str(getattr(model, "dtype", "")).removeprefix("torch."),
+        "adapters": list(model.active_adapters) if isinstance(model, PeftModel) else [],
     }
 
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -147,9 +147,14 @@ class WeightIndex:
             save_file(tensors, path, {"format": "pt"}) if path.suffix == ".safetensors" else torch.save(tensors, path)
         return list(added)
 
-    def save_extras(self, model: torch.nn.Module, altered: list[str], folder: Path) -> None:
+    def save_extras(self, model: torch.nn.Module, stepped: Container[object], altered: list[str], folder: Path) -> None:
+        """A callback may have thawed weights since the run began, and may even have frozen them again."""
+        held = _by_plain_name(model) if self._is_adapter else {}
+        thawed = [
+            name for name, one in held.items() if (one.requires_grad or one in stepped) and self._is_left_out(name)
+        ]
+        self.beyond_adapter = list(dict.fromkeys([*self.beyond_adapter, *thawed]))
         if names := [*self.beyond_adapter, *altered]:
-            held = _by_plain_name(model)
             save_file({name: held[name].detach().contiguous() for name in names}, folder / EXTRA_WEIGHTS_FILE)
 
     def complete_load(self, model: Any, folder: Path) -> bool:

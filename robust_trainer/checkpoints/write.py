@@ -124,7 +124,8 @@ class Writer:
 
         def write() -> None:
             if not self._engine.is_sharded:
-                self._session.weights.save_extras(trainer.model, self._altered, folder)
+                stepped = innermost(trainer.optimizer).state
+                self._session.weights.save_extras(trainer.model, stepped, self._altered, folder)
             if files:
                 describe.write_resume_files(folder, files)
                 describe.write_first_manifest(folder, self.manifest(save))

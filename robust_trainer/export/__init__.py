@@ -24,7 +24,7 @@ def export(request: Request) -> None:
         memory.give_back()
         reference = _write_model(source, samples.probe(), draft)
         memory.give_back()
-        model = adapter.reload(source, draft, reference.dtype) if source.stays_apart else models.reload(draft, source)
+        model = adapter.reload(source, draft) if source.stays_apart else models.reload(draft, source)
         say(reference.compare(model))
         for text in samples.answers(model, draft):
             say(text)

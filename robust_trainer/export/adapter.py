@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from ..record.events import count_events
 from ..record.messages import logger, say
 from . import models, tensors
-from .base import cannot_merge, digests_in, load_base
+from .base import cannot_merge, digests, load_base
 from .comparison import mismatch
 from .source import Source, reading
 
@@ -34,21 +34,21 @@ def load(source: Source) -> Any:
         raise cannot_merge("it learns a prompt, and changes no weight")
     if source.request.dtype and not source.request.merge:
         raise ConfigError("--dtype sets the dtype of a merged model. Drop it, or --no-merge.")
-    stored = _read(source)
+    if "_niter_" in str(getattr(source.adapter_config, "init_lora_weights", "")):
+        raise ConfigError(
+            "The adapter's base can't be rebuilt, as pissa_niter changed it by a random decomposition. Resume the run "
+            "in your script, and save what the model's merge_and_unload() returns."
+        )
+    stored, described = _read(source), source.described_base
     named = source.load_options.get("dtype") or source.load_options.get("torch_dtype")
-    model, is_altered = _assemble(source, stored, getattr(torch, str(named).removeprefix("torch."), "auto"))
-    described = source.settings.get("base") or {}
+    if not source.recorded_config.get("quantization_config"):  # There it is the dtype of the few other weights.
+        named = described.get("dtype") or named
+    model, possible = _assemble(source, stored, getattr(torch, str(named).removeprefix("torch."), "auto"))
     recorded = described.get("is_needed") and described.get("digest")  # After add_adapter it covers the adapter too.
-    # A digest of quantized weights, or of a rank's part of them, can't be taken again here.
-    if (
-        recorded
-        and not is_altered
-        and not has_shards(source.folder)
-        and recorded not in digests_in(torch.float32, model)
-    ):
+    if recorded and possible and (recorded, torch.float32) not in possible:
         fault = f"{source.base} has other weights than the adapter was trained on"
         # A script that loads the model itself may have rounded it, which nothing else records.
-        if rounded := [one for one in (torch.bfloat16, torch.float16) if recorded in digests_in(one, model)]:
+        if rounded := [one for one in (torch.bfloat16, torch.float16) if (recorded, one) in possible]:
             del model
             model, _ = _assemble(source, stored, rounded[0])
         elif source.request.base:
@@ -60,15 +60,21 @@ def load(source: Source) -> Any:
     return model
 
 
-def _assemble(source: Source, stored: LazyTensors, dtype: torch.dtype | str) -> tuple[Any, bool]:
+def _assemble(
+    source: Source, stored: LazyTensors, dtype: torch.dtype | str
+) -> tuple[Any, set[tuple[str, torch.dtype]]]:
+    """Also gives the digests that the run may have recorded of this base, or none if they can't be taken here."""
+    source.base_dtype = dtype
     base, is_altered = load_base(source, stored, dtype)
     config = copy.deepcopy(source.adapter_config)
     config.base_model_name_or_path = source.base
     config.inference_mode = False  # Its weights then require a gradient, which is how they are told from the base's.
     with reading(f"The adapter in {source.folder}", "Check that the base is the right one."):
         model = peft.get_peft_model(base, config).eval()
+        as_published = digests(model)  # The run began with these, if it thawed some weights later.
         _fill(model, stored, source)
-    return model, is_altered
+    is_unknown = is_altered or source.has_other_adapters or has_shards(source.folder)
+    return model, set() if is_unknown else as_published | digests(model)
 
 
 def _fill(model: Any, stored: LazyTensors, source: Source) -> None:
@@ -142,8 +148,8 @@ def save(model: Any, source: Source, folder: Path) -> None:
     config.save_pretrained(str(folder))
 
 
-def reload(source: Source, folder: Path, dtype: torch.dtype) -> Any:
+def reload(source: Source, folder: Path) -> Any:
     """By plain peft."""
-    base, _ = load_base(source, tensors.read_adapter(folder, folder), dtype)
+    base, _ = load_base(source, tensors.read_adapter(folder, folder), source.base_dtype)
     with reading("The export"):
         return peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").eval()

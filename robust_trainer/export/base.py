@@ -58,15 +58,30 @@ def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) ->
             base = base.dequantize()
         except (AttributeError, NotImplementedError) as error:
             raise cannot_merge(f"the base can't be dequantized ({error})") from error
-    return base, _resize(base, adapter, source) or bool(quantization)
+    is_resized = _resize(base, adapter, source)
+    _widen_to_hold(base, adapter)
+    return base, is_resized or bool(quantization)
+
+
+def _widen_to_hold(base: Any, adapter: LazyTensors) -> None:
+    """A module that was trained in float32 would lose most of what it learned in a base of 16 bits."""
+    plain = {
+        name: one for name, one in base.named_parameters(remove_duplicate=False) if type(one) is torch.nn.Parameter
+    }
+    narrow = {name: one for name, one in plain.items() if one.dtype in (torch.bfloat16, torch.float16)}
+    pairs = ((read(), narrow[_plain(name)].dtype) for name, read in adapter.items() if _plain(name) in narrow)
+    if any(not torch.equal(saved, saved.to(dtype).to(saved.dtype)) for saved, dtype in pairs):
+        for parameter in narrow.values():
+            parameter.data = parameter.data.float()
 
 
 def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     names = {f"{name}.weight" for name, module in base.named_modules() if module in ends}
     saved = {_plain(name): len(read()) for name, read in adapter.items() if _plain(name) in names}
-    had, recorded = len(ends[0].weight), source.recorded_config.get("vocab_size")
-    is_changed = recorded and recorded != getattr(base.config, "vocab_size", recorded)
+    had, config = len(ends[0].weight), getattr(base.config, "text_config", None) or base.config
+    recorded = (source.recorded_config.get("text_config") or source.recorded_config).get("vocab_size")
+    is_changed = recorded and recorded != getattr(config, "vocab_size", recorded)
     rows = max(saved.values(), default=recorded if is_changed else had) or had
     if rows > had and len(saved) < len({module.weight for module in ends if module is not None}):
         raise mismatch(
@@ -80,8 +95,9 @@ def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
     return rows != had
 
 
-def digests_in(dtype: torch.dtype, model: Any) -> set[str]:
-    """The manifest's digest, had the base been loaded in that dtype. Its extra weights were trained, or else frozen."""
+def digests(model: Any) -> set[tuple[str, torch.dtype]]:
+    """The manifest's digest, had the base been loaded in each dtype. Its extra weights were trained, or else frozen."""
     frozen = [one for one in model.parameters() if not one.requires_grad]
     bases = [one for name, one in model.named_parameters() if not one.requires_grad or "default" not in name.split(".")]
-    return {base_digest(frozen, dtype), base_digest(bases, dtype)}
+    dtypes = torch.float32, torch.bfloat16, torch.float16
+    return {(base_digest(held, dtype), dtype) for held in (frozen, bases) for dtype in dtypes}

@@ -50,17 +50,21 @@ def reading(what: str, remedy: str = "", kind: type[RobustTrainerError] = Robust
 class Source:
     """Sharded FSDP saves weights alone. The rest then comes from the manifest, the run's saved model or the base."""
 
+    has_other_adapters = False
+    base_dtype: torch.dtype | str = "auto"  # What an adapter's base was last loaded in.
+
     def __init__(self, folder: Path, request: Request, scratch: Path) -> None:
         self.folder, self.request, self.scratch = folder, request, scratch
         self.run = folder.resolve().parent if is_checkpoint(folder) else folder
         self.settings: Settings = (manifest.read_if_sound(folder) or {}).get("settings", {})
         self.trust = {"trust_remote_code": request.trust_remote_code}
         self.load_options: Settings = self.settings.get("others", {}).get("model_init_kwargs") or {}
+        self.described_base: Settings = self.settings.get("base") or {}
         with reading(f"The adapter's config in {folder}"):
             self.adapter_folder, self.adapter_config = self._find_adapter()
         self.stays_apart = bool(self.adapter_config) and not request.merge
         named = getattr(self.adapter_config, "base_model_name_or_path", None)
-        self._base = request.base or named or (self.settings.get("base") or {}).get("name")
+        self._base = request.base or named or self.described_base.get("name")
         revision = getattr(self.adapter_config, "revision", None) or self.load_options.get("revision")
         self.revision = revision if not request.base or request.base == named else None
         self.base_options = self.trust | ({"revision": self.revision} if self.revision else {})
@@ -91,11 +95,15 @@ class Source:
         adapter, whole = first_file(folder, ADAPTER_FILES), first_file(folder, MODEL_FILES)
         if whole and not (adapter and adapter.stat().st_mtime > whole.stat().st_mtime):  # Two runs may have saved here.
             return folder, None
-        if not adapter and len(named) > 1:
-            raise ConfigError(f"{folder} holds several adapters. Give the folder of one, such as {min(named)}.")
-        if adapter or named:
-            home = folder if adapter else named[0]
-            return home, peft.PeftConfig.from_pretrained(str(home))
+        if homes := {path.name: path for path in named} | ({"default": folder} if adapter else {}):
+            self.has_other_adapters = len(homes) > 1
+            active = (self.has_other_adapters and self.described_base.get("adapters")) or list(homes)
+            if len(active) > 1 or active[0] not in homes:
+                raise ConfigError(
+                    f"{folder} holds several adapters, and doesn't single one out. Give the folder of one, such as "
+                    f"{min(named)}. For the one at the top, copy the files there to a folder of their own."
+                )
+            return homes[active[0]], peft.PeftConfig.from_pretrained(str(homes[active[0]]))
         if recorded := self._recorded("peft_type"):
             kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[recorded["peft_type"]]
             fields = {field.name for field in dataclasses.fields(kind) if field.init}
@@ -130,7 +138,9 @@ class Source:
             return config
         known = {name: one for name, one in self.recorded_config.items() if name in stored and name not in but}
         changed = {
-            name: {**stored[name], **value} if name.endswith("_config") and value and stored[name] else value
+            name: stored[name] | {key: one for key, one in value.items() if key not in but}
+            if name.endswith("_config") and value and stored[name]
+            else value
             for name, value in known.items()
             if value != stored[name]
         }

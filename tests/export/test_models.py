@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from robust_trainer import RobustTrainerError
 from robust_trainer.export.comparison import Reference
-from tests import tiny
+from tests import faults, tiny
 from tests.export.runs import assert_nothing_written, assert_same, base, export, load, logits, saved, small_model, train
 
 EVERYWHERE = pytest.mark.versioned
@@ -101,6 +101,89 @@ def test_the_base_is_loaded_as_the_script_loaded_it(tmp_path):
         exported = load(tmp_path / name)
         assert (exported.dtype, exported.config.rms_norm_eps) == (dtype, 0.01)
         assert (logits(exported) - expected).std() < 0.02 * expected.std()
+
+
+@pytest.mark.parametrize("run", ["run", "final"])
+def test_what_was_trained_in_float32_on_a_16_bit_file_is_not_rounded(tmp_path, run):
+    model = base(tmp_path, torch.bfloat16).float()
+    trainer = train(tmp_path, model=model, peft_config=tiny.lora(modules_to_save=["norm"]), learning_rate=1e-3)
+    trainer.save_model(tmp_path / "final")
+    assert export(tmp_path, run=run) == export(tmp_path, "--no-merge", run=run, to="apart") == 0
+    assert_same(load(tmp_path / "out"), trainer.model)
+    assert_same(peft.PeftModel.from_pretrained(load(tmp_path / "base").float(), tmp_path / "apart"), trainer.model)
+
+
+def test_the_base_is_as_wide_as_it_was_trained(tmp_path):
+    trainer = train(tmp_path, model=base(tmp_path, torch.bfloat16).float(), peft_config=tiny.lora())
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), trainer.model)
+
+
+@pytest.mark.parametrize("active", ["default", "task"])
+def test_of_several_adapters_the_trained_one_is_taken(tmp_path, capsys, active):
+    model = adapted(base(tmp_path))
+    model.add_adapter("task", tiny.lora(init_lora_weights=False))
+    model.set_adapter(active)
+    train(tmp_path, model=model).save_model(tmp_path / "final")
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), model)
+    assert export(tmp_path, run="final", to="other") == 2 and "several adapters" in capsys.readouterr().err
+
+
+def test_a_base_that_was_changed_at_random_is_refused(tmp_path, capsys):
+    saved(adapted(base(tmp_path), init_lora_weights="pissa_niter_4"), tmp_path)
+    assert export(tmp_path) == 2 and "random decomposition" in capsys.readouterr().err
+
+
+def seeing_model(folder):
+    words = {
+        "vocab_size": 32,
+        "head_dim": 8,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 64,
+        "eos_token_id": 1,
+    }
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sight = {"vision_config": shape | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4}
+    config = transformers.Gemma3Config(text_config=shape | words, **sight)
+    return tiny.published(folder / "base", transformers.Gemma3ForConditionalGeneration(config))
+
+
+def model_stored_without_its_head(folder):
+    config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, n_positions=64, eos_token_id=1)
+    return tiny.published(folder / "base", transformers.GPT2Model(config))
+
+
+@pytest.mark.parametrize("change", ["edited", "resized"])
+@pytest.mark.parametrize("published", [seeing_model, model_stored_without_its_head])
+def test_changed_embeddings_of_a_model_that_is_stored_under_other_names(tmp_path, published, change):
+    model = published(tmp_path)
+    if change == "resized":
+        model.resize_token_embeddings(34)
+    model.get_input_embeddings().weight.data[5] += torch.linspace(-1, 1, 16)
+    trainer = train(tmp_path, model=model, peft_config=tiny.lora(target_modules=["down_proj", "c_fc"]))
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), trainer.model)
+
+
+@pytest.mark.parametrize("frozen_again", [False, True])
+def test_weights_that_a_callback_thaws_are_resumed_and_exported(tmp_path, frozen_again):
+    def thaw(state, model, **_):
+        steps = range(1, 2 if frozen_again else 9)
+        model.get_base_model().model.norm.requires_grad_(state.global_step in steps)
+
+    def launch():
+        model = peft.get_peft_model(base(tmp_path), tiny.lora())
+        options = {"optimizers": (torch.optim.AdamW(model.parameters(), 3e-2), None), "max_steps": 6, "save_steps": 3}
+        trainer = tiny.ours(
+            tmp_path / "run", model=model, callbacks=[faults.At("on_step_begin", range(9), thaw)], **options
+        )
+        return tiny.trained(trainer, resume_from_checkpoint=True)
+
+    unbroken = launch()
+    shutil.rmtree(tmp_path / "run/checkpoint-6")
+    assert tiny.same_weights(launch(), unbroken) and export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), unbroken.model)
 
 
 def test_a_base_that_moved_or_changed(tmp_path, capsys, caplog):
