@@ -108,8 +108,13 @@ def _describe_base(model: torch.nn.Module) -> Settings:
         "digest": base_digest(held),
         "is_needed": is_adapter,
         "dtype": str(getattr(model, "dtype", "")).removeprefix("torch."),
-        "adapters": list(model.active_adapters) if isinstance(model, PeftModel) else [],
+        "adapters": _active_adapters(model) if isinstance(model, PeftModel) else [],
     }
+
+
+def _active_adapters(model: PeftModel) -> list[str]:
+    """For a learned prompt, older peft hands out transformers' method of that name."""
+    return list(active) if isinstance(active := model.active_adapters, list) else [model.active_adapter]
 
 
 def _describe_data(dataset: datasets.Dataset) -> Settings:
