@@ -15,6 +15,8 @@ _DIVIDES_OR_ESCAPES = {
 }  # fmt: skip
 _ADDS = {"add", "add_", "iadd", "radd", "sub", "sub_", "isub", "rsub"}
 
+_BASE = vars(torch.Tensor.__base__)["_base"].__get__  # torch.compile follows a view to the end of its chain of bases.
+
 # Compiled code would trace into __torch_function__ without end. With this it steps out for those few operations.
 _uncompiled: Any = torch.compiler.disable if hasattr(torch, "compiler") else lambda function: function
 
@@ -41,7 +43,7 @@ class _Traced(torch.Tensor):
             flat = [item for one in given for item in (one if isinstance(one, list | tuple) else [one])]
             tensors = [one for one in flat if isinstance(one, torch.Tensor)]
             traced = [one for one in tensors if isinstance(one, _Traced)]
-            if not traced:
+            if not traced or func == _BASE:
                 return result
             usage, from_count = traced[0].usage, any(not one.requires_grad for one in traced)
             name = getattr(func, "__name__", "")

@@ -269,6 +269,7 @@ def on_the_cpu(offloader):
 
 
 @pytest.mark.skipif(tiny.TORCH < (2, 4), reason="this torch can't compile the model")
+@pytest.mark.versioned
 def test_a_compiled_model_is_taken_in_pieces(tmp_path):
     model = {"model": tiny.model(num_hidden_layers=1), "max_steps": 1}
     reference = tiny.trained(build(trl.SFTTrainer, tmp_path / "stock", **copy.deepcopy(model)))
