@@ -284,6 +284,13 @@ def test_conversational_prompts_are_formatted(build, caplog):
     assert ("prompts will be trained on" in caplog.text) == ("completion_only_loss" not in tiny.STOCK_FIELDS)
 
 
+@pytest.mark.skipif(not OLD_TRL, reason="there it is the default")
+def test_chats_pass_over_a_text_field_of_todays_default(build):
+    data = Dataset.from_list([{"messages": [USER, REPLY]}])
+    named, unnamed = build(train_dataset=data, dataset_text_field="text"), build(train_dataset=data)
+    assert named.train_dataset[0]["input_ids"] == unnamed.train_dataset[0]["input_ids"]
+
+
 @pytest.mark.parametrize("row", [{"prompt": "a b", "completion": "c"}, {"messages": [USER, REPLY]}])
 def test_a_2024_call_gets_the_tokens_of_2024_from_chats(build, row):
     words = tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE + "z")
