@@ -16,7 +16,7 @@ from transformers import PretrainedConfig, Trainer
 from ..compat import versions
 from ..compat.adapter import row_order
 from ..compat.preparation import MASK_COLUMNS
-from ..engines.tensors import innermost, uncompiled
+from ..engines.tensors import active_adapters, innermost, uncompiled
 from ..errors import CheckpointError
 from ..formats import Settings
 from ..record.events import Events
@@ -108,13 +108,8 @@ def _describe_base(model: torch.nn.Module) -> Settings:
         "digest": base_digest(held),
         "is_needed": is_adapter,
         "dtype": str(getattr(model, "dtype", "")).removeprefix("torch."),
-        "adapters": _active_adapters(model) if isinstance(model, PeftModel) else [],
+        "adapters": active_adapters(model) if isinstance(model, PeftModel) else [],
     }
-
-
-def _active_adapters(model: PeftModel) -> list[str]:
-    """For a learned prompt, older peft hands out transformers' method of that name."""
-    return list(active) if isinstance(active := model.active_adapters, list) else [model.active_adapter]
 
 
 def _describe_data(dataset: datasets.Dataset) -> Settings:

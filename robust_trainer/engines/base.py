@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
 from ..formats import Part
-from .tensors import innermost, is_out_of_memory, local, norms, plain_name
+from .tensors import active_adapters, innermost, is_out_of_memory, local, norms, plain_name
 
 Block = contextlib.AbstractContextManager[object]
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -191,7 +191,7 @@ class Engine:
         with self.adapter.attach(Hook.LOAD_ADAPTER, load_adapter, model):
             yield
             if own and not self.is_sharded and "default" in model.peft_config and "default" not in loaded:
-                model.load_adapter(str(checkpoint), "default", is_trainable="default" in model.active_adapters)
+                model.load_adapter(str(checkpoint), "default", is_trainable="default" in active_adapters(model))
 
     def roll_back(self, checkpoint: Path, trainable_names: set[str], complete_load: Callable[[], None]) -> None:
         """Load a checkpoint's weights and optimizer state in mid-run."""

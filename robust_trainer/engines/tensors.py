@@ -103,3 +103,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)
+
+
+def active_adapters(model: Any) -> list[str]:
+    """For a learned prompt, older peft hands out transformers' method of that name."""
+    return list(active) if isinstance(active := model.active_adapters, list) else [model.active_adapter]

@@ -3,6 +3,7 @@
 from peft import PeftModel
 from transformers import PreTrainedModel, Trainer
 
+from ..engines.tensors import active_adapters
 from .findings import Findings
 
 _TARGETS = ("target_modules", "target_parameters", "modules_to_save")
@@ -15,7 +16,7 @@ def check_targets(found: Findings, trainer: Trainer, model: PreTrainedModel) -> 
     names = [f".{name}" for name, _ in model.named_modules(remove_duplicate=False)]
     # peft moves the targets of a model's fused experts to their parameters, under other names.
     names += [f".{name.replace('.base_layer', '')}" for name, _ in model.named_parameters()]
-    for config in [model.peft_config[name] for name in model.active_adapters if name in model.peft_config]:
+    for config in [model.peft_config[name] for name in active_adapters(model) if name in model.peft_config]:
         for field in _TARGETS:
             targets = getattr(config, field, None)
             dot = "" if field == "modules_to_save" else "."

@@ -12,13 +12,15 @@ from tests import processes
 def launch(folder, endpoint, asked_for):
     import datasets
     import huggingface_hub.constants
+    import huggingface_hub.file_download
     import transformers.utils.hub
 
     # These have read the environment long before this process was forked.
     huggingface_hub.constants.HF_HUB_OFFLINE = transformers.utils.hub._is_offline_mode = False
     datasets.config.HF_HUB_OFFLINE = datasets.config.HF_DATASETS_OFFLINE = False
     huggingface_hub.constants.ENDPOINT = datasets.config.HF_ENDPOINT = endpoint
-    huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (huggingface_hub.constants, huggingface_hub.file_download):  # Older releases keep a copy.
+        module.HUGGINGFACE_CO_URL_TEMPLATE = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
     huggingface_hub.utils._http.time.sleep = lambda _: None
     (folder / "rows.jsonl").write_text('{"text": "a"}\n')
     data = "team/absent" if asked_for == "data" else str(folder / "rows.jsonl")

@@ -16,6 +16,7 @@ from tests import faults, tiny
 from tests.export.runs import assert_nothing_written, assert_same, base, export, load, logits, saved, small_model, train
 
 EVERYWHERE = pytest.mark.versioned
+NEWER_PEFT = pytest.mark.skipif(tiny.TRANSFORMERS < (4, 41), reason="the peft of that day lacks the option")
 ADAPTERS = [
     pytest.param({"use_dora": True}, True, id="dora"),
     pytest.param({"modules_to_save": ["embed_tokens", "lm_head"]}, False, id="saved ends", marks=EVERYWHERE),
@@ -130,12 +131,15 @@ def test_of_several_adapters_the_trained_one_is_taken(tmp_path, capsys, active):
     assert export(tmp_path, run="final", to="other") == 2 and "several adapters" in capsys.readouterr().err
 
 
+@NEWER_PEFT
 def test_a_base_that_was_changed_at_random_is_refused(tmp_path, capsys):
     saved(adapted(base(tmp_path), init_lora_weights="pissa_niter_4"), tmp_path)
     assert export(tmp_path) == 2 and "random decomposition" in capsys.readouterr().err
 
 
 def seeing_model(folder):
+    if not hasattr(transformers, "Gemma3Config"):
+        pytest.skip("this transformers lacks the model")
     words = {
         "vocab_size": 32,
         "head_dim": 8,
@@ -266,6 +270,7 @@ def test_the_generation_config_stops_at_the_tokenizers_eos(adapter, trained, tmp
     assert (settings["eos_token_id"], settings.get("temperature")) == (([5, 1], 0.5) if stored else ([4, 1], None))
 
 
+@NEWER_PEFT
 def test_replicated_layers_are_refused(tmp_path):
     train(tmp_path, model=base(tmp_path), peft_config=tiny.lora(layer_replication=[(0, 2), (1, 2)]))
     assert export(tmp_path) != 0

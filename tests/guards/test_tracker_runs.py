@@ -54,7 +54,8 @@ def test_tensorboard(tmp_path):
 
 
 @pytest.mark.versioned
-def test_tensorboard_after_the_loss_of_its_files_and_in_stock(tmp_path):
+def test_tensorboard_after_the_loss_of_its_files_and_in_stock(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # Or an old stock can't resume on a new torch.
     for kind in (tiny.stock, tiny.ours):
         with pytest.raises(faults.Boom):
             attempt(kind, tmp_path / kind.__name__, "tensorboard", 4, None, resume=None)

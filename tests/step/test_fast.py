@@ -21,11 +21,17 @@ from robust_trainer.step.scoring import lay_out
 from tests import faults, processes, tiny
 from tests.preflight.cases import Table, judge, message, pad
 from tests.step.test_culprits import skipped
-from tests.step.test_plan import LENGTHS, OwnMean, assert_same_run, build, ragged
+from tests.step.test_plan import LENGTHS, OwnMean, assert_same_run, ragged
+from tests.step.test_plan import build as build_on_text
 
 REGROUPS_WINDOWS = tiny.TRANSFORMERS >= (4, 47)
+SHARING = pytest.mark.skipif(tiny.TRANSFORMERS < (4, 42), reason="older models take another kind of mask")
 TOKENIZED = {} if "dataset_text_field" in tiny.STOCK_FIELDS else {"dataset_text_field": "text"}  # trl 0.7 wants one.
 CHECKPOINTING = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+
+
+def build(kind, folder, **options):
+    return build_on_text(kind, folder, **(TOKENIZED if "data_collator" in options else {}), **options)
 
 
 def behind_prompts(masks_prompts=False):
@@ -82,9 +88,7 @@ def test_stocks_update_from_regrouped_rows_that_are_computed_once(tmp_path):
 @pytest.mark.parametrize("masks_prompts", [False, True])
 def test_a_prefix_is_computed_once(tmp_path, masks_prompts):
     adapter = {"peft_config": tiny.lora(lora_dropout=0.0)} if masks_prompts else {}
-    stocks, ours = both(
-        tmp_path, train_dataset=behind_prompts(masks_prompts), data_collator=pad, **TOKENIZED, **adapter
-    )
+    stocks, ours = both(tmp_path, train_dataset=behind_prompts(masks_prompts), data_collator=pad, **adapter)
     if tiny.TRANSFORMERS >= (4, 42):  # Earlier ones take another kind of mask.
         assert sum(ours) < sum(stocks) / 2 and not notices(tmp_path)
 
@@ -104,6 +108,7 @@ def test_passes_keep_to_the_collators_multiple(tmp_path):
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has one switch for TF32")
 @pytest.mark.parametrize("leaks", [False, True])
+@SHARING
 def test_the_proof_in_tf32_as_transformers_turns_it_on(tmp_path, request, leaks):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
@@ -113,6 +118,7 @@ def test_the_proof_in_tf32_as_transformers_turns_it_on(tmp_path, request, leaks)
     assert ["shares no prefixes" in one for one in notices(tmp_path)] == [True] * leaks
 
 
+@pytest.mark.skipif(not REGROUPS_WINDOWS, reason="a fetch is not a step")
 def test_small_micro_batches_are_joined(tmp_path):
     same = Dataset.from_dict({"text": [f"{letter} b c d <eos>" for letter in tiny.LETTERS[:16]]})
     stocks, ours = both(tmp_path, train_dataset=same, per_device_train_batch_size=1, gradient_accumulation_steps=16)
@@ -145,6 +151,7 @@ def banded():
     return transformers.GPTNeoForCausalLM(config)
 
 
+@SHARING
 def test_a_tree_stays_within_a_window_that_goes_by_place(tmp_path):
     options = {"train_dataset": behind_prompts(), "data_collator": pad, "per_device_train_batch_size": 8}
     stock = build(trl.SFTTrainer, tmp_path / "stock", model=banded(), **options)
@@ -208,7 +215,7 @@ def seeing_the_padding():
 @pytest.mark.parametrize(
     ("options", "notice"),
     [
-        ({"net": windowed}, "shares no prefixes among long rows"),
+        pytest.param({"net": windowed}, "shares no prefixes among long rows", marks=SHARING),
         ({"net": mixing_without_a_mask}, "shares no prefixes, because a trial"),
         ({"net": seeing_the_padding}, "neither regroups rows nor shares prefixes, because a trial"),
         ({"kind": OwnMean}, "because the loss or the inputs are your own"),
@@ -285,6 +292,7 @@ def in_bf16(folder):
     assert (tiny.weights(tiny.trained(ours)) - start - update).norm() < 0.05 * update.norm()
 
 
+@SHARING
 def test_mixed_precision(tmp_path):
     assert processes.run(in_bf16, tmp_path) == 0
     assert faults.events(tmp_path, "speed") and not notices(tmp_path)
