@@ -63,8 +63,10 @@ class Formatter:
         self.finds_its_own_format = False
         on_config = FIELD_HAS_NO_DEFAULT and not OLDEST_TRL and self.settings.dataset_text_field is not None
         self.field_wins = on_config or (FIELD_HAS_NO_DEFAULT and "dataset_text_field" in self.overrides)
-        if self.text_field == "text" and isinstance(self.data, datasets.Dataset):
-            self.field_wins &= "text" in self.data.column_names  # Today that is the default, which chats pass over.
+        if self.text_field == "text" and isinstance(self.data, datasets.Dataset) and "text" not in _columns(self.data):
+            self.field_wins = False  # Today that is the default, which chats pass over.
+            if on_config:
+                self.settings.dataset_text_field = None
 
     def adapt(self) -> None:
         if self.packing and self.masks_prompts and not type(self.collator).__module__.startswith("trl."):
