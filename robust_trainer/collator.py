@@ -92,8 +92,10 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
         batch["input_ids"] = batch["input_ids"][real][None]
         batch["labels"] = batch["labels"][real][None].masked_fill(batch["position_ids"] == 0, self.ignore_index)
         bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()  # The kernel takes one dimension.
-        batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = bounds
-        batch["max_length_q"] = batch["max_length_k"] = int(lengths.max())
+        batch["cu_seq_lens_q"] = bounds
+        batch["cu_seq_lens_k"] = bounds
+        batch["max_length_q"] = int(lengths.max())
+        batch["max_length_k"] = batch["max_length_q"]
 
 
 def _find(pattern: list[int], row: torch.Tensor) -> list[int]:

@@ -29,7 +29,9 @@ class Ending:
 
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._trainer, self._ranks, self._events = session.trainer, session.ranks, session.events
+        self._trainer = session.trainer
+        self._ranks = session.ranks
+        self._events = session.events
         self._checkpoints = session.guard(Checkpoints)
         self.signals = session.guard(Signals) or Signals(session)  # One that isn't held receives nothing.
 
@@ -37,7 +39,9 @@ class Ending:
         for guard in self._session.guards:
             guard.before_exit(bool(self.signals.received))
         self.signals.agree()  # A signal after the last step still ends the program, though it costs the run nothing.
-        state, losses, status = self._trainer.state, self._session.guard(Losses), self._session.status
+        state = self._trainer.state
+        losses = self._session.guard(Losses)
+        status = self._session.status
         is_short = state.global_step < state.max_steps
         if is_short and stop_was_asked and not has_stopped_early(self._trainer):
             message = (
@@ -51,9 +55,13 @@ class Ending:
         return output._replace(training_loss=losses.mean(output.training_loss)) if losses else output
 
     def early(self, error: BaseException) -> None:
-        session, ranks, signals = self._session, self._ranks, self.signals
-        failed_in, session.phase = session.phase, Phase.ENDING
-        together, cause = is_agreed(error), describe_error(error, ranks.rank)
+        session = self._session
+        ranks = self._ranks
+        signals = self.signals
+        failed_in = session.phase
+        session.phase = Phase.ENDING
+        together = is_agreed(error)
+        cause = describe_error(error, ranks.rank)
         if signals.received and ranks.size == 1 and not signals.impatient and "DataLoader worker" in str(error):
             signals.agreed = signals.received  # The same signal killed the loader's workers.
         elif not isinstance(error, StopRequested):
@@ -84,7 +92,9 @@ class Ending:
             hook.remove()
 
     def _save(self, failed_in: Phase, together: bool) -> str:
-        session, checkpoints, note = self._session, self._checkpoints, ""
+        session = self._session
+        checkpoints = self._checkpoints
+        note = ""
         try:
             if why := self._why_not_saved(failed_in, together):
                 note = f"This step was not saved, because {why}. "
@@ -108,7 +118,8 @@ class Ending:
     def _why_not_saved(self, failed_in: Phase, together: bool) -> str | None:
         if self.signals.impatient:
             return "Ctrl-C was pressed again"
-        session, why = self._session, _UNDER_WAY.get(failed_in)
+        session = self._session
+        why = _UNDER_WAY.get(failed_in)
         if not together and session.trial is not None:
             why = why or "this is a trial of a hyperparameter search"
         if not together and session.runner.window:
@@ -117,8 +128,10 @@ class Ending:
         if together or self._ranks.size == 1:
             return why
         # Saving takes every rank. One verdict stands for all, so that a latecomer can't wait in a save alone.
-        store, key = self._ranks.store, f"failed/{self._events.step}"
-        deadline, arrived = time.monotonic() + _ROLL_CALL_SECONDS, store.add(key, why is None)
+        store = self._ranks.store
+        key = f"failed/{self._events.step}"
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        arrived = store.add(key, why is None)
         while arrived < self._ranks.size and time.monotonic() < deadline and store.read("save") is None:
             time.sleep(0.05)
             arrived = store.add(key, 0)

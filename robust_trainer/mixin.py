@@ -11,8 +11,8 @@ import torch
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainOutput
 
-from .checkpoints import faithful
-from .checkpoints.export import export
+from .checkpoints import reloadable
+from .checkpoints.save_model import save_model
 from .compat import constructor, overrides, versions
 from .compat.adapter import Batch
 from .compat.attacher import Watched, unhooked
@@ -49,7 +49,8 @@ class GuardedTrainerMixin(_Base):
     state: Any = Watched(lambda trainer, state: session_of(trainer).adapter.state_replaced(state))
 
     def __init__(self, given: constructor.ConstructorArgs, rules: BatchRules, checks: Sequence[Check]) -> None:
-        session = self.__session = Session(self, given.config, rules, checks)
+        session = Session(self, given.config, rules, checks)
+        self.__session = session
         with contextlib.ExitStack() as stack:
             stack.enter_context(constructor.adapted(session.adapter, given))
             if session.options.enabled("signals") and getattr(given.config, "enable_jit_checkpoint", False):
@@ -64,17 +65,21 @@ class GuardedTrainerMixin(_Base):
 
     def __getstate__(self) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """The hooks are bound to this trainer, so a copy or a pickle leaves them out and gets a session of its own."""
-        state, session = unhooked(self), self.__session
+        state = unhooked(self)
+        session = self.__session
         del state[_SESSION]
-        handler = state["callback_handler"] = object.__new__(type(self.callback_handler))
+        handler = object.__new__(type(self.callback_handler))
+        state["callback_handler"] = handler
         vars(handler).update(unhooked(self.callback_handler))
         return state, (session.rules, session.checks, session.registered, session.added_checks)
 
     def __setstate__(self, saved: tuple[dict[str, Any], tuple[Any, ...]]) -> None:
         state, (rules, checks, registered, added_checks) = saved
         self.__dict__.update(state)
-        session = self.__session = Session(self, self.args, rules, checks)
-        session.registered, session.added_checks = dict(registered), list(added_checks)
+        session = Session(self, self.args, rules, checks)
+        self.__session = session
+        session.registered = dict(registered)
+        session.added_checks = list(added_checks)
 
     @property
     def processing_class(self) -> PreTrainedTokenizerBase:
@@ -134,7 +139,8 @@ class GuardedTrainerMixin(_Base):
         session = self.__session
         count = session.overrides.given("training_step", "num_items_in_batch", num_items_in_batch)
         count = count.to(self.accelerator.device) if torch.is_tensor(count) else count
-        scaling, memory = session.guard(LossScaling), session.guard(Memory)
+        scaling = session.guard(LossScaling)
+        memory = session.guard(Memory)
         upstream = functools.partial(session.overrides.upstream, "training_step", super().training_step, model=model)
 
         def one_pass(batch: Batch) -> torch.Tensor:
@@ -160,13 +166,14 @@ class GuardedTrainerMixin(_Base):
         self.__session.overrides.upstream("log", super().log, logs=logs, start_time=start_time)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
-        session, target = self.__session, Path(self.args.output_dir if output_dir is None else output_dir)
+        session = self.__session
+        target = Path(self.args.output_dir if output_dir is None else output_dir)
         if not session.options.enabled("checkpoints"):
             return super()._save(output_dir, state_dict=state_dict)
-        save = functools.partial(faithful.save, session, super()._save, state=state_dict)
+        save = functools.partial(reloadable.save, session, super()._save, state=state_dict)
         if session.storage.is_staged(target):
             return save(str(target))
-        export(session, save, target, state_dict)
+        save_model(session, save, target, state_dict)
 
     def end(self) -> None:
         """Release the trackers and the process group, as transformers 5's ``Trainer.end`` does."""

@@ -97,7 +97,9 @@ class SharedProgress:
     """Lets ranks wait for another's transfer for as long as it moves, where a collective would time out."""
 
     def __init__(self, store: RankStore, key: str) -> None:
-        self._store, self._key, self._noted_at = store, key, 0.0
+        self._store = store
+        self._key = key
+        self._noted_at = 0.0
 
     def note(self) -> None:
         if time.monotonic() - self._noted_at > _NOTE_EVERY_SECONDS:
@@ -106,12 +108,15 @@ class SharedProgress:
 
     def while_moving(self, patience: float) -> Iterator[None]:
         """Yields now and then, until no rank has noted anything for that many seconds."""
-        seen, since, pause = None, time.monotonic(), 0.01
+        seen = None
+        since = time.monotonic()
+        pause = 0.01
         while time.monotonic() - since <= patience and not self._store.is_lost:
             yield
             time.sleep(pause := min(1.2 * pause, _NOTE_EVERY_SECONDS))
             if (count := self._store.add(self._key, 0)) != seen:
-                seen, since = count, time.monotonic()
+                seen = count
+                since = time.monotonic()
 
 
 class Ranks:

@@ -18,6 +18,7 @@ from .compat import versions
 from .compat.adapter import TrainerAdapter
 from .compat.hooks import Hook, Owner
 from .compat.overrides import Overrides
+from .dispatch import Dispatcher, hooks_needed_by
 from .endings import Ending, write_report
 from .engines import Engine, engine_of
 from .engines.tensors import is_flattened, uncompiled
@@ -30,7 +31,6 @@ from .guards.registered import Stateful
 from .guards.trackers import Trackers, call_only
 from .options import Options
 from .phase import Phase
-from .points import Points, hooks_needed_by
 from .preflight import AddedCheck, Check
 from .ranks import Ranks
 from .record.events import Events
@@ -55,7 +55,9 @@ class Session:
     ignore_keys_for_eval: list[str] | None = None
 
     def __init__(self, trainer: Trainer, args: TrainingArguments, rules: BatchRules, checks: Sequence[Check]) -> None:
-        self.trainer, self.rules, self.checks = trainer, rules, checks
+        self.trainer = trainer
+        self.rules = rules
+        self.checks = checks
         self.adapter = TrainerAdapter(trainer)
         self.overrides = Overrides(self.adapter)
         self.events = Events()
@@ -65,7 +67,8 @@ class Session:
         self.weights = WeightIndex(torch.nn.Module())
         self.registered: dict[str, Stateful] = {}
         self.added_checks: list[AddedCheck] = []
-        self.phase, self.ticks = Phase.IDLE, 0
+        self.phase = Phase.IDLE
+        self.ticks = 0
         self.guards: list[Guard] = []
         self._engine: Engine | None = None
         self._choose_guards(args, training=False)
@@ -104,7 +107,8 @@ class Session:
 
     def deliver(self) -> object:
         """Call our own callback methods for what has happened since the last time. Returns the control."""
-        trainer, trackers = self.trainer, self.guard(Trackers)
+        trainer = self.trainer
+        trackers = self.guard(Trackers)
         while self.events.notices:
             method, key, value = self.events.notices.popleft()
             for callback in [one for one in trainer.callback_handler.callbacks if hasattr(one, method)]:
@@ -145,11 +149,16 @@ class Session:
             raise ConfigError("This trainer is already training. Wait until train() has returned, or build another.")
         self._choose_guards(self.trainer.args, training=True)
         try:
-            self.phase, self.start, self._engine = Phase.PREPARING, False, None
-            self.ranks, self.runner = Ranks(self.trainer.args), StepRunner(self)
+            self.phase = Phase.PREPARING
+            self.start = False
+            self._engine = None
+            self.ranks = Ranks(self.trainer.args)
+            self.runner = StepRunner(self)
             yield
         finally:
-            self.phase, self.trial, self.guards = Phase.IDLE, None, [guard for guard in self.guards if guard.lasting]
+            self.phase = Phase.IDLE
+            self.trial = None
+            self.guards = [guard for guard in self.guards if guard.lasting]
             for name in ("ranks", "status", "runner", "_rows", "_attached", "_is_displaced"):
                 vars(self).pop(name, None)
 
@@ -170,7 +179,8 @@ class Session:
                 from .record import report
 
                 report.require_plotting()
-            self.trial, self.storage = trial, storage_at(self.adapter.run_dir(trial))
+            self.trial = trial
+            self.storage = storage_at(self.adapter.run_dir(trial))
             if not self.guards:  # Then the run and its files are stock's.
                 self._warn_of_unused_hooks()
                 output = upstream(resume)
@@ -184,17 +194,19 @@ class Session:
             self.status.write(
                 world_size=self.ranks.size, versions=versions.stack_versions(), guards=self.guard_report()
             )
-            self.events.speaks, self.events.step = self.ranks.is_owner, 0
+            self.events.speaks = self.ranks.is_owner
+            self.events.step = 0
             held.enter_context(watchdog.watched(self))
-            ending, points = Ending(self), Points(self)
+            ending = Ending(self)
+            dispatcher = Dispatcher(self)
             held.callback(ending.close_records)
             attached = held.enter_context(contextlib.ExitStack())
             try:
-                self._prepare(attached, points)
+                self._prepare(attached, dispatcher)
                 output = upstream(self.start or None)
-                points.check_all_fired()
+                dispatcher.check_all_fired()
                 self.deliver()
-                output = ending.finished(output, points.stop_was_asked)
+                output = ending.finished(output, dispatcher.stop_was_asked)
             except BaseException as error:
                 self._open_records(fresh=False)
                 ending.early(error)
@@ -204,12 +216,12 @@ class Session:
             raise ending.signals.exit(stop)
         return output
 
-    def _prepare(self, attached: contextlib.ExitStack, points: Points) -> None:
+    def _prepare(self, attached: contextlib.ExitStack, dispatcher: Dispatcher) -> None:
         for guard in self.guards:
             self.start = guard.choose_start(self.start)
         for guard in self.guards:
             guard.before_train()
-        self._attach(attached, points)
+        self._attach(attached, dispatcher)
         self._open_records(fresh=not self.start)
         self._warn_of_unused_hooks()
         self.log_file.run_dir = self.storage.path
@@ -220,7 +232,7 @@ class Session:
             guard.on_start()
         self.phase = Phase.TRAINING
 
-    def _attach(self, stack: contextlib.ExitStack, points: Points) -> None:
+    def _attach(self, stack: contextlib.ExitStack, dispatcher: Dispatcher) -> None:
         adapter = self.adapter
         adapter.needs.clear()
         adapter.fired.clear()
@@ -231,7 +243,7 @@ class Session:
             if hook.owner in (Owner.TRAINER, Owner.STATE) and any(map(self.options.enabled, hook.needed_by)):
                 adapter.require(hook)
         rows = [row for guard in reversed(self.guards) if not guard.lasting for row in guard.hooks().items()]
-        self._rows = [*rows, *(row for row in points.hooks().items() if row[0] in adapter.needs)]
+        self._rows = [*rows, *(row for row in dispatcher.hooks().items() if row[0] in adapter.needs)]
         self._attached = stack.enter_context(contextlib.ExitStack())
         stack.callback(self.runner.close_window)
         self.keep_attached(afresh=True)

@@ -32,7 +32,8 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         given = constructor.translate(args, kwargs)
-        source, rules = Source(*given.source, given.settings, given.evaluation), SFTBatchRules()
+        source = Source(*given.source, given.settings, given.evaluation)
+        rules = SFTBatchRules()
         super().__init__(given, rules, [functools.partial(check_data, source)])
         rules.finder = RowFinder(source, self.train_dataset)
         keep_masks(self, Preparation(self, given.settings))

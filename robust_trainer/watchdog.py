@@ -19,7 +19,10 @@ _LEAVE_AFTER_SECONDS = 8.0
 
 @contextlib.contextmanager
 def watched(session: "Session") -> Iterator[None]:
-    done, ranks, status, guards = threading.Event(), session.ranks, session.status, session.guards
+    done = threading.Event()
+    ranks = session.ranks
+    status = session.status
+    guards = session.guards
 
     def watch() -> None:
         # Hundreds of ranks share one store, so a large job asks it less often.

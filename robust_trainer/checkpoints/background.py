@@ -16,14 +16,16 @@ from ..compat.overrides import handles, overrides
 from ..engines import Engine, Feature
 from .checks import SAVE_METHODS
 
-_HEADROOM, _PINNED_HEADROOM = 1.25, 2.0  # torch rounds each pinned allocation up to a power of two.
+_HEADROOM = 1.25
+_PINNED_HEADROOM = 2.0  # torch rounds each pinned allocation up to a power of two.
 
 
 class Snapshot:
     """Its buffers are allocated by the first save."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._trainer = engine, engine.trainer
+        self._engine = engine
+        self._trainer = engine.trainer
         self._buffers: list[torch.Tensor] = []
         self._copied: dict[tuple[torch.device, int], torch.Tensor] = {}
         self._frozen: set[int] = set()
@@ -51,7 +53,8 @@ class Snapshot:
     @contextlib.contextmanager
     def deferring(self, folder: Path, jobs: list[Callable[[], object]]) -> Iterator[None]:
         """Inside, upstream's save writes the small files, and the weights and the optimizer become ``jobs``."""
-        model, attach = self._trainer.model, self._engine.adapter.attach
+        model = self._trainer.model
+        attach = self._engine.adapter.attach
         self._copied = {}
         # An adapter's save is handed the frozen base too, which never changes and isn't written.
         frozen = [one for one in model.parameters() if not one.requires_grad] if isinstance(model, PeftModel) else []

@@ -29,7 +29,8 @@ def altered_weights(model: Any) -> list[str]:
     def core(its_name: str) -> tuple[str, ...]:
         return tuple(part for part in its_name.split(".") if part not in wrappers)
 
-    by_core, altered = {core(its_name): its_name for its_name in held}, []
+    by_core = {core(its_name): its_name for its_name in held}
+    altered = []
     with contextlib.suppress(Exception):  # It is gone, or is no ordinary model's folder.
         ends = {
             one for end in (model.get_input_embeddings(), model.get_output_embeddings()) for one in end.parameters()
@@ -42,7 +43,8 @@ def altered_weights(model: Any) -> list[str]:
             with safe_open(path, "pt") as file:
                 for stored in [one for one in list(file.keys()) if core(one) in by_core]:
                     its_name = _PREFIX + stored if _PREFIX + stored in held else by_core[core(stored)]
-                    weight, part = held[its_name], file.get_slice(stored)
+                    weight = held[its_name]
+                    part = file.get_slice(stored)
                     # Training changes a matrix everywhere, but an embedding only in some rows.
                     rows = len(weight) if weight.ndim == 1 or weight in ends else 1
                     if part.get_shape() == list(weight.shape) and _differs(weight[:rows].cpu(), part[:rows]):

@@ -17,7 +17,9 @@ class Best:
     """The choice itself stays in the trainer's state."""
 
     def __init__(self, adapter: TrainerAdapter, storage: Storage) -> None:
-        self._adapter, self._trainer, self._storage = adapter, adapter.trainer, storage
+        self._adapter = adapter
+        self._trainer = adapter.trainer
+        self._storage = storage
         self.committed: Part = {}  # The choice as of the last commit.
         self.last_scheduled: int | None = None  # The newest save that stock would have made too.
 

@@ -76,10 +76,15 @@ class Chooser:
     """Building one is a collective, and first clears up after a kill."""
 
     def __init__(self, session: "Session", fetcher: Fetcher | None) -> None:
-        self._session, self._fetcher = session, fetcher
-        self._ranks, self._events = session.ranks, session.events
-        self._storage = storage = session.storage
-        lineage, names, recovered = None, [], []
+        self._session = session
+        self._fetcher = fetcher
+        self._ranks = session.ranks
+        self._events = session.events
+        storage = session.storage
+        self._storage = storage
+        lineage = None
+        names = []
+        recovered = []
         if self._ranks.is_owner:
             for name, moved_to in storage.recover(_completeness):
                 recovered.append(name)
@@ -149,7 +154,8 @@ class Chooser:
         found = examine_together(self._session, path)
         if found.problems or not found.manifest or path.name not in self._own or not self._is_here(path):
             return found
-        why, earlier = found.manifest.get("doubt"), self._own[: self._own.index(path.name)]
+        why = found.manifest.get("doubt")
+        earlier = self._own[: self._own.index(path.name)]
         if earlier and found.manifest.get("unsettled"):
             before = manifest.read_if_sound(self._storage.path / earlier[-1])
             if lacking := _kinds_of_file(before) - _kinds_of_file(found.manifest):
@@ -160,7 +166,8 @@ class Chooser:
         return self._ranks.gather(path.resolve().parent == self._storage.path.resolve())[0]
 
     def _named(self, path: Path) -> Choice:
-        found, is_here = self._examine(path), self._is_here(path)
+        found = self._examine(path)
+        is_here = self._is_here(path)
         # get_last_checkpoint() names the newest folder, whether or not its save was finished.
         was_cut_off = path.name in self._recovered or (found.verdict == "unfinished" and self._own[-1:] == [path.name])
         if found.problems and is_here and was_cut_off:

@@ -43,9 +43,14 @@ class CommitThread(threading.Thread):
         conclude: Callable[[bool], None],
     ) -> None:
         super().__init__(name="robust_trainer.commit", daemon=True)
-        self._storage, self._ranks, self._progress = session.storage, session.ranks, session.tick
-        self.path, self._content, self._number = session.storage.path / checkpoint, content, number
-        self._prepare, self._conclude = prepare, conclude
+        self._storage = session.storage
+        self._ranks = session.ranks
+        self._progress = session.tick
+        self.path = session.storage.path / checkpoint
+        self._content = content
+        self._number = number
+        self._prepare = prepare
+        self._conclude = conclude
         self.cancelled = threading.Event()
         self.failure: str | None = None
         self.error: BaseException | None = None

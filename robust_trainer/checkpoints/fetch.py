@@ -37,20 +37,24 @@ class Fetcher:
     mirror: Mirror
 
     def __init__(self, session: "Session") -> None:
-        self._session, self._ranks, self._storage = session, session.ranks, session.storage
+        self._session = session
+        self._ranks = session.ranks
+        self._storage = session.storage
         self.url = session.options.checkpoint_mirror or ""
         if session.trial is not None:
             head, mark, query = self.url.partition("?")
             self.url = f"{head.rstrip('/')}/{session.storage.path.name}{mark}{query}"
         self.node = self._ranks.owners.index(self._ranks.owner)
-        self.progress, self._turn = SharedProgress(self._ranks.store, "mirror/progress"), 0
+        self.progress = SharedProgress(self._ranks.store, "mirror/progress")
+        self._turn = 0
         # A scheduler gives up on bad input, and an outage may look the same. So for a resume it isn't called that.
         kind = CheckpointError if session.start else ConfigError
         self._on_owners(self._connect, kind, "Check the URL, the credentials and the right to write and delete")
         self.whole, self.damaged = self._ranks.gather(self._reading(self._take_stock))[0] or ([], {})
 
     def _on_owners(self, work: Callable[[], _Value], kind: type[RobustTrainerError], remedy: str) -> _Value | None:
-        result = failure = None
+        result = None
+        failure = None
         try:
             result = work() if self._ranks.is_owner else None
         except RobustTrainerError as error:
@@ -59,7 +63,8 @@ class Fetcher:
             cause = masked(f"{type(error).__name__}: {error}")
             failure = kind(f"checkpoint_mirror {self.url} can't be used ({cause}). {remedy}.")
         self._turn += 1
-        store, key = self._ranks.store, f"mirror/owners/{self._turn}"
+        store = self._ranks.store
+        key = f"mirror/owners/{self._turn}"
         store.add(key, self._ranks.is_owner)
         for _ in self.progress.while_moving(_SILENT_SECONDS):
             if store.add(key, 0) >= len(self._ranks.owners):
@@ -97,15 +102,18 @@ class Fetcher:
 
     def _take_records(self, runs: set[object]) -> None:
         """Those of a later attempt replace ours. Those of an unrelated run are kept from being overwritten."""
-        remote, ours = self.mirror.remote, Status()
+        remote = self.mirror.remote
+        ours = Status()
         try:
             theirs = json.loads(remote.read(STATUS_FILE) or b"")
-            run, attempt = (theirs["run"] or {}).get("id"), int(theirs["attempt"])
+            run = (theirs["run"] or {}).get("id")
+            attempt = int(theirs["attempt"])
         except (ValueError, LookupError, TypeError, AttributeError):
             return
         with contextlib.suppress(RobustTrainerError):
             ours = read_status(self._storage.path) or ours
-        own, other = Lineage.parse(ours.get("run")), Lineage.parse(theirs["run"])
+        own = Lineage.parse(ours.get("run"))
+        other = Lineage.parse(theirs["run"])
         has_start = own and (ours.get("last_checkpoint") or own.parent or own.origin)
         # An attempt that died here before its first save, and of which the next machine never heard.
         was_overtaken = (

@@ -51,7 +51,9 @@ class Lineage:
         """Go on as a new run, beside checkpoints that it no longer follows from. The user's last run stays the last."""
         others = [run.generation for run in map(Lineage.parse, _runs(storage).values()) if run and run.id != self.id]
         self.spares = sorted({*self.spares, *sorted(others)[-1:]})
-        self.id, self.generation, self.ignores = uuid.uuid4().hex, self.generation + 1, [*self.ignores, *ignores]
+        self.id = uuid.uuid4().hex
+        self.generation = self.generation + 1
+        self.ignores = [*self.ignores, *ignores]
 
     def rotate(self, storage: Storage, limit: int | None, best: set[str | None], pinned: set[str]) -> list[str]:
         """Keep ``limit`` of this run's checkpoints, in any case its newest and its best, and the last run's.

@@ -71,17 +71,23 @@ class ResumableLoader:
         self, loader: Any, session: "Session", resume_at: Position | None, replays: Callable[[], bool]
     ) -> None:
         self.loader = loader
-        self._session, self._replays = session, replays
+        self._session = session
+        self._replays = replays
         self._collator = session.trainer.data_collator
         self._at: Position = (
             position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
         )
-        self._resumed_at, self._accumulation = self._at["trained"], session.trainer.args.gradient_accumulation_steps
-        self._in_epoch = self._entered = False
+        self._resumed_at = self._at["trained"]
+        self._accumulation = session.trainer.args.gradient_accumulation_steps
+        self._in_epoch = False
+        self._entered = False
         self._already_trained = 0
         self._random_state: RandomState | None = None
         self.resuming = resume_at is not None
-        self.nothing_left = self.epoch_was_stopped = self.has_trained = self.owes_step = False
+        self.nothing_left = False
+        self.epoch_was_stopped = False
+        self.has_trained = False
+        self.owes_step = False
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self)["loader"], name)
@@ -118,7 +124,8 @@ class ResumableLoader:
 
     def end_epoch(self) -> None:
         self._check_stepped()
-        self._in_epoch = self.resuming = False
+        self._in_epoch = False
+        self.resuming = False
 
     def set_epoch(self, epoch: int) -> None:
         if not self.resuming:
@@ -130,7 +137,8 @@ class ResumableLoader:
 
     def count_trained(self) -> None:
         self._check_stepped()
-        self._at["trained"], self.has_trained = self._at["trained"] + 1, True
+        self._at["trained"] = self._at["trained"] + 1
+        self.has_trained = True
         if self.resuming and self._accumulation == self._session.trainer.args.gradient_accumulation_steps:
             self.owes_step = loop.ends_step(self._at["trained"], self._resumed_at, self.batches, self._accumulation)
 
@@ -162,7 +170,8 @@ class ResumableLoader:
         return self._tracked(iter(self.loader))
 
     def _tracked(self, batches: Iterator[Batch], limit: int | None = None) -> Iterator[Batch]:
-        at, remembered = self._at, self._session.trainer.args.gradient_accumulation_steps + 2
+        at = self._at
+        remembered = self._session.trainer.args.gradient_accumulation_steps + 2
         while limit is None or at["fetched"] < limit:
             at["trail"][at["fetched"]] = randomness.capture(self._collator)
             at["trail"].pop(at["fetched"] - remembered, None)
@@ -177,22 +186,26 @@ class ResumableLoader:
         self._at["window"] = self._at["fetched"]
         batches, count = get_batch_samples(*args, **kwargs)
         if self._already_trained and self._random_state:
-            batches, self._already_trained = batches[self._already_trained :], 0
+            batches = batches[self._already_trained :]
+            self._already_trained = 0
             randomness.restore(self._random_state, self._collator)
         return batches, count
 
     def _resumed(self) -> Iterator[Batch]:
-        at, random_state = self._at, self._random_state or randomness.capture(self._collator)
+        at = self._at
+        random_state = self._random_state or randomness.capture(self._collator)
         inside_window = loop.resumes_inside_windows(self._session.adapter) and at["fetched"] > at["trained"]
         first = at["window"] if inside_window else at["trained"]
         batches = self._replay(first)
         randomness.restore(at["trail"][first] if inside_window else random_state, self._collator)
-        at["fetched"], self._already_trained = first, at["trained"] - first
+        at["fetched"] = first
+        self._already_trained = at["trained"] - first
         return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._session.trainer, self.loader))
 
     def _replay(self, count: int) -> Iterator[Batch]:
         """An iterator of this epoch that has already given ``count`` batches."""
-        at, loader = self._at, self.loader
+        at = self._at
+        loader = self.loader
         if not at["starts"]:
             at["starts"] = [
                 {"epoch": self.epoch, "random": randomness.capture(self._collator), "sampler": {"epoch": self.epoch}}

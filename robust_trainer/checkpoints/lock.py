@@ -51,7 +51,8 @@ def _running(read: Callable[[], Status | None]) -> Status:
 
 def live_job(read: Callable[[], Status | None], lag: float = 0) -> Status:
     """Watch for the next beat: a job that was killed a moment ago must not block its own restart."""
-    last, silence = _running(read).get("heartbeat", 0), _SILENT_SECONDS + lag
+    last = _running(read).get("heartbeat", 0)
+    silence = _SILENT_SECONDS + lag
     deadline = time.time() + min(silence, last + silence - time.time())
     while time.time() < deadline:
         time.sleep(0.2)

@@ -97,13 +97,15 @@ class Mirror:
 
     def upload(self, checkpoint: Path, content: Manifest, node: int, progress: Progress) -> None:
         """The manifest goes first under another name, which says whose the files are, and last under its own."""
-        copies, text = self.copies(node), strict_json(manifest.signed(content), indent=1).encode()
+        copies = self.copies(node)
+        text = strict_json(manifest.signed(content), indent=1).encode()
         if any(copy.is_finished and copy.id == content["id"] for copy in copies):
             return
         for copy in copies:
             if not copy.is_finished and copy.run == content["run"]["id"]:
                 self.remove(copy)
-        taken, name = {copy.folder for copy in self.copies(node)}, _place_of(node) + checkpoint.name
+        taken = {copy.folder for copy in self.copies(node)}
+        name = _place_of(node) + checkpoint.name
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
         folder = next(one for one in names if one not in taken)
         self.remote.write(f"{folder}/{UNFINISHED_FILE}", text)

@@ -20,7 +20,7 @@ from ..errors import CheckpointError
 from ..formats import Manifest, Position, ResumePoint, Settings
 from ..phase import Phase
 from ..ranks import agreed
-from . import faithful, resume_point, settings, verify, weights
+from . import reloadable, resume_point, settings, verify, weights
 from .choose import examine_together
 from .loader import position_at
 
@@ -49,7 +49,7 @@ def load_best(session: "Session", load_best_model: Callable[[], None]) -> None:
         raise agreed(
             CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
         )
-    with faithful.named_as_in(session, best), session.engine.loading_weights(session.weights.trainable_names):
+    with reloadable.named_as_in(session, best), session.engine.loading_weights(session.weights.trainable_names):
         load_best_model()
     complete_load(session, best)
 
@@ -58,8 +58,12 @@ class Resume:
     """``point`` is this rank's own record, or None for a checkpoint that stock wrote."""
 
     def __init__(self, session: "Session", path: Path, manifest: Manifest | None, now: Settings) -> None:
-        self._session, self._trainer, self._engine = session, session.trainer, session.engine
-        self._was, self._now, self.path = manifest["settings"] if manifest else None, now, path
+        self._session = session
+        self._trainer = session.trainer
+        self._engine = session.engine
+        self._was = manifest["settings"] if manifest else None
+        self._now = now
+        self.path = path
         self.saved_state = json.loads((self.path / verify.STATE_FILE).read_bytes())
         self.step: int = self.saved_state["global_step"]
         if unknown := set(self.saved_state) - {one.name for one in dataclasses.fields(self._trainer.state)}:
@@ -80,7 +84,8 @@ class Resume:
             self._compare_stock()
 
     def _compare_stock(self) -> None:
-        saved, args = self.saved_state, self._trainer.args
+        saved = self.saved_state
+        args = self._trainer.args
         self._session.events.report(
             "unverified",
             f"{self.path.name} has no manifest, so only its structure could be checked, and its learning rate and "
@@ -110,13 +115,15 @@ class Resume:
                 raise self._misplaced(f"it stands at step {self.step}, where these settings give step {expected:.0f}")
         else:
             saved = self.point["position"]
-            was, now = settings.rows_per_batch(self._was), settings.rows_per_batch(self._now)
+            was = settings.rows_per_batch(self._was)
+            now = settings.rows_per_batch(self._now)
             found = (self.saved_state.get("train_batch_size"), self._session.adapter.batch_size)
             if self._trainer.args.auto_find_batch_size and found[0] and found[0] != found[1]:
                 return position_at(saved["epoch"], saved["trained"] * found[0] // found[1])
             if was == now:
                 return saved
-            epoch, trained = saved["epoch"], saved["trained"] * was / now
+            epoch = saved["epoch"]
+            trained = saved["trained"] * was / now
             if batches and saved["trained"] * was >= self._now["data"]["rows"]:
                 trained = batches
         if abs(trained - round(trained)) > 1e-3:
@@ -130,7 +137,7 @@ class Resume:
 
     def _load_weights(self, load: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
         with (
-            faithful.named_as_in(self._session, Path(checkpoint)),
+            reloadable.named_as_in(self._session, Path(checkpoint)),
             self._engine.loading_adapter(Path(checkpoint)),  # In a rollback that is another than this one.
             self._engine.loading_weights(self._session.weights.trainable_names),
         ):

@@ -26,7 +26,8 @@ def has_stopped_early(trainer: Trainer) -> bool:
 
 
 def take(session: "Session") -> ResumePoint:
-    trainer, (of_state, of_trainer) = session.trainer, session.adapter.counters()
+    trainer = session.trainer
+    of_state, of_trainer = session.adapter.counters()
     return {
         "step": trainer.state.global_step,
         "random": randomness.capture(trainer.data_collator),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .. import randomness
 from ..phase import Phase
 from ..storage.base import step_of
-from . import faithful, resume_point, verify
+from . import reloadable, resume_point, verify
 from .choose import examine_together
 from .lineage import Lineage
 from .resume import complete_load
@@ -18,17 +18,20 @@ if TYPE_CHECKING:
 
 def restore(session: "Session", lineage: Lineage, suspect_step: int, why: str, count: str) -> int | None:
     """Go back to before ``suspect_step``, or as far as possible. Returns the step, if a checkpoint can serve."""
-    started, now = time.monotonic(), session.trainer.state.global_step
+    started = time.monotonic()
+    now = session.trainer.state.global_step
     listed = [name for name in session.storage.names() if name not in lineage.ignores]
     steps = [step_of(name) or 0 for name in session.ranks.gather(listed)[0]]
-    before, since = [step for step in steps if step < suspect_step], [s for s in steps if s >= suspect_step]
+    before = [step for step in steps if step < suspect_step]
+    since = [s for s in steps if s >= suspect_step]
     for step in [*reversed(before), *since]:
         path = session.storage.path / f"checkpoint-{step}"
         if not examine_together(session, path).problems and verify.has_optimizer(path):
             break
     else:
         return None
-    outer, session.phase = session.phase, Phase.ROLLBACK
+    outer = session.phase
+    session.phase = Phase.ROLLBACK
     _load(session, path)
     _forget(session, [f"checkpoint-{later}" for later in steps if later > step], path)
     session.phase = outer
@@ -47,7 +50,7 @@ def _load(session: "Session", path: Path) -> None:
     trainer = session.trainer
     schedule = trainer.lr_scheduler.state_dict()
     rates = [group["lr"] for group in trainer.optimizer.param_groups]
-    with randomness.preserved(), session.adapter.loadable_device(), faithful.named_as_in(session, path):
+    with randomness.preserved(), session.adapter.loadable_device(), reloadable.named_as_in(session, path):
         session.engine.roll_back(path, session.weights.trainable_names, lambda: complete_load(session, path))
     trainer.lr_scheduler.load_state_dict(schedule)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
@@ -59,7 +62,8 @@ def _load(session: "Session", path: Path) -> None:
 
 def _forget(session: "Session", names: list[str], kept: Path) -> None:
     """Later checkpoints may hold the damage, so none of them may be resumed from, or count as the best."""
-    state, ranks = session.trainer.state, session.ranks
+    state = session.trainer.state
+    ranks = session.ranks
     best_step = getattr(state, "best_global_step", None) or step_of(Path(state.best_model_checkpoint or "").name)
     if (best_step or 0) > (step_of(kept.name) or 0):
         earlier = type(state).load_from_json(str(kept / verify.STATE_FILE))

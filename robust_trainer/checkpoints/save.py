@@ -19,7 +19,7 @@ from ..phase import Phase
 from ..ranks import agreed
 from ..storage.base import step_of
 from ..storage.files import sizes
-from . import describe, manifest, weights
+from . import manifest, resume_files, weights
 from .best import Best
 from .commit import CommitThread
 from .lineage import Lineage
@@ -38,19 +38,28 @@ class Saver:
     def __init__(
         self, session: "Session", lineage: Lineage, settings: Settings, kept_step: int | None, uploader: Uploader | None
     ) -> None:
-        self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
-        self._ranks, self._events, self._status = session.ranks, session.events, session.status
-        self._storage, self._uploader = session.storage, uploader
+        self._session = session
+        self._trainer = session.trainer
+        self._adapter = session.adapter
+        self._ranks = session.ranks
+        self._events = session.events
+        self._status = session.status
+        self._storage = session.storage
+        self._uploader = uploader
         self._rotate: Callable[[], None] | None = None  # As of the last commit that allowed it.
         self._scheduled = True
         self._commit: CommitThread | None = None
-        self._commits = self._failures = 0
-        self._failure = self._refusal = ""
-        self.kept_step = self.last_step = kept_step
+        self._commits = 0
+        self._failures = 0
+        self._failure = ""
+        self._refusal = ""
+        self.kept_step = kept_step
+        self.last_step = kept_step
         self._attempted_step = -1
         self._last_attempt = time.monotonic()
         self._best_at_commit: Part = {}
-        self.lineage, self.best = lineage, Best(self._adapter, self._storage)
+        self.lineage = lineage
+        self.best = Best(self._adapter, self._storage)
         self.writer = Writer(session, lineage, settings, self.best)
         self.uncommitted: Save | None = None
 
@@ -64,7 +73,8 @@ class Saver:
 
     def take_refusal(self) -> str:
         """Why the last save was not even begun, if it wasn't."""
-        refusal, self._refusal = self._refusal, ""
+        refusal = self._refusal
+        self._refusal = ""
         return refusal
 
     def start_over(self, step: int) -> None:
@@ -74,14 +84,14 @@ class Saver:
         self.lineage.branch(self._storage, self._ranks.gather(later)[0])
         origin = (manifest.read_if_sound(self._storage.path / f"checkpoint-{step}") or {}).get("id") if step else None
         self.lineage.id, self.lineage.origin = self._ranks.gather((self.lineage.id, origin or self.lineage.origin))[0]
-        self.uncommitted, self.last_step, self.kept_step = None, None, step or None
+        self.uncommitted = None
+        self.last_step = None
+        self.kept_step = step or None
         self._status.write(run=self.lineage.as_json())
 
     def warn_if_no_room(self) -> None:
-        needed, free = (
-            self.writer.estimate(),
-            shutil.disk_usage(self._storage.path).free if self._ranks.is_owner else math.inf,
-        )
+        needed = self.writer.estimate()
+        free = shutil.disk_usage(self._storage.path).free if self._ranks.is_owner else math.inf
         if needed > free:
             self._events.once(
                 "disk_space",
@@ -131,12 +141,15 @@ class Saver:
 
     def save(self, save_checkpoint: Original, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """Outside any override, so that one which never calls ``super()`` is committed and checked all the same."""
-        state, call, started = self._trainer.state, Call("_save_checkpoint", args, kwargs), time.monotonic()
+        state = self._trainer.state
+        call = Call("_save_checkpoint", args, kwargs)
+        started = time.monotonic()
         self.join()
         self._session.deliver()  # While the last checkpoint can't have been rotated away yet.
         self._attempted_step = state.global_step
         if name := self._ranks.first(weights.first_non_finite(weights.trainable(self._trainer.model))):
-            self._refusal = self._failure = f"{name} is not finite, and was not saved."
+            self._refusal = f"{name} is not finite, and was not saved."
+            self._failure = self._refusal
             if not self._session.options.enabled("steps"):  # That guard would stop the run.
                 self._events.report("save_failed", f"At step {state.global_step}, {self._refusal}", seconds=0.0)
             return
@@ -144,17 +157,22 @@ class Saver:
             call = call.changed("metrics", None)
         step = state.global_step
         save = self.uncommitted or Save(f"checkpoint-{step}", step, self._scheduled, self._commits + 1)
-        self.uncommitted, save.staged_files, save.is_cut_short = None, None, True
+        self.uncommitted = None
+        save.staged_files = None
+        save.is_cut_short = True
         try:
             self.writer.write(save, lambda: call.to(save_checkpoint))
-            save.is_published, save.is_cut_short = True, False
+            save.is_published = True
+            save.is_cut_short = False
         except SaveFailed as failure:
             save.is_published = False
             self._fail(save.name, str(failure), time.monotonic() - started)
         finally:  # An override's own error after super() is no reason to lose the checkpoint.
             self._last_attempt = time.monotonic()
             if save.is_published:
-                save.seconds, self.uncommitted, self.last_step = time.monotonic() - started, save, save.step
+                save.seconds = time.monotonic() - started
+                self.uncommitted = save
+                self.last_step = save.step
                 self.best.last_scheduled = save.step if save.scheduled else self.best.last_scheduled
             else:
                 self._forget_best(save.step)
@@ -167,30 +185,39 @@ class Saver:
 
     def commit(self, point: ResumePoint, rotate: bool) -> None:
         """Commit in the background. Called after ``on_save``, so that what callbacks add or draw is included."""
-        save, self.uncommitted = self.uncommitted, None
+        save = self.uncommitted
+        self.uncommitted = None
         if save is None:
             return
-        trainer, ranks, started = self._trainer, self._ranks, time.monotonic()
-        path, content = self._storage.path / save.name, self.writer.manifest(save)
+        trainer = self._trainer
+        ranks = self._ranks
+        started = time.monotonic()
+        path = self._storage.path / save.name
+        content = self.writer.manifest(save)
         if save.is_cut_short:  # The resume then does the save again, and its callbacks.
-            point, content["unsettled"] = save.first_point or point, True
-        files, is_trusted = self.writer.resume_files(save, point), not self.writer.doubt
+            point = save.first_point or point
+            content["unsettled"] = True
+        files = self.writer.resume_files(save, point)
+        is_trusted = not self.writer.doubt
         if any(ranks.gather(ranks.is_owner and not save.jobs and not path.is_dir())):
             self._events.once("no_checkpoint", "A callback or override took a checkpoint away; it can't be verified.")
             if ranks.is_owner:
                 self._storage.abandon(save.name)
             return
-        best, spared, self._best_at_commit = self.best.name, self.best.spared(), self.best.current()
-        limit, seconds = trainer.args.save_total_limit, save.seconds + time.monotonic() - started
+        best = self.best.name
+        spared = self.best.spared()
+        self._best_at_commit = self.best.current()
+        limit = trainer.args.save_total_limit
+        seconds = save.seconds + time.monotonic() - started
 
         def prepare() -> None:
             if not save.jobs:
-                return describe.write_resume_files(path, files)
+                return resume_files.write(path, files)
             while save.jobs:
                 save.jobs.pop(0)()
             self.writer.check(staged := self._storage.staging / save.name)
-            describe.write_resume_files(staged, files)
-            describe.write_first_manifest(staged, content)
+            resume_files.write(staged, files)
+            resume_files.write_first_manifest(staged, content)
             self._storage.publish(save.name)
 
         def conclude(committed: bool) -> None:
@@ -234,7 +261,9 @@ class Saver:
             raise commit.error
         # This also keeps the store's host from leaving while another rank's thread still reads the outcome.
         if (failure := self._ranks.first(commit.failure)) is None:
-            self._failures, self.kept_step, self.best.committed = 0, self.last_step, self._best_at_commit
+            self._failures = 0
+            self.kept_step = self.last_step
+            self.best.committed = self._best_at_commit
             self._events.notices.append(("on_checkpoint_committed", "checkpoint", str(commit.path)))
             if commit.error is not None:
                 self._events.once(
@@ -242,7 +271,8 @@ class Saver:
                 )
             return
         self._forget_best(step_of(commit.path.name) or 0)
-        self.last_step, self.best.last_scheduled = self.kept_step, None
+        self.last_step = self.kept_step
+        self.best.last_scheduled = None
         self._fail(commit.path.name, failure, 0.0)
 
     def abandon(self, seconds: float | None) -> None:
@@ -255,7 +285,8 @@ class Saver:
         with contextlib.suppress(OSError):  # torch's own word for a full disk is "unexpected pos".
             if (free := shutil.disk_usage(self._storage.path).free) < self.writer.estimate():
                 reason += f"; the disk is full, with {free / 1e9:.2g} GB free"
-        self._failures, self._failure = self._failures + 1, reason
+        self._failures = self._failures + 1
+        self._failure = reason
         self._events.report(
             "save_failed",
             f"{name} was not saved: {reason}. Nothing of it is left, and the earlier checkpoints stand. Check the "

@@ -70,7 +70,8 @@ def describe(trainer: Trainer, engine: str) -> Settings:
 
 def _other_settings(trainer: Trainer) -> Settings:
     """All that isn't known to be harmless, or compared on its own."""
-    model, args = uncompiled(trainer.model), trainer.args.to_dict()
+    model = uncompiled(trainer.model)
+    args = trainer.args.to_dict()
     args |= {name: getattr(trainer.args, name) for name in args if name.endswith("_token")}  # Stock hides these.
     compared = {*_CHECKPOINT_WINS, *_CONFIG_WINS, *_ORDER, "per_device_train_batch_size", "gradient_accumulation_steps"}
     found = {name: value for name, value in args.items() if name not in compared and not _HARMLESS.fullmatch(name)}
@@ -159,7 +160,8 @@ def compare(
     if was["world_size"] != now["world_size"] and not reshards:
         refuse(f"{now['engine']} can't reshard from {was['world_size']} ranks to {now['world_size']}", as_before)
     geometry = [name for name in ("batch_size", "accumulation", "world_size") if was[name] != now[name]]
-    old_data, data = was["data"], now["data"]
+    old_data = was["data"]
+    data = now["data"]
     if keep_place:
         old_rows, rows = (rows_per_batch(one) * one["accumulation"] for one in (was, now))
         if old_rows != rows:

@@ -19,7 +19,8 @@ from .verify import STATE_FILE
 if TYPE_CHECKING:
     from ..session import Session
 
-PATIENCE_SECONDS, PATIENCE_ON_A_SIGNAL = 60.0, 20.0  # At the end, without any progress.
+PATIENCE_SECONDS = 60.0
+PATIENCE_ON_A_SIGNAL = 20.0  # At the end, without any progress.
 _SETBACKS = 3  # Uploads that may fail half-way, before the bytes of the next no longer count as progress.
 _LONGEST_PAUSE_SECONDS = 8.0
 _LAST_RECORDS_SECONDS = 8.0
@@ -40,17 +41,23 @@ class Uploader:
     """Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts."""
 
     def __init__(self, session: "Session", fetcher: Fetcher) -> None:
-        self._session, self._ranks, self._events = session, session.ranks, session.events
-        self._fetcher, self._run_dir = fetcher, session.storage.path
+        self._session = session
+        self._ranks = session.ranks
+        self._events = session.events
+        self._fetcher = fetcher
+        self._run_dir = session.storage.path
         self._offers: list[Offer] = []
         self._active: Offer | None = None
-        self._done, self._setbacks = -1, 0
-        self._sent = self._total = 0  # In bytes, of the checkpoint that is under way.
+        self._done = -1
+        self._setbacks = 0
+        self._sent = 0
+        self._total = 0  # In bytes, of the checkpoint that is under way.
         self._last: str | None = None
         self._stocks: dict[str, Manifest] = {}
         self._errors: dict[str, str] = {}
         self._records: dict[str, tuple[object, float]] = {}  # Each one's version in the mirror, and its next turn.
-        self._closed, self._records_due = threading.Event(), threading.Event()
+        self._closed = threading.Event()
+        self._records_due = threading.Event()
         self._recorder = threading.Thread(target=self._keep_records, name="robust_trainer.mirror", daemon=True)
         self._lock = threading.Lock()
 
@@ -84,19 +91,24 @@ class Uploader:
             self._take_turn(turn := turn + 1)
 
     def _take_turn(self, turn: int) -> None:
-        store, nodes, mirror = self._ranks.store, len(self._ranks.owners), self._fetcher.mirror
+        store = self._ranks.store
+        nodes = len(self._ranks.owners)
+        mirror = self._fetcher.mirror
         number = store.claim(f"mirror/{turn}", self._offers[-1].number) if nodes > 1 else 0
         if not self._wait(lambda: self._offers[-1].number >= number):
             return
-        pause, content = 0.5, None
+        pause = 0.5
+        content = None
         while not self._closed.is_set():
             with self._lock:  # One node alone may move on to a newer checkpoint after each failure.
                 agreed_on = [one for one in self._offers if nodes > 1 and one.number == number]
-                offer = self._active = (nodes > 1 and self._active) or [*agreed_on, self._offers[-1]][0]
+                offer = (nodes > 1 and self._active) or [*agreed_on, self._offers[-1]][0]
+                self._active = offer
             with self._outage_noted("checkpoints"):
                 content = self._upload(offer)
                 break
-            self._setbacks, self._sent = self._setbacks + bool(self._sent), 0
+            self._setbacks = self._setbacks + bool(self._sent)
+            self._sent = 0
             self._closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         self._active = None
         store.add(f"mirror/{turn}/done", 1)
@@ -118,7 +130,8 @@ class Uploader:
             if content is None or not manifest.has_checksums(content):
                 content = None  # It is just being saved again.
                 continue
-            self._sent, self._total = 0, sum(entry["size"] for entry in content["files"].values())
+            self._sent = 0
+            self._total = sum(entry["size"] for entry in content["files"].values())
             try:
                 self._fetcher.mirror.upload(self._run_dir / name, content, self._fetcher.node, self._advance)
             except Changed as change:
@@ -130,7 +143,8 @@ class Uploader:
 
     def _describe_stocks(self, name: str) -> Manifest | None:
         """A run that began with stock goes on from its checkpoints, and may find its best among them."""
-        folder, run = self._run_dir / name, self._session.status.fields["run"]
+        folder = self._run_dir / name
+        run = self._session.status.fields["run"]
         if name not in self._stocks and run and (folder / STATE_FILE).is_file() and not any(folder.glob("robust_*")):
             self._stocks[name] = {
                 "id": f"{run['id']}-{name}",
@@ -163,9 +177,11 @@ class Uploader:
             self._records_due.wait(RECORDS_EVERY_SECONDS)
 
     def _put_record(self, name: str, at_once: bool) -> None:
-        path, started = self._run_dir / name, time.monotonic()
+        path = self._run_dir / name
+        started = time.monotonic()
         if path.is_file():
-            version, (mirrored, due) = (path.stat().st_size, path.stat().st_mtime_ns), self._records.get(name, (0, 0))
+            version = (path.stat().st_size, path.stat().st_mtime_ns)
+            mirrored, due = self._records.get(name, (0, 0))
             if version != mirrored and (at_once or started >= due):
                 self._fetcher.mirror.put_record(self._run_dir, name)
                 seconds = time.monotonic() - started
@@ -185,7 +201,8 @@ class Uploader:
         with self._lock:
             if self._closed.is_set():
                 return
-            was_down, url = bool(self._errors), self._fetcher.url
+            was_down = bool(self._errors)
+            url = self._fetcher.url
             others = {name: text for name, text in self._errors.items() if name != work}
             self._errors = {**others, work: error} if work and error else others
             if self._errors and not was_down:
@@ -204,8 +221,10 @@ class Uploader:
 
     def finish(self, is_hurried: bool) -> None:
         """Every rank waits for the last upload, since a launcher ends the job soon after any rank has left."""
-        ranks, store = self._ranks, self._ranks.store
-        patience, self._setbacks = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS, 0
+        ranks = self._ranks
+        store = self._ranks.store
+        patience = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS
+        self._setbacks = 0
         with (
             self._fetcher.bar("Mirroring the last checkpoint", 0)
             if self._is_behind()

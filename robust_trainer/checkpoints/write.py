@@ -18,7 +18,7 @@ from ..compat.overrides import overrides
 from ..engines.tensors import innermost, unwrapped
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
-from . import checks, describe, verify, weights
+from . import checks, resume_files, verify, weights
 from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
@@ -60,10 +60,17 @@ class Writer:
     current: Save | None = None
 
     def __init__(self, session: "Session", lineage: Lineage, settings: Settings, best: Best) -> None:
-        self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
-        self._ranks, self._events, self._status = session.ranks, session.events, session.status
-        self._storage, self._engine = session.storage, session.engine
-        self._lineage, self._settings, self._best = lineage, settings, best
+        self._session = session
+        self._trainer = session.trainer
+        self._adapter = session.adapter
+        self._ranks = session.ranks
+        self._events = session.events
+        self._status = session.status
+        self._storage = session.storage
+        self._engine = session.engine
+        self._lineage = lineage
+        self._settings = settings
+        self._best = best
         self._altered = [] if self._engine.is_sharded else altered_weights(unwrapped(self._trainer.model))
         self._snapshot = Snapshot(self._engine) if session.options.background_save else None
 
@@ -127,14 +134,14 @@ class Writer:
                 stepped = innermost(trainer.optimizer).state
                 self._session.weights.save_extras(trainer.model, stepped, self._altered, folder)
             if files:
-                describe.write_resume_files(folder, files)
-                describe.write_first_manifest(folder, self.manifest(save))
+                resume_files.write(folder, files)
+                resume_files.write_first_manifest(folder, self.manifest(save))
 
         self._together(lambda: write() if self._ranks.is_owner and folder.is_dir() else None)
 
     def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
         point = {**point, **save.proof, "last_scheduled": self._best.last_scheduled}
-        return describe.gather_resume_files(self._session, point)
+        return resume_files.gather(self._session, point)
 
     def manifest(self, save: Save) -> Manifest:
         return {
@@ -164,7 +171,8 @@ class Writer:
 
     def stage(self, write_checkpoint: Callable[[], None]) -> None:
         """Inside any override, which so finds ``checkpoint-N`` in place when ``super()`` returns."""
-        save, staging = self.current, self._storage.staging
+        save = self.current
+        staging = self._storage.staging
         if save is None:
             return write_checkpoint()
 
@@ -190,7 +198,8 @@ class Writer:
         self._describe(save, staging / save.name)
         files = set(sizes(staging / save.name)) if self._ranks.is_owner else set()
         self._together(lambda: self._storage.publish(save.name) if self._ranks.is_owner and not save.jobs else None)
-        save.is_published, save.staged_files = True, files
+        save.is_published = True
+        save.staged_files = files
 
     def _may_defer(self, snapshot: Snapshot) -> bool:
         if self._engine.is_sharded:  # Every rank takes part, and a node's ranks share its memory.

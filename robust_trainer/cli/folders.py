@@ -36,7 +36,8 @@ class _Parser(argparse.ArgumentParser):
         if unknown:
             nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1, cutoff=0)[0]
             raise ConfigError(f"{unknown[0]} is not an option of {self.prog}. Did you mean {nearest}?")
-        given.url, given.folder = given.folder if "://" in given.folder else None, Path(given.folder)
+        given.url = given.folder if "://" in given.folder else None
+        given.folder = Path(given.folder)
         if not given.url and not given.folder.is_dir():
             raise ConfigError(f"{given.folder} is not a folder. Give the run's output_dir.")
         return given
@@ -81,14 +82,16 @@ def status(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.read(argv)
     with _records(given) as folder:
-        found, counts = read_status(folder), count_events(folder)
+        found = read_status(folder)
+        counts = count_events(folder)
         judged = verdict(read_run(folder, ())) if found else {}
     if found is None:
         raise ConfigError(
             f"{given.url or given.folder} has no status: robust_trainer never ran there. verify and report may work."
         )
     interventions = {kind: counts[kind] for kind in INTERVENTIONS if counts[kind]}
-    error, can_resume = found.get("error"), found["state"] not in ("running", "finished")
+    error = found.get("error")
+    can_resume = found["state"] not in ("running", "finished")
     mirror = found.get("mirror")
     paused = found["state"] == "interrupted" and not found.get("signal") and found.get("stopped_early")
     cause = f" by {found['signal']}" if found.get("signal") else ": a callback paused it" if paused else ""

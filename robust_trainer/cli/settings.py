@@ -171,7 +171,8 @@ def _typed(name: str, value: object, kinds: set[object]) -> object:
     if value is None or (isinstance(value, list) and list in kinds):
         return _resolved(value, str)
     if not isinstance(value, list | dict):
-        text, meaning = str(value), value.meaning if isinstance(value, _Bare) else value
+        text = str(value)
+        meaning = value.meaning if isinstance(value, _Bare) else value
         if bool in kinds and (truth := _TRUTHS.get(str(meaning).lower())) is not None:
             return truth
         if text.lower() in ("none", "null") and (name == "max_length" or not kinds & {str, list, bool}):

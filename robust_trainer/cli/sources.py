@@ -21,7 +21,8 @@ _PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fra
 
 def _split(rows: datasets.Dataset, fraction: float, seed: int) -> tuple[datasets.Dataset, datasets.Dataset]:
     """``train_test_split`` would have every rank write the same index files beside the data."""
-    order, held = numpy.random.default_rng(seed).permutation(len(rows)), math.ceil(fraction * len(rows))
+    order = numpy.random.default_rng(seed).permutation(len(rows))
+    held = math.ceil(fraction * len(rows))
     if held >= len(rows):
         raise DataError(f"eval_fraction leaves none of the {len(rows)} rows to train on. Lower it.")
     train, held_out = (rows.select(numpy.sort(part), keep_in_memory=True) for part in (order[held:], order[:held]))

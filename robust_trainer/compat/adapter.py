@@ -57,7 +57,8 @@ class TrainerAdapter(Attacher):
     def start_counting_steps(self) -> None:
         """After a resume, when upstream has found its place and ``global_step`` can be a plain number again."""
         state = self.trainer.state
-        state.global_step, state.train_batch_size = int(state.global_step), self.trainer._train_batch_size
+        state.global_step = int(state.global_step)
+        state.train_batch_size = self.trainer._train_batch_size
         if hasattr(self.trainer, "_initial_global_step"):
             self.trainer._initial_global_step = state.global_step
 
@@ -138,7 +139,8 @@ class TrainerAdapter(Attacher):
 
     def without_unused_columns(self, dataset: Any = None) -> tuple[Any, Original]:
         """A dataset, by default the training set, and the collator, as the loader would get them."""
-        dataset, collator = self.trainer.train_dataset if dataset is None else dataset, self.trainer.data_collator
+        dataset = self.trainer.train_dataset if dataset is None else dataset
+        collator = self.trainer.data_collator
         if isinstance(dataset, datasets.Dataset):
             return self.trainer._remove_unused_columns(dataset, description="training"), collator
         return dataset, self.trainer._get_collator_with_removed_columns(collator, description="training")

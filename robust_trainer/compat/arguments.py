@@ -158,7 +158,8 @@ def settle_new(args: Any) -> None:
             vars(args)[name] = None
     before = args._spellings or {}
     for pair in PAIRS:
-        live, other = getattr(args, pair.live), getattr(args, pair.other)
+        live = getattr(args, pair.live)
+        other = getattr(args, pair.other)
         if other != before.get(pair.other, default(pair.other)):
             wanted = pair.to_live(other)
             if live == before.get(pair.live, getattr(type(args), pair.live)):
@@ -182,7 +183,8 @@ def settle_new(args: Any) -> None:
 def settle_built(args: Any) -> None:
     """Honour what was set on a config of any class after it was built."""
     for pair in () if hasattr(args, "_spellings") else PAIRS:
-        live, other = read(args, pair.live), read(args, pair.other)
+        live = read(args, pair.live)
+        other = read(args, pair.other)
         if other == default(pair.other) or pair.to_live(other) == live:
             continue
         if pair.other in FOREIGN or live == default(pair.live):

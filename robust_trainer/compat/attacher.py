@@ -20,7 +20,10 @@ class Wrapper:
 
     def __init__(self, hook: Hook, original: Original, fired: set[Hook], was_assigned: bool) -> None:
         functools.update_wrapper(self, original)
-        self.hook, self.original, self.fired, self.was_assigned = hook, original, fired, was_assigned
+        self.hook = hook
+        self.original = original
+        self.fired = fired
+        self.was_assigned = was_assigned
         self.handlers: list[Handler] = []
 
     @property
@@ -84,7 +87,8 @@ class Attacher:
 
     def attach(self, hook: Hook, handler: Handler, on: object = None) -> contextlib.ExitStack:
         """From now on the method calls ``handler(original, ...)``. Leaving the returned context undoes that."""
-        undo, owner = contextlib.ExitStack(), self._owner(hook, on)
+        undo = contextlib.ExitStack()
+        owner = self._owner(hook, on)
         if self.require(hook, on):
             wrapper = vars(owner).get(hook.attribute)
             if not (isinstance(wrapper, Wrapper) and wrapper.fired is self.fired):

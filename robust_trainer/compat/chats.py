@@ -14,7 +14,8 @@ def chat_text(tokenizer: Any, row: Row, add_generation_prompt: bool = False) -> 
         messages = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
     else:
         messages = row["prompt"] + row["completion"]
-    messages, tools = _without_nulls(messages), row.get("tools")
+    messages = _without_nulls(messages)
+    tools = row.get("tools")
     tools = json.loads(tools) if tools and isinstance(tools, str) else _without_nulls(tools)
     variables = {**({"tools": tools} if tools else {}), **_without_nulls(row.get("chat_template_kwargs") or {})}
     prompting = {"add_generation_prompt": variables.pop("add_generation_prompt", add_generation_prompt)}

@@ -13,9 +13,11 @@ IGNORED = -100
 def labelled_completion(tokenizer: Any, length: int | None, row: Row) -> Row:
     """The tokens that trl 0.17 and later make of a prompt and its completion, with labels for the completion only."""
     if "completion_mask" in row:
-        ids, trained = list(row["input_ids"]), row["completion_mask"]
+        ids = list(row["input_ids"])
+        trained = row["completion_mask"]
     else:
-        prompt, whole = row["prompt"], row["prompt"] + row["completion"]
+        prompt = row["prompt"]
+        whole = row["prompt"] + row["completion"]
         if is_chat := not isinstance(prompt, str):
             prompt = chat_text(tokenizer, {**row, "messages": prompt}, add_generation_prompt=True)
             whole = chat_text(tokenizer, {**row, "messages": whole})

@@ -62,11 +62,14 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     _load_options(call)
     _missing_arguments(call)
     data = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
-    raw, evaluation = given.get("train_dataset"), given.get("eval_dataset")
+    raw = given.get("train_dataset")
+    evaluation = given.get("eval_dataset")
     call.evaluation = dict(evaluation) if isinstance(evaluation, dict) else evaluation
     data.adapt()
     call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else data.function)
-    call.is_prepared, call.cut_to, call.hides_limit = data.is_prepared, data.cut_to, data.hides_limit
+    call.is_prepared = data.is_prepared
+    call.cut_to = data.cut_to
+    call.hides_limit = data.hides_limit
     call.attributes.update(data.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
         for name in set(TAKES) & set(_SETTINGS) - {"dataset_text_field", "neftune_noise_alpha"}:
@@ -119,7 +122,8 @@ def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Constructor
         raise ConfigError(f"args is a {type(theirs).__name__}. Give a RobustSFTConfig, SFTConfig or TrainingArguments.")
     if theirs is not None:
         arguments.settle_built(theirs)
-    config = given["args"] = _default_config(given) if theirs is None else arguments.as_stock_config(theirs)
+    config = _default_config(given) if theirs is None else arguments.as_stock_config(theirs)
+    given["args"] = config
     if "neftune_noise_alpha" in overrides:
         config.neftune_noise_alpha = overrides["neftune_noise_alpha"]
     # Left on a config that has no such fields, they would leak into the next trainer that is given it.
@@ -146,7 +150,8 @@ def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Constructor
 
 
 def _default_config(given: dict[str, Any]) -> transformers.TrainingArguments:
-    model, folder = given.get("model"), "tmp_trainer"
+    model = given.get("model")
+    folder = "tmp_trainer"
     if "max_length" in STOCK_FIELDS and model is not None:
         folder = f"{formatting.model_name(model).split('/')[-1]}-SFT"
     return STOCK_CONFIG(output_dir=folder, bf16=arguments.default_precision(None))
@@ -154,7 +159,8 @@ def _default_config(given: dict[str, Any]) -> transformers.TrainingArguments:
 
 def _load_options(call: ConstructorArgs) -> None:
     """What ``from_pretrained`` gets when the model is given by name."""
-    given, settings = call.kwargs, call.settings
+    given = call.kwargs
+    settings = call.settings
     quantization = None if "quantization_config" in TAKES else given.pop("quantization_config", None)
     if not isinstance(given.get("model"), str):
         if quantization is not None:

@@ -147,7 +147,8 @@ class Formatter:
             per_row = function and _calling_styles(function, self.data)[0]
             on_batches = partial(_on_each_row, function) if per_row else function
             self._map(partial(_tokens, self._tokenizer(), on_batches, self.text_field, None, True))
-        self.is_prepared, self.cut_to = _is_tokenized, self._length()
+        self.is_prepared = _is_tokenized
+        self.cut_to = self._length()
 
     def _for_batched_trl(self) -> None:
         columns = _columns(self.data)

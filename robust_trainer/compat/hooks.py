@@ -34,7 +34,8 @@ class Due(IntEnum):
     NEVER = 5  # That depends on the run.
 
 
-_SAVES, _PIECES = ("checkpoints",), ("memory", "trim_padding")
+_SAVES = ("checkpoints",)
+_PIECES = ("memory", "trim_padding")
 
 
 @unique
@@ -134,8 +135,11 @@ class Hook(Enum):
         needed_by: tuple[str, ...] = (),
         absent_when: Quirk | None = None,
     ) -> None:
-        self.owner, self.attribute, self.due = owner, attribute, due
-        self.needed_by, self.absent_when = needed_by, absent_when
+        self.owner = owner
+        self.attribute = attribute
+        self.due = due
+        self.needed_by = needed_by
+        self.absent_when = absent_when
 
 
 def ignore(*_args: object, **_kwargs: object) -> None:

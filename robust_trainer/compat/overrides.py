@@ -113,7 +113,8 @@ class Overrides:
     """Fits upstream's calls to a subclass's signatures, and hands back to ``super()`` what those had no room for."""
 
     def __init__(self, adapter: Attacher) -> None:
-        self._trainer, self._base = adapter.trainer, adapter.base
+        self._trainer = adapter.trainer
+        self._base = adapter.base
         self._in_progress: dict[str, dict[str, object]] = {}
         # What this stack doesn't pass, for overrides written for one that does.
         self._stand_ins: dict[str, object] = {"start_time": time.time()}
@@ -147,7 +148,8 @@ class Overrides:
             self._in_progress[method] = outer
 
     def _fitted(self, call: Call, takes: tuple[inspect.Parameter, ...]) -> Call:
-        union, left = PARAMETERS[call.method], call.values
+        union = PARAMETERS[call.method]
+        left = call.values
         if len(call.args) > len(union):
             return call  # The user's own call, to parameters of their own.
         names = {one.name for one in takes}

@@ -45,7 +45,8 @@ class Preparation:
         def setting(name: str, default: Any = None) -> Any:
             return getattr(settings or trainer.args, name, None) or default
 
-        self.evaluation_set, is_trained = evaluation_set, evaluation_set is None
+        self.evaluation_set = evaluation_set
+        is_trained = evaluation_set is None
         self.dataset = trainer.train_dataset if is_trained else evaluation_sets(trainer.eval_dataset)[evaluation_set]
         self.batch_size = trainer.args.train_batch_size if is_trained else trainer.args.eval_batch_size
         self.sample_rows = ROWS if is_trained else ROWS // 4
@@ -76,7 +77,8 @@ class Preparation:
         """The row's messages, if trl gives them to the chat template."""
         turns = row.get("messages") or row.get("conversations")
         if "prompt" in row and "completion" in row:
-            prompt, completion = row["prompt"], row["completion"]
+            prompt = row["prompt"]
+            completion = row["completion"]
             if isinstance(prompt, list):
                 turns = prompt + completion
             elif CUTS_WHILE_TOKENIZING and len(row) == 2 and not self._is_as_today(row):
@@ -105,8 +107,10 @@ class Preparation:
             trained = trained_tokens(row)
             return list(row["input_ids"]), trained.index(True) if any(trained) and not all(trained) else None
         turns = self.conversation(row, formatting_func)
-        prompt, is_old = None, not self._is_as_today(row)
-        batched, as_text = is_old and CUTS_WHILE_TOKENIZING, is_old and CHAT_TOKENIZED_AS_TEXT
+        prompt = None
+        is_old = not self._is_as_today(row)
+        batched = is_old and CUTS_WHILE_TOKENIZING
+        as_text = is_old and CHAT_TOKENIZED_AS_TEXT
         if turns:
             text = self.render(turns, row)
             roles = [turn.get("role") for turn in turns]
@@ -116,7 +120,8 @@ class Preparation:
         elif formatting_func:
             text = self._formatted(row, formatting_func)
         elif "prompt" in row and "completion" in row and not batched:
-            prompt, text = row["prompt"], row["prompt"] + row["completion"]
+            prompt = row["prompt"]
+            text = row["prompt"] + row["completion"]
         else:
             text = row[self.text_field]
 

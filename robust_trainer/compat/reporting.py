@@ -44,10 +44,12 @@ def send_metadata(tracker: TrainerCallback, metadata: dict[str, object]) -> None
 
 
 def close(tracker: TrainerCallback, trainer: Trainer, interrupted: bool) -> None:
-    kinds, outcome = kinds_of(tracker), "interrupted" if interrupted else "failed"
+    kinds = kinds_of(tracker)
+    outcome = "interrupted" if interrupted else "failed"
     if "MLflowCallback" in kinds:
         if tracker._auto_end_run and tracker._ml_flow.active_run():  # A run that the user started is theirs to end.
-            tracker._auto_end_run = tracker._initialized = False  # Or its destructor would wait for the server again.
+            tracker._auto_end_run = False
+            tracker._initialized = False  # Or its destructor would wait for the server again.
             tracker._ml_flow.end_run("KILLED" if interrupted else "FAILED")
     elif "WandbCallback" in kinds:
         if tracker._wandb.run is not None:
@@ -60,7 +62,8 @@ def close(tracker: TrainerCallback, trainer: Trainer, interrupted: bool) -> None
             # While a task is open, ClearML takes a change of its status for an abort, and kills the process.
             identity = tracker._clearml_task.id
             tracker._clearml_task.close()
-            tracker._initialized, task = False, tracker._clearml.Task.get_task(task_id=identity)
+            tracker._initialized = False
+            task = tracker._clearml.Task.get_task(task_id=identity)
             (task.mark_stopped if interrupted else task.mark_failed)(status_message=outcome, force=True)
     elif kinds & {"TensorBoardCallback", "AimCallback"}:
         if getattr(tracker, "tb_writer", None) is not None:

@@ -45,7 +45,8 @@ class _Traced(torch.Tensor):
             traced = [one for one in tensors if isinstance(one, _Traced)]
             if not traced or func == _BASE:
                 return result
-            usage, from_count = traced[0].usage, any(not one.requires_grad for one in traced)
+            usage = traced[0].usage
+            from_count = any(not one.requires_grad for one in traced)
             name = getattr(func, "__name__", "")
             operation = name.strip("_") if name.startswith("__") else name
             is_cast = name in ("float", "int")

@@ -32,7 +32,10 @@ class TrackerRun:
     name = ""
 
     def __init__(self, tracker: Any, trainer: Trainer, known: str | None, was_opened_by_user: bool) -> None:
-        self._tracker, self._args, self._state, self.id = tracker, trainer.args, trainer.state, known
+        self._tracker = tracker
+        self._args = trainer.args
+        self._state = trainer.state
+        self.id = known
         self._was_opened_by_user = was_opened_by_user
         self._is_emptied = False  # Whether the run was known, but the tracker has nothing of it.
 
@@ -58,7 +61,8 @@ class TrackerRun:
             logs = {name: value for name, value in entry.items() if name != "step"}
             if "step" in entry and self.lacks(entry["step"], logs):
                 then = copy.copy(self._state)
-                then.global_step, then.epoch = entry["step"], entry.get("epoch")
+                then.global_step = entry["step"]
+                then.epoch = entry.get("epoch")
                 log(then, logs)
 
 
@@ -70,7 +74,9 @@ class _MLflow(TrackerRun):
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:
-        tracker, mlflow, known = self._tracker, self._tracker._ml_flow, self.id
+        tracker = self._tracker
+        mlflow = self._tracker._ml_flow
+        known = self.id
         logged: dict[str, str] = {}
 
         def start_run(**options: object) -> object:
@@ -160,7 +166,8 @@ class _Aim(TrackerRun):
         from aim import Run
         from aim.sdk.errors import MissingRunError
 
-        tracker, spare = self._tracker, self._tracker._run
+        tracker = self._tracker
+        spare = self._tracker._run
         options = {"system_tracking_interval": tracker._system_tracking_interval}
         options["capture_terminal_logs"] = tracker._capture_terminal_logs
         try:  # A killed attempt still holds the run's lock.
@@ -168,7 +175,8 @@ class _Aim(TrackerRun):
         except MissingRunError:
             self._is_emptied = True
             return
-        tracker._run, tracker._run_hash = run, known
+        tracker._run = run
+        tracker._run_hash = known
         if outcome := run.get("status"):
             run.remove_tag(outcome)
             del run["status"]
@@ -189,8 +197,11 @@ class _TensorBoard(TrackerRun):
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:
-        tracker, root, step = self._tracker, Path(self._args.output_dir).absolute(), int(self._state.global_step)
-        writer, known = tracker._SummaryWriter, self.id
+        tracker = self._tracker
+        root = Path(self._args.output_dir).absolute()
+        step = int(self._state.global_step)
+        writer = tracker._SummaryWriter
+        known = self.id
 
         def open_writer(log_dir: str) -> object:
             folder = Path(log_dir).absolute()

@@ -82,7 +82,8 @@ def _wanted(names: list[str]) -> list[str]:
 def _parquet(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
     # With a buffer and no read-ahead, one huge row group is not held in memory whole.
     with file.path.open("rb") as handle, pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False) as parquet:
-        names, layout = parquet.schema_arrow.names, parquet.metadata
+        names = parquet.schema_arrow.names
+        layout = parquet.metadata
         unpacked = sum(layout.row_group(index).total_byte_size for index in range(layout.num_row_groups))
         size = min(layout.num_rows * _BLOCK_BYTES // max(unpacked, 1) + 1, _MOST_ROWS)
         for batch in parquet.iter_batches(size, columns=_wanted(names), use_threads=False):
@@ -96,7 +97,8 @@ def _arrow(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
         is_stream = handle.read(6) != b"ARROW1"
         handle.seek(0)
         reader = pa.ipc.open_stream(handle) if is_stream else pa.ipc.open_file(handle)
-        names, file.position = reader.schema.names, 0
+        names = reader.schema.names
+        file.position = 0
         wanted = _wanted(names)
         for whole in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
             batch = whole.select(wanted)

@@ -86,7 +86,8 @@ class _Reader:
             self.plain[:] = False
             return self.one_turn(_USER, pa.nulls(self.size, pa.string()))
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-        rows, turns = numpy.repeat(numpy.arange(self.size), lengths), lists.flatten()
+        rows = numpy.repeat(numpy.arange(self.size), lengths)
+        turns = lists.flatten()
         keys = dict(zip((key.name for key in turns.type), turns.flatten(), strict=True))
         absent = pa.nulls(len(turns))
         speakers, contents = (
@@ -108,7 +109,8 @@ class _Reader:
         return _Turns(rows, roles, contents)
 
     def question(self) -> _Turns:
-        instruction, more = self.required("instruction"), self.text("input")
+        instruction = self.required("instruction")
+        more = self.text("input")
         self.absent("history")
         if (has_more := _filled(more)).any():
             instruction = pc.if_else(has_more, pc.binary_join_element_wise(instruction, more, "\n\n"), instruction)

@@ -46,7 +46,8 @@ def convert_files(files: list[DataFile], entry: Path) -> Summary:
 
     shape, warnings = _common_shape(files)
     entry.mkdir(exist_ok=True)
-    as_json = by_answer = False
+    as_json = False
+    by_answer = False
     while True:
         fresh = [replace(file, position=0, warnings=set(said)) for file, said in zip(files, warnings, strict=True)]
         try:
@@ -110,7 +111,8 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
             desc="Reading data", total=sum(sizes), unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=hidden
         ) as bar,
     ):
-        sieve, done = Sieve(shape, by_answer, writer, rejected), 0
+        sieve = Sieve(shape, by_answer, writer, rejected)
+        done = 0
         for shard, (file, size) in enumerate(zip(files, sizes, strict=True)):
             with blamed_on(file.path), contextlib.suppress(NoRows):
                 for item in _read(file):

@@ -50,7 +50,8 @@ class DataFile:
     notes: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.format, self.codec = format_of(self.path), _CODECS.get(self.path.suffix.lower())
+        self.format = format_of(self.path)
+        self.codec = _CODECS.get(self.path.suffix.lower())
 
     def check(self) -> None:
         if not self.format:

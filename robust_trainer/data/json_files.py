@@ -38,21 +38,26 @@ def _spread_over_lines(head: str) -> bool:
 
 def _values(file: TextIO) -> Iterator[tuple[int, str]]:
     """The line and text of each item of an array, or of each of several indented objects."""
-    buffer, start, line, in_array = "", 0, 1, False
+    buffer = ""
+    start = 0
+    line = 1
+    in_array = False
     while True:
         gap = _BETWEEN_ROWS.match(buffer, start)
         assert gap
         line += gap.group().count("\n")
         start = gap.end()
         if buffer.startswith("]" if in_array else "[", start):
-            start, in_array = start + 1, not in_array
+            start = start + 1
+            in_array = not in_array
         elif (end := _end_of_value(buffer, start, line)) is not None:
             check_size(end - start, line, _HINT)
             yield line, buffer[start:end]
             line += buffer.count("\n", start, end)
             start = end
         else:
-            buffer, start = buffer[start:], 0
+            buffer = buffer[start:]
+            start = 0
             check_size(len(buffer), line, _HINT)
             if more := file.read(max(_CHUNK, len(buffer))):
                 buffer += more

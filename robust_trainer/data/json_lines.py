@@ -33,7 +33,8 @@ class _JsonLines(Lines):
         if len(self.data) > MAX_ROW_CHARACTERS or b"\0" in self.data:  # pyarrow takes a zero byte for the end.
             return None
         # No JSON value holds "}\n{", so none of these lines can be read as part of another.
-        opens, closes = self.codes[self.starts[:-1]] == ord("{"), self.codes[self.starts[1:] - 2] == ord("}")
+        opens = self.codes[self.starts[:-1]] == ord("{")
+        closes = self.codes[self.starts[1:] - 2] == ord("}")
         whole = numpy.flatnonzero(opens & closes)
         layout = _widened(self._layout(whole[:: -(len(whole) // _SAMPLED_LINES + 1)]), self.known)
         self.known.clear()

@@ -17,7 +17,8 @@ class Lines(Block):
     """Whole lines of UTF-8, each with its end."""
 
     def __init__(self, data: bytes, first_line: int) -> None:
-        self.data, self.first_line = data, first_line
+        self.data = data
+        self.first_line = first_line
         self.codes = numpy.frombuffer(data, numpy.uint8)
         self.starts = numpy.append(0, numpy.flatnonzero(self.codes == ord("\n")) + 1).astype(numpy.int32)
 
@@ -42,7 +43,8 @@ def cut_at_lines(chunks: Iterator[bytes], kind: Callable[[bytes, int], Lines]) -
             lines = kind(b"".join([*unfinished, memoryview(chunk)[:end]]), line)
             if not lines.data.isspace():
                 yield lines
-            line, unfinished = line + len(lines), []
+            line = line + len(lines)
+            unfinished = []
         unfinished.append(chunk[end:])
         check_size(sum(map(len, unfinished)) // _MOST_BYTES_A_CHARACTER, line)
     if any(unfinished):

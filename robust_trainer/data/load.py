@@ -25,7 +25,7 @@ from .files import DataFile
 from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, printable, to_json
 from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, convert, find_shape, named_fields
 from .shards import find_files, find_splits, is_glob
-from .weights import check_prompts_are_masked
+from .turn_weights import check_prompts_are_masked
 
 if TYPE_CHECKING:
     import datasets
@@ -160,7 +160,8 @@ def _cached(entry: Path) -> Summary | None:
 
 
 def _report(source: Path, files: list[DataFile], places: list[Path], entry: Path, summary: Summary) -> None:
-    good, bad = summary.good, summary.bad
+    good = summary.good
+    bad = summary.bad
     for file, warnings in zip(files, summary.warnings, strict=True):
         for warning in warnings:
             logger.warning(f"{file.path}: {warning}")

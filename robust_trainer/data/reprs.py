@@ -28,8 +28,10 @@ def parse_cell(text: str, what: str) -> object:
 
 def _as_json(text: str) -> tuple[str, bool]:
     """Token by token: numpy prints no commas, so ``literal_eval`` of the whole would read ['a' 'b'] as ['ab']."""
-    parts, closers = [], []
-    after_value = from_numpy = False
+    parts = []
+    closers = []
+    after_value = False
+    from_numpy = False
     for match in _TOKEN.finditer(text):
         token = match[0]
         if token[0] == "," and token != ",":

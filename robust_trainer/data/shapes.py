@@ -268,7 +268,8 @@ def _message(written: object) -> Fields:
         rest["weight"] = weight
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if column_name(speaker) == "function_call" and not calls:
-        calls, content = content, ""
+        calls = content
+        content = ""
     role = ROLES.get(column_name(speaker), speaker)
     message = {**_turn(role, _content(content, role)), **rest}
     if calls := _nested(calls, "a tool call", list):

@@ -10,7 +10,7 @@ from .columns import convert_table
 from .files import DataFile
 from .rows import BadFile, BadRow, Block, Row, column_name, printable
 from .shapes import Example, Shape, convert, named_fields, unusual_roles
-from .weights import answers_in, split_by_answer, take_weights
+from .turn_weights import answers_in, split_by_answer, take_weights
 
 if TYPE_CHECKING:
     from .storage import RowWriter

@@ -79,7 +79,10 @@ class RowWriter:
     """Gathers single rows into batches, and keeps them in order with whole tables."""
 
     def __init__(self, stream: pa.RecordBatchStreamWriter, schema: pa.Schema, chat: bool, as_json: bool) -> None:
-        self.stream, self.schema, self.chat, self.as_json = stream, schema, chat, as_json
+        self.stream = stream
+        self.schema = schema
+        self.chat = chat
+        self.as_json = as_json
         self.unused = set(schema.names) if as_json else set()  # The columns that no row has had.
         self.waiting: list[Example] = []
         self.characters = 0
@@ -99,7 +102,8 @@ class RowWriter:
     def flush(self) -> None:
         if self.waiting:
             self.stream.write_table(self._table(self.waiting))
-        self.waiting, self.characters = [], 0
+        self.waiting = []
+        self.characters = 0
 
     def _table(self, rows: list[Example]) -> pa.Table:
         if self.as_json:

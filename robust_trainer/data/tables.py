@@ -139,7 +139,8 @@ def _records(
                 taken.clear()
             return
         except csv.Error as error:
-            line, text = taken[0][0], taken[0][1].removesuffix("\n")
+            line = taken[0][0]
+            text = taken[0][1].removesuffix("\n")
             again.extendleft(reversed(taken[1:]))
             taken.clear()
             # Many writers of TSV never quote, so there a cell may simply start with a quotation.

@@ -22,7 +22,9 @@ def utf8_chunks(file: DataFile) -> Iterator[bytes]:
     """Every line end becomes ``\\n``. Undecodable bytes stay invalid, and spoil only their row."""
     after_return = False
     for chunk in filter(None, _recoded(file)):
-        chunk, after_return = chunk.removeprefix(b"\n") if after_return else chunk, chunk.endswith(b"\r")
+        ends_in_return = chunk.endswith(b"\r")
+        chunk = chunk.removeprefix(b"\n") if after_return else chunk
+        after_return = ends_in_return
         yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
 
 
@@ -30,7 +32,8 @@ class _Stream(io.RawIOBase):
     """Chunks as a file."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.chunks, self.chunk = filter(None, chunks), io.BytesIO()
+        self.chunks = filter(None, chunks)
+        self.chunk = io.BytesIO()
 
     def readable(self) -> bool:
         return True
@@ -55,7 +58,8 @@ def numbered_lines(file: DataFile) -> Iterator[tuple[int, str]]:
 
 def _recoded(file: DataFile) -> Iterator[bytes]:
     """ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for the first other byte."""
-    chunks, lines = file.chunks(), 0
+    chunks = file.chunks()
+    lines = 0
     for index, chunk in enumerate(chunks):
         if not (is_ascii := chunk.isascii()):
             chunk += next(chunks, b"")  # The line may go on there.
@@ -96,7 +100,8 @@ def _sample(file: io.BytesIO, line: int) -> tuple[int | None, bytes]:
     """The first line that is not ASCII, and what precedes it; or else the start."""
     offset = 0
     while (text := file.readline(4 * _CONTEXT_BYTES)) and text.isascii():
-        line, offset = line + text.endswith(b"\n"), offset + len(text)
+        line = line + text.endswith(b"\n")
+        offset = offset + len(text)
     start = file.seek(max(offset // 4 * 4 - _CONTEXT_BYTES, 0) if text else 0)
     sample = bytearray(file.read(offset + len(text) - start if text else _CONTEXT_BYTES))
     while (len(sample) % 4 or not sample[-1:].isascii()) and (more := file.read(1)):  # Never end in a character.

@@ -54,7 +54,8 @@ class Engine:
     keeps_master_weights = False
 
     def __init__(self, adapter: TrainerAdapter) -> None:
-        self.adapter, self.trainer = adapter, adapter.trainer
+        self.adapter = adapter
+        self.trainer = adapter.trainer
 
     def why_not(self, feature: Feature) -> str | None:
         is_data_parallel = feature is Feature.PIECES and self.trainer.args.n_gpu > 1
@@ -173,7 +174,8 @@ class Engine:
 
         And where there are subfolders with adapters, stock loads those instead of the one that was trained.
         """
-        model, loaded = self.trainer.model, []
+        model = self.trainer.model
+        loaded = []
         if not isinstance(model, PeftModel):
             yield
             return
@@ -235,7 +237,8 @@ class ShardedEngine(Engine):
 
     name = "tensor-parallel"
     lacks = frozenset(Feature) - {Feature.STATE_MATCH}
-    is_sharded = gradient_is_sharded = True
+    is_sharded = True
+    gradient_is_sharded = True
 
     def why_not(self, feature: Feature) -> str | None:
         return feature.value if feature is Feature.PIECES and self.adapter.splits_model else super().why_not(feature)

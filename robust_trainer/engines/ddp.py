@@ -30,7 +30,8 @@ class Ddp(Engine):
         return super().why_not(feature)
 
     def begin_passes(self) -> bool:
-        self._forward_begun, self._reduction = False, None
+        self._forward_begun = False
+        self._reduction = None
         return self._ddp is not None
 
     def unsynchronised(self) -> Block:
@@ -68,7 +69,8 @@ class Ddp(Engine):
         self._reduction = None  # It would keep the gradient alive after the step.
 
     def finish_failed_pass(self, token_pass: Callable[[], object]) -> None:
-        reduction, self._reduction = self._reduction, None
+        reduction = self._reduction
+        self._reduction = None
         if reduction is not None:
             reduction.finish()
         elif self._ddp is not None:
@@ -91,13 +93,15 @@ class _Reduction:
         ]
         if self._loss is not None:  # DDP has already excused the parameters outside the graph.
             used = _leaves(self._loss.grad_fn)
-            waiting, self._loss = [one for one in waiting if id(one) in used], None
+            waiting = [one for one in waiting if id(one) in used]
+            self._loss = None
         if waiting:
             torch.stack([one.sum().float() for one in waiting]).sum().mul(0).backward()
 
 
 def _leaves(root: Any) -> set[int]:
-    seen, unvisited = {root}, [root]
+    seen = {root}
+    unvisited = [root]
     while unvisited:
         for node, _ in unvisited.pop().next_functions:
             if node is not None and node not in seen:

@@ -21,13 +21,15 @@ class DeepSpeed(ShardedEngine):
     """Any ZeRO stage. Its engine is the trainer's ``model_wrapped``."""
 
     lacks = frozenset(Feature) - {Feature.PIECES, Feature.ROLLBACK}
-    updates_in_backward = keeps_master_weights = True
+    updates_in_backward = True
+    keeps_master_weights = True
     shows_weights = False
 
     def __init__(self, adapter: TrainerAdapter) -> None:
         super().__init__(adapter)
         stage = self.trainer.accelerator.state.deepspeed_plugin.zero_stage
-        self.name, self.gradient_is_sharded = f"zero{stage}", stage != 0
+        self.name = f"zero{stage}"
+        self.gradient_is_sharded = stage != 0
 
     def why_not(self, feature: Feature) -> str | None:
         plugin = self.trainer.accelerator.state.deepspeed_plugin
@@ -75,7 +77,8 @@ class DeepSpeed(ShardedEngine):
 
     def _skip(self, step: Callable[[], object]) -> None:
         """Let it clear its buffers and update its loss scale, with the optimizers inside it idle."""
-        zero, attach = self.trainer.model_wrapped.optimizer, self.adapter.attach
+        zero = self.trainer.model_wrapped.optimizer
+        attach = self.adapter.attach
         if hasattr(zero, "clear_hp_grads"):  # The bf16 optimizer's step asserts that the gradient is sound.
             zero.clear_hp_grads()
             zero.clear_lp_grads()

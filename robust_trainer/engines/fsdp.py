@@ -82,7 +82,9 @@ class Fsdp(ShardedEngine):
     def _shards(self) -> list[dict[str, Any]]:
         from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
 
-        model, optimizer, plugin = self.trainer.model, self.trainer.optimizer, self._plugin
+        model = self.trainer.model
+        optimizer = self.trainer.optimizer
+        plugin = self._plugin
         if not is_flattened(model):
             states = get_model_state_dict(model), get_optimizer_state_dict(model, innermost(optimizer))
             return [{"model": states[0]}, {"optimizer": states[1]}]
@@ -111,7 +113,8 @@ class Fsdp(ShardedEngine):
             spellings = {}
             for name in trainable_names:
                 for spelling in (name, name.replace(f".{model.active_adapter}.", ".")):
-                    spellings[spelling] = spellings[spelling.removeprefix("base_model.model.")] = name
+                    spellings[spelling] = name
+                    spellings[spelling.removeprefix("base_model.model.")] = name
             return load({spellings.get(key, key): value for key, value in saved.items()}, *args, **kwargs)
 
         is_affected = is_flattened(model) and isinstance(getattr(model, "module", None), PeftModel)
@@ -121,7 +124,8 @@ class Fsdp(ShardedEngine):
         """A sharded load fills only the state that its template names, and accelerate's is empty, or numbered."""
         if self.name != "fsdp-sharded":
             return contextlib.nullcontext()
-        optimizer, model = self.trainer.optimizer, self.trainer.model
+        optimizer = self.trainer.optimizer
+        model = self.trainer.model
         _create_state(innermost(optimizer))
         if {"get_optimizer_state_dict", "load_sharded_optimizer_state_dict"} & {*load_fsdp_optimizer.__code__.co_names}:
             return contextlib.nullcontext()

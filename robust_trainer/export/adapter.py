@@ -39,7 +39,8 @@ def load(source: Source) -> Any:
             "The adapter's base can't be rebuilt, as pissa_niter changed it by a random decomposition. Resume the run "
             "in your script, and save what the model's merge_and_unload() returns."
         )
-    stored, described = _read(source), source.described_base
+    stored = _read(source)
+    described = source.described_base
     named = source.load_options.get("dtype") or source.load_options.get("torch_dtype")
     if not source.recorded_config.get("quantization_config"):  # There it is the dtype of the few other weights.
         named = described.get("dtype") or named
@@ -121,7 +122,8 @@ def merged(model: Any, dtype: torch.dtype | None) -> Any:
     except (AttributeError, NotImplementedError, ValueError) as error:
         raise cannot_merge(str(error).rstrip(".")) from error
     if is_parted:
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         models.set_tied(model.config, is_tied := torch.equal(embedding.weight, head.weight))
         if is_tied:
             head.weight = embedding.weight
@@ -144,7 +146,9 @@ def save(model: Any, source: Source, folder: Path) -> None:
     copies = {name: one.detach().clone(memory_format=torch.contiguous_format) for name, one in state.items()}
     save_file(copies, folder / tensors.ADAPTER_FILES[0], metadata={"format": "pt"})
     config = copy.deepcopy(source.adapter_config)
-    config.inference_mode, config.base_model_name_or_path, config.revision = True, source.base, source.revision
+    config.inference_mode = True
+    config.base_model_name_or_path = source.base
+    config.revision = source.revision
     config.save_pretrained(str(folder))
 
 

@@ -43,12 +43,14 @@ def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) ->
         if not quantization and (
             dtype not in ("auto", base.dtype) or getattr(source.adapter_config, "use_dora", False)
         ):
-            kind, generation = type(base), base.generation_config
+            kind = type(base)
+            generation = base.generation_config
             dtype = dtype if isinstance(dtype, torch.dtype) else base.dtype
             del base
             folder = Path(transformers.utils.cached_file(source.base, "config.json", revision=source.revision)).parent
             base, missing, _ = models.load_rewritten(tensors.read_model(folder)[0], kind, dtype, config, source)
-            base.generation_config, base.name_or_path = generation, source.base
+            base.generation_config = generation
+            base.name_or_path = source.base
     models.require_all(source.base, set(missing) - set(map(_plain, adapter)))
     if quantization and source.request.merge:
         for parameter in base.parameters():
@@ -79,7 +81,8 @@ def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     names = {f"{name}.weight" for name, module in base.named_modules() if module in ends}
     saved = {_plain(name): len(read()) for name, read in adapter.items() if _plain(name) in names}
-    had, config = len(ends[0].weight), getattr(base.config, "text_config", None) or base.config
+    had = len(ends[0].weight)
+    config = getattr(base.config, "text_config", None) or base.config
     recorded = (source.recorded_config.get("text_config") or source.recorded_config).get("vocab_size")
     is_changed = recorded and recorded != getattr(config, "vocab_size", recorded)
     rows = max(saved.values(), default=recorded if is_changed else had) or had

@@ -28,7 +28,8 @@ def choose(run: Path) -> tuple[Path, str]:
     """The folder, and why it is that one."""
     if is_checkpoint(run):
         return _named(run), "as you asked"
-    storage, status = storage_at(run), _status(run)
+    storage = storage_at(run)
+    status = _status(run)
     lineage = Lineage.newest_in(storage, status.get("run"))
     present = [run / name for name in storage.names()]
     own = [path for path in present if not lineage or path.name not in lineage.ignores or lineage.wrote(path)]

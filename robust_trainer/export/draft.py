@@ -38,7 +38,8 @@ def drafting(target: Path) -> Iterator[tuple[Path, Path]]:
     # A folder that exists may be a mount point or someone's working directory, so it is filled and not replaced.
     home = next(path for path in (target, *target.parents) if path.exists())
     work = home / f".export-{uuid.uuid4().hex[:8]}.partial"
-    draft, scratch = work / "model", work / "scratch"
+    draft = work / "model"
+    scratch = work / "scratch"
     _require_vacant(target, work)
     try:
         try:

@@ -14,7 +14,9 @@ from ..storage.rows import read_rows
 
 _QUESTIONS = ("What is the capital of Spain?", "Name three colours.", "Say hello in one sentence.")
 _ELISION = " ... "
-_PROBED_TOKENS, _ANSWER_TOKENS, _SHOWN_CHARACTERS = 48, 64, 160
+_PROBED_TOKENS = 48
+_ANSWER_TOKENS = 64
+_SHOWN_CHARACTERS = 160
 
 
 def _example(run: Path) -> list[tuple[str, bool]]:
@@ -29,7 +31,8 @@ class Samples:
     """The prompt of a training row, where preflight has recorded it whole, and general questions."""
 
     def __init__(self, run: Path, tokenizer: Any) -> None:
-        self._tokenizer, self._pieces = tokenizer, _example(run)
+        self._tokenizer = tokenizer
+        self._pieces = _example(run)
         prompt = self._trained_prompt()
         own = [(prompt, self._encode(prompt))] if prompt.strip() and _ELISION not in prompt else []
         self._prompts = [*own, *((question, self._ask(question)) for question in _QUESTIONS)][: len(_QUESTIONS)]

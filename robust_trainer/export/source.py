@@ -54,7 +54,9 @@ class Source:
     base_dtype: torch.dtype | str = "auto"  # What an adapter's base was last loaded in.
 
     def __init__(self, folder: Path, request: Request, scratch: Path) -> None:
-        self.folder, self.request, self.scratch = folder, request, scratch
+        self.folder = folder
+        self.request = request
+        self.scratch = scratch
         self.run = folder.resolve().parent if is_checkpoint(folder) else folder
         self.settings: Settings = (manifest.read_if_sound(folder) or {}).get("settings", {})
         self.trust = {"trust_remote_code": request.trust_remote_code}
@@ -92,7 +94,8 @@ class Source:
     def _find_adapter(self) -> tuple[Path, Any]:
         folder = self.folder
         named = [path.parent for path in folder.glob("*/adapter_config.json") if not is_checkpoint(path.parent)]
-        adapter, whole = first_file(folder, ADAPTER_FILES), first_file(folder, MODEL_FILES)
+        adapter = first_file(folder, ADAPTER_FILES)
+        whole = first_file(folder, MODEL_FILES)
         if whole and not (adapter and adapter.stat().st_mtime > whole.stat().st_mtime):  # Two runs may have saved here.
             return folder, None
         if homes := {path.name: path for path in named} | ({"default": folder} if adapter else {}):

@@ -10,11 +10,11 @@ from .fast import FastSteps
 from .learning import Learning
 from .log_file import LogRows
 from .loss_scaling import LossScaling
+from .loss_trend import LossTrend
 from .losses import Losses
 from .memory import Memory
 from .optimizer_state import OptimizerState, SynchronisedSteps
 from .preflight import Preflight
-from .progress import Progress
 from .registered import RegisteredState
 from .replay import Replay
 from .rollbacks import Rollbacks
@@ -39,7 +39,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Steps,  # A step that is not finite is no spike.
     Spikes,
     Losses,
-    Progress,
+    LossTrend,
     Learning,
     SynchronisedSteps,
     OptimizerState,

@@ -33,7 +33,9 @@ class Guard:
 
     def __init__(self, session: "Session") -> None:
         self.session = session
-        self.trainer, self.adapter, self.events = session.trainer, session.adapter, session.events
+        self.trainer = session.trainer
+        self.adapter = session.adapter
+        self.events = session.events
 
     @classmethod
     def switches(cls) -> tuple[str, ...]:

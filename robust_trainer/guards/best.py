@@ -12,10 +12,12 @@ _REMEDY = "Set eval_steps and save_steps to one number that divides max_steps, o
 class BestModel(Guard):
     """Choosing another would change stock's weights, and with them when early stopping ends a run."""
 
-    name, serves = "best", ("checkpoints",)
+    name = "best"
+    serves = ("checkpoints",)
 
     def on_train_end(self) -> None:
-        args, state = self.trainer.args, self.trainer.state
+        args = self.trainer.args
+        state = self.trainer.state
         metric = f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
         sign = 1 if args.greater_is_better else -1
         rows = [row for row in state.log_history if isinstance(row.get(metric), int | float) and row.get("step")]
@@ -25,7 +27,8 @@ class BestModel(Guard):
         if args.greater_is_better and metric.endswith("_loss"):
             message = f"greater_is_better=True makes the highest {metric} the best. Unset it, to keep the lowest."
             self.events.finding("best_is_worst", message)
-        top, last = max(scores, key=lambda step: sign * scores[step]), state.global_step
+        top = max(scores, key=lambda step: sign * scores[step])
+        last = state.global_step
         chosen = step_of(Path(state.best_model_checkpoint or "").name)
         if chosen is None and top != last:
             message = (

@@ -10,8 +10,8 @@ from ..checkpoints.choose import Choice, Chooser
 from ..checkpoints.fetch import Fetcher
 from ..checkpoints.manifest import has_checksums
 from ..checkpoints.resume import Resume, load_best
+from ..checkpoints.resume_tracker import ResumeTracker
 from ..checkpoints.save import Saver
-from ..checkpoints.tracker import ResumeTracker
 from ..checkpoints.upload import Uploader
 from ..compat.hooks import Handler, Hook, Original
 from ..engines.tensors import steps_on_its_gradient
@@ -42,7 +42,9 @@ class Checkpoints(Guard):
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        session, refusal, renames = self.session, None, True
+        session = self.session
+        refusal = None
+        renames = True
         with contextlib.ExitStack() as self._held, contextlib.ExitStack() as self._no_clean_up:
             try:
                 if session.ranks.is_owner:
@@ -65,7 +67,9 @@ class Checkpoints(Guard):
         return str(self._choice.path or "")
 
     def before_train(self) -> None:
-        session, path, replay = self.session, self._choice.path, self.session.guard(Replay)
+        session = self.session
+        path = self._choice.path
+        replay = self.session.guard(Replay)
         session.index_weights()
         now = settings.describe(self.trainer, session.engine.name)
         resume = Resume(session, path, self._choice.manifest, now) if path else None
@@ -140,7 +144,9 @@ class Checkpoints(Guard):
 
     def after_log_save_evaluate(self, boundary: Boundary) -> None:
         """By the clock; and at the end, which old stacks don't save, so that running again trains nothing twice."""
-        stats, self._stats, saver = self._stats, None, self.saver
+        stats = self._stats
+        self._stats = None
+        saver = self.saver
         ends = self._ends_run(boundary) and saver.keeps_checkpoints
         if ends or (stats and not stats.flags["committing"] and saver.uncommitted is None):
             saver.join()

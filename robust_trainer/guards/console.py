@@ -14,7 +14,8 @@ class _Forgiving:
     """A stream that is pointed at the null device once nobody reads it."""
 
     def __init__(self, stream: TextIO, on_lost: Callable[[], None]) -> None:
-        self.stream, self._on_lost = stream, on_lost
+        self.stream = stream
+        self._on_lost = on_lost
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("stream"), name)

@@ -26,7 +26,8 @@ Prediction = tuple[torch.Tensor | None, object, object]  # A loss, logits and la
 class EvaluationLoss(Guard):
     """transformers 5 would drop a batch whose loss is not finite."""
 
-    name, lasting = "steps", True
+    name = "steps"
+    lasting = True
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.EVALUATION_LOOP: self._unfiltered}
@@ -47,7 +48,8 @@ class EvaluationLoss(Guard):
 class EvaluationMemory(Guard):
     """Cuts a batch by rows, and keeps its loss and metrics."""
 
-    name, lasting = "memory", True
+    name = "memory"
+    lasting = True
 
     @functools.cached_property
     def _planner(self) -> StepPlanner:
@@ -58,8 +60,10 @@ class EvaluationMemory(Guard):
 
     def _offloaded_if_needed(self, evaluation_loop: Original, /, *args: object, **kwargs: object) -> object:
         """Upstream keeps all logits on the device. Only a lone process can start the loop again without the others."""
-        settings, started = self.trainer.args, time.monotonic()
-        random_state, metrics = randomness.capture(), self.adapter.running_metrics("eval")
+        settings = self.trainer.args
+        started = time.monotonic()
+        random_state = randomness.capture()
+        metrics = self.adapter.running_metrics("eval")
         try:
             return evaluation_loop(*args, **kwargs)
         except Exception as error:
@@ -79,9 +83,11 @@ class EvaluationMemory(Guard):
     def _in_pieces(
         self, predict: Original, model: object, inputs: Batch, *args: object, **kwargs: object
     ) -> Prediction:
-        gathers, shape = Gathers(self.adapter, "eval"), getattr(inputs.get("input_ids"), "shape", (0, 0))
+        gathers = Gathers(self.adapter, "eval")
+        shape = getattr(inputs.get("input_ids"), "shape", (0, 0))
         while True:
-            started, passes = time.monotonic(), self._planner.plan_evaluation(inputs)
+            started = time.monotonic()
+            passes = self._planner.plan_evaluation(inputs)
             rows = len(passes[0].rows) if passes else shape[0]
             try:
                 if passes:

@@ -32,11 +32,14 @@ _WORTH_JOINING = 64  # In a pass that is this many times its own fixed cost, mor
 class FastSteps(Guard):
     """The window's passes all run in its last micro-batch. Where they can't, each goes the way of ``trim_padding``."""
 
-    name, serves = "fast_steps", ("fast_steps",)
+    name = "fast_steps"
+    serves = ("fast_steps",)
     _proof: proof.Proof | None = None
     _appetite: room.Appetite | None = None
-    _is_tried = _recomputes_all = False
-    _room = _room_now = math.inf  # In bytes: what the plans are made for, and what this attempt found.
+    _is_tried = False
+    _recomputes_all = False
+    _room = math.inf
+    _room_now = math.inf  # In bytes: what the plans are made for, and what this attempt found.
     _kept_failed = math.inf  # The fewest positions whose activations didn't fit after all.
     _work = (0, 0, 0.0, 0.0)  # Positions and their cost: stock's, and ours.
 
@@ -50,7 +53,9 @@ class FastSteps(Guard):
 
     def load_state_dict(self, saved: Part) -> None:
         if saved:
-            self._room, self._kept_failed, self._work = saved["room"], saved["kept_failed"], saved["work"]
+            self._room = saved["room"]
+            self._kept_failed = saved["kept_failed"]
+            self._work = saved["work"]
 
     def hooks(self) -> dict[Hook, Handler]:
         return {} if versions.STEPS_SPAN_EPOCHS else {Hook.WINDOW: self._note_window}
@@ -73,8 +78,11 @@ class FastSteps(Guard):
 
     def _try(self, inputs: Batch, count: torch.Tensor | None) -> None:
         """Before the first pass of an attempt."""
-        session, trainer, planner = self.session, self.trainer, self._memory.planner
-        self._is_tried, self._layers = True, room.checkpointed(trainer.model)
+        session = self.session
+        trainer = self.trainer
+        planner = self._memory.planner
+        self._is_tried = True
+        self._layers = room.checkpointed(trainer.model)
         is_text = getattr(_ids(inputs), "ndim", 0) == 2 and not getattr(
             self.adapter.text_config, "is_encoder_decoder", True
         )
@@ -98,7 +106,8 @@ class FastSteps(Guard):
         is_doubtful = session.rules.model_has_own_loss(trainer)
         if not (why := session.rules.why_not_own_loss(trainer) or planner.why_not_trimmed()):
             found = proof.prove(session, rows, count is not None, why_not_shared(self.adapter))
-            why, is_doubtful = found.not_regrouped, found.loss_differs
+            why = found.not_regrouped
+            is_doubtful = found.loss_differs
         may_cut = not session.ranks.most(is_doubtful) or trainer.loss_is_token_mean
         planner.trims |= not why or (may_cut and proof.ignores_padding(session, rows))
         if why:
@@ -118,7 +127,8 @@ class FastSteps(Guard):
         if self._groups is None:
             return self._memory.micro_batch(training_step, inputs, self._keeping_if_it_fits)
         self.session.runner.is_regrouped = True
-        is_last, groups = slot == len(window) - 1, self._groups
+        is_last = slot == len(window) - 1
+        groups = self._groups
         # DeepSpeed counts the micro-batches by their backward passes.
         taken = len(groups) if is_last else int(self.session.engine.updates_in_backward)
         self._groups = None if is_last else groups[taken:]
@@ -151,7 +161,8 @@ class FastSteps(Guard):
         self._groups = None
         if (found := self._proof) is None:
             return
-        ranks, engine = self.session.ranks, self.session.engine
+        ranks = self.session.ranks
+        engine = self.session.engine
         parts = [rows_of(batch, slot) for slot, batch in enumerate(window)]
         if None in parts:
             self._notice("doesn't regroup some batches", "they are packed, padded on the left, or more than text")
@@ -175,10 +186,12 @@ class FastSteps(Guard):
         self._count_work(window, self._groups)
 
     def _regrouped(self, rows: list[Row], window: list[Batch]) -> list[Group]:
-        appetite, failed = cast(room.Appetite, self._appetite), self._memory.planner.failed_size
+        appetite = cast(room.Appetite, self._appetite)
+        failed = self._memory.planner.failed_size
         longest = self._costs.padded(max(len(row.ids) for row in rows))
         stocks = max(batch["input_ids"].numel() for batch in window)
-        costs, fitting = self._costs, appetite.positions_in(self._room, longest, keeps=not self._layers)
+        costs = self._costs
+        fitting = appetite.positions_in(self._room, longest, keeps=not self._layers)
         if longest > fitting or longest >= failed:  # trl's own loss may hold fewer logits at once.
             self._notice("doesn't regroup some steps", "too little memory is free for their longest row")
             return []
@@ -197,7 +210,8 @@ class FastSteps(Guard):
         return costs_of(self.trainer)
 
     def _run(self, training_step: Original, inputs: Batch, groups: list[tuple[Group, bool]]) -> torch.Tensor:
-        engine, total = self.session.engine, torch.zeros((), device=self.trainer.args.device)
+        engine = self.session.engine
+        total = torch.zeros((), device=self.trainer.args.device)
 
         def run(group: Group, keeps: bool, last: bool) -> torch.Tensor:
             with (
@@ -217,7 +231,8 @@ class FastSteps(Guard):
             if not is_out_of_memory(error):
                 raise
             ids = [row.ids.tolist() for row in group.rows]
-            rows, opening = culprits.among(self.session, ids), self.adapter.decoded(ids[0][:32])
+            rows = culprits.among(self.session, ids)
+            opening = self.adapter.decoded(ids[0][:32])
             was_kept = keeps and bool(self._layers)
             self._memory.admit(Shortage(len(ids), group.size, opening, rows, was_kept, was_regrouped=True), error)
         return self._memory.leave_pass(lambda: run(_idle(group.rows), False, True))
@@ -231,13 +246,15 @@ class FastSteps(Guard):
     def before_redo(self, seconds_lost: float) -> None:
         """Before the memory guard, which then forgets its shortage."""
         if (shortage := self._memory.shortage) and shortage.was_kept:
-            self._kept_failed, self._recomputes_all = min(self._kept_failed, shortage.positions), True
+            self._kept_failed = min(self._kept_failed, shortage.positions)
+            self._recomputes_all = True
 
     def on_step_end(self) -> None:
         self._recomputes_all = False
 
     def _count_work(self, window: list[Batch], groups: list[tuple[Group, bool]]) -> None:
-        kept, recomputed = self._costs, replace(self._costs, kept=0 if self._layers else math.inf)
+        kept = self._costs
+        recomputed = replace(self._costs, kept=0 if self._layers else math.inf)
         shapes = [(batch["input_ids"].numel(), batch["input_ids"].shape[1]) for batch in window]
         ours = sum((kept if keeps else recomputed).of(group.size, group.span) for group, keeps in groups)
         positions = sum(size for size, _ in shapes), sum(group.size for group, _ in groups)

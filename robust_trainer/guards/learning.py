@@ -12,7 +12,8 @@ from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 
 UPDATES = 3  # Half of a LoRA adapter has no gradient in the first, and not every batch reaches every layer.
-_SAMPLED, _CHUNK = 2048, 1 << 22
+_SAMPLED = 2048
+_CHUNK = 1 << 22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPERT = re.compile(r"(?<=expert)(s?[._])\d+")
 _KEEPS_SMALL_UPDATES = re.compile("kahan|stochastic|master|compensat")
@@ -39,9 +40,12 @@ def _listed(names: Iterable[str]) -> str:
 class Learning(Guard):
     """It watches the first updates of each attempt that have a learning rate, and costs nothing afterwards."""
 
-    name, serves = "learning", ("steps",)
-    _updates = _idle_updates = 0
-    _is_done = _makes_schedule = False
+    name = "learning"
+    serves = ("steps",)
+    _updates = 0
+    _idle_updates = 0
+    _is_done = False
+    _makes_schedule = False
 
     def before_train(self) -> None:
         self._makes_schedule = self.adapter.makes_schedule and not overrides(self.trainer, "create_scheduler")
@@ -50,7 +54,8 @@ class Learning(Guard):
         self._rates: dict[torch.Tensor, float] = {}
 
     def on_train_begin(self) -> None:
-        args, steps = self.trainer.args, self.trainer.state.max_steps
+        args = self.trainer.args
+        steps = self.trainer.state.max_steps
         warms_up = self._makes_schedule and args.lr_scheduler_type not in ("constant", "reduce_lr_on_plateau", "greedy")
         if warms_up and (warm_up := args.get_warmup_steps(steps)) > steps:
             message = (
@@ -104,7 +109,9 @@ class Learning(Guard):
             self._judge()
 
     def _judge(self) -> None:
-        self._is_done, before, self._before = True, self._before, {}
+        self._is_done = True
+        before = self._before
+        self._before = {}
         now = {name: one for name, one in weights.trainable(self.trainer.model).items() if name in before}
         self._judged = set(now)
         moved = {
@@ -171,12 +178,15 @@ class Learning(Guard):
         peaks = {
             one: float(group.get("initial_lr") or group.get("lr") or 0) for group in groups for one in group["params"]
         }
-        lost, total, dtype = 0.0, 0, None
+        lost = 0.0
+        total = 0
+        dtype = None
         for weight, sample in sampled.values():
             total += local(weight).numel()
             if sample.element_size() == 2 and peaks.get(weight):
                 stays = (sample.float() + peaks[weight]).to(sample.dtype) == sample
-                lost, dtype = lost + float(stays.float().mean()) * local(weight).numel(), sample.dtype
+                lost = lost + float(stays.float().mean()) * local(weight).numel()
+                dtype = sample.dtype
         if lost > total / 2:
             message = (
                 f"The trainable weights are in {dtype}, where an update of the size of the learning rate rounds away "

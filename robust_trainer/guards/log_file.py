@@ -10,7 +10,8 @@ from .base import Guard
 class LogRows(Guard):
     """Feeds the session's ``LogFile``."""
 
-    name, lasting = "log_file", True
+    name = "log_file"
+    lasting = True
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.ON_LOG: self._write}

@@ -45,7 +45,9 @@ class _MicroBatch:
 class LossScaling(Guard):
     """Also weighs the pieces of a batch, for the guard and the option that cut it."""
 
-    name, serves, lasting = "loss_scaling", ("loss_scaling", "memory", "trim_padding"), True
+    name = "loss_scaling"
+    serves = ("loss_scaling", "memory", "trim_padding")
+    lasting = True
     _share = 1.0
     _count_was_followed = False
     _current: _MicroBatch | None = None
@@ -119,7 +121,8 @@ class LossScaling(Guard):
         return not accepts or (count is None and not versions.MISSING_COUNT_IGNORED)
 
     def _scaled_loss(self, compute_loss: Original, /, *args: object, **kwargs: object) -> object:
-        batch, call = self._current, Call("compute_loss", args, kwargs)
+        batch = self._current
+        call = Call("compute_loss", args, kwargs)
         if batch is None or batch.asked or (not self._custom and self._share == 1):
             return call.to(compute_loss)
         batch.asked = True
@@ -130,7 +133,8 @@ class LossScaling(Guard):
         loss = call.to(compute_loss)
         if batch.lent and loss is batch.lent[0] and loss._version == batch.lent[1]:
             return batch.lent[2]  # The override only looked, so stock's value stands, bit for bit.
-        scaled, batch.is_custom = self._is_scaled(loss, batch), self._custom and loss is not batch.stocks
+        scaled = self._is_scaled(loss, batch)
+        batch.is_custom = self._custom and loss is not batch.stocks
         loss = tracing.plain(loss)
         if not scaled and self._share != 1:
             loss = loss * self._share
@@ -162,13 +166,15 @@ class LossScaling(Guard):
 
     def upstream_loss(self, compute: Original, inputs: Batch, count: torch.Tensor | None) -> Any:
         """What ``super().compute_loss`` returns: scaled for the step if it was given the count, else like a mean."""
-        batch, share = self._current, self._share
+        batch = self._current
+        share = self._share
         if batch and not self._count_was_followed and batch.accumulated > 1 and not batch.upstream_divides:
             compute = functools.partial(self._following_count, compute, batch.accumulated)
         if batch is None or not batch.asked:
             return compute(tracing.plain(count))
         lend = count is None and self._may_lend(batch, inputs)
-        count, usage = batch.count if lend else tracing.plain(count), tracing.Usage()
+        count = batch.count if lend else tracing.plain(count)
+        usage = tracing.Usage()
         result = compute(count if share == 1 else tracing.trace(count, usage))
         loss = tracing.plain(result[0] if isinstance(result, tuple) else result)
         if count is None or batch.upstream_divides or self.trainer.loss_is_scaled_for_ga is False:
@@ -179,7 +185,8 @@ class LossScaling(Guard):
                 loss = part * (batch.accumulated / (share or 1))
                 batch.lent = (loss, loss._version, part)
             else:
-                loss = batch.stocks = tracing.trace(part, batch.usage)
+                loss = tracing.trace(part, batch.usage)
+                batch.stocks = loss
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _following_count(self, compute: Original, accumulated: int, count: torch.Tensor | None) -> Any:
@@ -209,7 +216,8 @@ class LossScaling(Guard):
 
     def _may_lend(self, batch: _MicroBatch, inputs: Batch) -> bool:
         """Whether the step's token count still describes a loss that an override asked for without it."""
-        trainer, labels = self.trainer, inputs.get("labels")
+        trainer = self.trainer
+        labels = inputs.get("labels")
         same_labels = labels is batch.labels and getattr(labels, "_version", 0) == batch.labels_version
         honoured = getattr(trainer, "model_accepts_loss_kwargs", False) and trainer.label_smoother is None
         undeclared = trainer.loss_is_scaled_for_ga is None
@@ -222,7 +230,8 @@ class LossScaling(Guard):
     def _own_backward(self, backward: Original, loss: torch.Tensor, **options: object) -> object:
         """In 2024 ``accelerator.backward`` divided by the accumulation count. Today its caller has to."""
         trainer = self.trainer
-        steps, declared = trainer.args.gradient_accumulation_steps, trainer.loss_is_scaled_for_ga
+        steps = trainer.args.gradient_accumulation_steps
+        declared = trainer.loss_is_scaled_for_ga
         if self._current is not None or steps == 1 or not self.session.options.enabled(self.name):
             return backward(loss, **options)
         name = f"{type(trainer).__name__}.training_step"

@@ -13,11 +13,13 @@ from .base import Boundary, Guard
 class Losses(Guard):
     """Upstream makes up a loss for a NaN, and forgets its sums at a resume. Its figures stand where they are right."""
 
-    name, serves = "losses", ("steps", "memory", "checkpoints")
+    name = "losses"
+    serves = ("steps", "memory", "checkpoints")
     _window: Sequence[float] = (0.0, 0)  # A sum and a count, since the last log.
     _total: Sequence[float] = (0.0, 0)
     _skipped = 0
-    _window_differs = _total_differs = False
+    _window_differs = False
+    _total_differs = False
     _being_logged: torch.Tensor | None = None
 
     def state_dict(self) -> Part:
@@ -27,13 +29,16 @@ class Losses(Guard):
 
     def load_state_dict(self, saved: Part) -> None:
         if saved:
-            self._window, self._total, self._skipped = saved["window"], saved["total"], saved["skipped"]
+            self._window = saved["window"]
+            self._total = saved["total"]
+            self._skipped = saved["skipped"]
         else:  # Stock wrote the checkpoint, so the total is rebuilt from its log.
             self._total = (0.0, 0)
             for entry in self.trainer.state.log_history:
                 if isinstance(entry.get("loss"), int | float):
                     self._total = (self._total[0] + entry["loss"] * (entry["step"] - self._total[1]), entry["step"])
-        self._window_differs, self._total_differs = bool(self._window[1] or self._skipped), True
+        self._window_differs = bool(self._window[1] or self._skipped)
+        self._total_differs = True
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         if skip:
@@ -41,7 +46,8 @@ class Losses(Guard):
         else:
             self._window, self._total = ((sums[0] + stats.loss, sums[1] + 1) for sums in (self._window, self._total))
         if skip or stats.redone:
-            self._window_differs = self._total_differs = True
+            self._window_differs = True
+            self._total_differs = True
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
         self._being_logged = boundary.call.values["tr_loss"] if boundary.logs else None
@@ -58,7 +64,10 @@ class Losses(Guard):
         if self._being_logged is not None:
             if self._window_differs:
                 self._being_logged.zero_()  # Upstream clears it by subtraction, which a NaN survives.
-            self._window, self._skipped, self._window_differs, self._being_logged = (0.0, 0), 0, False, None
+            self._window = (0.0, 0)
+            self._skipped = 0
+            self._window_differs = False
+            self._being_logged = None
 
     def mean(self, upstream: float) -> float:
         return _mean(self._total) if self._total_differs else upstream

@@ -68,7 +68,8 @@ def _single_row(shortage: Shortage, step: int, rank: int) -> MemoryExhaustedErro
 class Memory(Guard):
     """Sends each micro-batch through the planner's passes, which ``trim_padding`` needs too."""
 
-    name, serves = "memory", ("memory", "trim_padding")
+    name = "memory"
+    serves = ("memory", "trim_padding")
 
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
@@ -89,7 +90,8 @@ class Memory(Guard):
 
     def on_micro_batch(self) -> None:
         if (shortage := self._foreseen) and self.trainer.state.global_step + 1 >= shortage["step"]:
-            self._foreseen, self.planner.failed_size = None, min(self.planner.failed_size, shortage["positions"])
+            self._foreseen = None
+            self.planner.failed_size = min(self.planner.failed_size, shortage["positions"])
             message = (
                 f"An earlier attempt ran out of memory on {shortage['positions']} positions in step "
                 f"{shortage['step']}. From here on batches are taken in pieces of a quarter of that, with the same "
@@ -130,8 +132,11 @@ class Memory(Guard):
 
     def micro_batch(self, stock: Original, inputs: Batch, keeping: Keeping = lambda _: None) -> torch.Tensor:
         """``stock`` is upstream's ``training_step``, and takes the batch alone."""
-        engine, passes, kept = self.session.engine, self.planner.plan(inputs), None
-        others_wait, total = engine.begin_passes(), torch.zeros((), device=self.trainer.args.device)
+        engine = self.session.engine
+        passes = self.planner.plan(inputs)
+        kept = None
+        others_wait = engine.begin_passes()
+        total = torch.zeros((), device=self.trainer.args.device)
         if self.shortage and not others_wait:
             return total  # The step is going to be redone.
 
@@ -140,7 +145,8 @@ class Memory(Guard):
             with (kept := keeping(batch)) or nullcontext():
                 return stock(batch)
 
-        gathers, piece = Gathers(self.adapter), None
+        gathers = Gathers(self.adapter)
+        piece = None
         run = functools.partial(self._pass, training_step, inputs, gathers)
         is_agreed = engine.is_sharded and self.planner.may_cut
         idle = self.session.ranks.most(len(passes) or 1) - (len(passes) or 1) if is_agreed else 0
@@ -158,7 +164,8 @@ class Memory(Guard):
             if not kept and (why := self.planner.why_not_cut(inputs)):
                 raise self._refusal(why) from error
             failed = inputs if piece is None else piece.of(inputs)
-            opening, rows = self.adapter.opening_words(failed), culprits.in_batch(self.session, failed)
+            opening = self.adapter.opening_words(failed)
+            rows = culprits.in_batch(self.session, failed)
             self.admit(Shortage(count_sequences(failed), failed["input_ids"].numel(), opening, rows, bool(kept)), error)
         gathers.restart()
         return self.leave_pass(lambda: run(Pass([0], 2, 1.0, 1.0)))
@@ -176,7 +183,8 @@ class Memory(Guard):
         return torch.zeros((), device=self.trainer.args.device)
 
     def _left_for_the_relaunch(self, shortage: Shortage) -> MemoryExhaustedError:
-        step, rank = self.trainer.state.global_step + 1, self.session.ranks.rank
+        step = self.trainer.state.global_step + 1
+        rank = self.session.ranks.rank
         if shortage.has_no_way_out:
             return _single_row(shortage, step, rank)
         error = MemoryExhaustedError(
@@ -206,8 +214,10 @@ class Memory(Guard):
         return {REDO: self.shortage is not None}
 
     def before_redo(self, seconds_lost: float) -> None:
-        ranks, step = self.session.ranks, self.trainer.state.global_step + 1
-        own, self.shortage = self.shortage, None
+        ranks = self.session.ranks
+        step = self.trainer.state.global_step + 1
+        own = self.shortage
+        self.shortage = None
         if own is not None and not own.was_kept:
             self.planner.failed_size = min(self.planner.failed_size, own.positions)
         shortages = {rank: one for rank, one in enumerate(ranks.gather(own)) if one is not None}

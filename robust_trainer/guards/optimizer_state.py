@@ -38,7 +38,8 @@ class SynchronisedSteps(Guard):
 class OptimizerState(Guard):
     """Converts what differs, whatever the cause."""
 
-    name, lasting = "optimizer_state", True
+    name = "optimizer_state"
+    lasting = True
     _armed: RemovableHandle | None = None
 
     def inactive_reason(self) -> str | None:
@@ -64,7 +65,8 @@ class OptimizerState(Guard):
         for parameter in [one for group in optimizer.param_groups for one in group["params"]]:
             if (grad := parameter.grad) is None:
                 continue
-            dtype, device = parameter.dtype, parameter.device
+            dtype = parameter.dtype
+            device = parameter.device
             if grad.dtype is not dtype or grad.device != device:
                 repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
                 grad.data = grad.data.to(device, dtype)

@@ -3,7 +3,7 @@
 import logging
 
 from .. import preflight
-from ..checkpoints import faithful
+from ..checkpoints import reloadable
 from ..preflight.verdict import announce
 from .base import Guard
 
@@ -18,4 +18,4 @@ class Preflight(Guard):
         found = preflight.examine(self.trainer, session.checks)
         own_error = preflight.run_added(found, self.trainer, session.added_checks)
         announce(found, session.ranks, self.events, logging.DEBUG if session.start else logging.INFO, own_error)
-        faithful.stop_at(session, found.turn_ends)
+        reloadable.stop_at(session, found.turn_ends)

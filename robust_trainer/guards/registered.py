@@ -45,7 +45,8 @@ def _copied(value: Any) -> Any:
 class RegisteredState(Guard):
     """The copy that is taken at each step is what a crash in the next one saves."""
 
-    name, serves = "registered", ("checkpoints",)
+    name = "registered"
+    serves = ("checkpoints",)
     _resumed: Part | None = None  # The checkpoint's states, until the first step after it.
 
     def state_dict(self) -> Part:
@@ -67,7 +68,8 @@ class RegisteredState(Guard):
             self.load_state_dict({name: self._resumed[name]})
 
     def on_step_end(self) -> None:
-        saved, self._resumed = self._resumed, None
+        saved = self._resumed
+        self._resumed = None
         for name in sorted(saved.keys() ^ self.session.registered.keys()) if saved is not None else ():
             if name in self.session.registered:
                 what = "is not in the checkpoint, so it starts afresh. Check its name, if it was registered before"

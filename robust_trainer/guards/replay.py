@@ -20,7 +20,8 @@ class Replay(Guard):
     name = "replay"
 
     def is_needed(self) -> bool:
-        dataset, collator = self.trainer.train_dataset, self.trainer.data_collator
+        dataset = self.trainer.train_dataset
+        collator = self.trainer.data_collator
         collator = collator.collator if isinstance(collator, MaskKeepingCollator) else collator
         kind = collator if hasattr(collator, "__name__") else type(collator)
         is_stock = kind.__module__.partition(".")[0] in ("transformers", "trl", "robust_trainer")

@@ -12,11 +12,13 @@ from .steps import Steps, diverged
 class Rollbacks(Guard):
     """Divergence shows in skipped steps, or in the weights that were to be saved."""
 
-    name, serves = "rollbacks", ("steps",)
+    name = "rollbacks"
+    serves = ("steps",)
     _used = 0
 
     def before_train(self) -> None:
-        args, options = self.trainer.args, self.session.options
+        args = self.trainer.args
+        options = self.session.options
         if not options.max_rollbacks:
             return
         if why := self.session.engine.why_not(Feature.ROLLBACK):
@@ -31,8 +33,10 @@ class Rollbacks(Guard):
         self._used = saved.get("used", 0)
 
     def after_log_save_evaluate(self, boundary: Boundary) -> None:
-        session, budget = self.session, self.session.options.max_rollbacks
-        steps, checkpoints = session.guard(Steps), session.guard(Checkpoints)
+        session = self.session
+        budget = self.session.options.max_rollbacks
+        steps = session.guard(Steps)
+        checkpoints = session.guard(Checkpoints)
         why = (checkpoints and checkpoints.saver.take_refusal()) or (steps and steps.divergence())
         if not why:
             return
@@ -47,8 +51,10 @@ class Rollbacks(Guard):
             if (
                 step := rollback.restore(session, checkpoints.saver.lineage, steps.suspect_step, why, count)
             ) is not None:
-                checkpoints.saver.last_step = checkpoints.saver.kept_step = step
-                self._used, boundary.is_busy = self._used + 1, True
+                checkpoints.saver.last_step = step
+                checkpoints.saver.kept_step = step
+                self._used = self._used + 1
+                boundary.is_busy = True
                 return checkpoints.saver.save_now()
             why += " There is no checkpoint to roll back to."
         elif budget:

@@ -12,7 +12,8 @@ from .steps import RECENT_STEPS, Steps
 
 WARM_UP = 10
 # Against the window's 90th percentile, so that a noisy run has a high bar and one spike doesn't hide the next.
-_LOSS_FACTOR, _LOSS_MARGIN = 2.0, 1.0
+_LOSS_FACTOR = 2.0
+_LOSS_MARGIN = 1.0
 _NORM_FACTOR = 10.0
 
 
@@ -23,7 +24,8 @@ def _high(values: Sequence[float]) -> float | None:
 class Spikes(Guard):
     """Reports a spike, and with ``skip_spikes`` skips it."""
 
-    name, part = "spikes", "steps"
+    name = "spikes"
+    part = "steps"
     _losses: Sequence[float] = ()
     _norms: Sequence[float] = ()
 
@@ -44,7 +46,8 @@ class Spikes(Guard):
             return None
         norm = None if stats.norm_is_scaled else stats.norm
         if finding := self._describe(stats.loss, norm):
-            skips, opening = self.session.options.skip_spikes, self.session.runner.opening_words()
+            skips = self.session.options.skip_spikes
+            opening = self.session.runner.opening_words()
             outcome = "" if skips else " The update is applied; skip_spikes=True would skip it."
             rows = culprits.in_step(self.session, self._is_high if self._is_high(stats.loss) else None)
             message = f"Step {stats.step} is a spike: {finding} ({rows}).{outcome}"
@@ -65,4 +68,5 @@ class Spikes(Guard):
 
     def load_state_dict(self, saved: Part) -> None:
         if "spikes" in saved:
-            self._losses, self._norms = saved["spikes"]["losses"], saved["spikes"]["norms"]
+            self._losses = saved["spikes"]["losses"]
+            self._norms = saved["spikes"]["norms"]

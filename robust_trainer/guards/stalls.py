@@ -23,15 +23,19 @@ class Stalls(Guard):
     """Armed from ``on_train_begin`` to ``on_train_end``."""
 
     name = "stalls"
-    _armed = _reported = False
+    _armed = False
+    _reported = False
     _stacks: TextIO | None = None
     _seen_here: object = None
-    _seen_anywhere, _saved_bytes, _since = 0, 0, 0.0
+    _seen_anywhere = 0
+    _saved_bytes = 0
+    _since = 0.0
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         self._timer_lock = threading.Lock()
-        self._folder, self._timeout = self.session.storage.path / OWN_FOLDER, self.session.options.hang_timeout
+        self._folder = self.session.storage.path / OWN_FOLDER
+        self._timeout = self.session.options.hang_timeout
         try:
             yield
         finally:
@@ -44,13 +48,15 @@ class Stalls(Guard):
 
     def on_train_begin(self) -> None:
         self.session.tick()
-        self._since, self._armed = time.monotonic(), True
+        self._since = time.monotonic()
+        self._armed = True
         self._reset_last_resort()
 
     def on_micro_batch(self) -> None:
         self.session.tick()
 
-    on_step_end = on_prediction_step = on_micro_batch
+    on_step_end = on_micro_batch
+    on_prediction_step = on_micro_batch
 
     def on_train_end(self) -> None:
         """Uploads follow, whose progress we can't see."""
@@ -69,9 +75,11 @@ class Stalls(Guard):
         # A rank that waits for another's long save or evaluation isn't stalled, so any rank's progress counts.
         anywhere = self.session.ranks.store.add("progress", int(here != self._seen_here))
         if anywhere != self._seen_anywhere or not self._armed:
-            self._since, self._reported = time.monotonic(), False
+            self._since = time.monotonic()
+            self._reported = False
             self._reset_last_resort()
-        self._seen_here, self._seen_anywhere = here, anywhere
+        self._seen_here = here
+        self._seen_anywhere = anywhere
         seconds = time.monotonic() - self._since
         if not self._reported and seconds >= (self._timeout or REPORT_AFTER_SECONDS):
             self._reported = True
@@ -79,7 +87,8 @@ class Stalls(Guard):
 
     def _measure_save(self) -> int:
         """That walks the checkpoint, on the very disk that the save waits for. So one rank does it, and seldom."""
-        checkpoints, quiet = self.session.guard(Checkpoints), time.monotonic() - self._since
+        checkpoints = self.session.guard(Checkpoints)
+        quiet = time.monotonic() - self._since
         is_due = self._armed and quiet >= (self._timeout or REPORT_AFTER_SECONDS) / 3
         if checkpoints and is_due and self.session.ranks.is_owner:
             self._saved_bytes = checkpoints.saver.bytes_written() or self._saved_bytes
@@ -102,7 +111,8 @@ class Stalls(Guard):
                 faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks_file())
 
     def _report(self, seconds: float, stall: int) -> None:
-        ranks, step = self.session.ranks, self.events.step
+        ranks = self.session.ranks
+        step = self.events.step
         with contextlib.suppress(OSError):
             stacks = self._stacks_file()
             print(f"\nRank {ranks.rank} at step {step}, {time.ctime()}:", file=stacks, flush=True)

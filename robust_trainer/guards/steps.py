@@ -21,7 +21,9 @@ class Steps(Guard):
 
     name = "steps"
     streak = 0
-    _updates = _last_update = _first_spike = 0
+    _updates = 0
+    _last_update = 0
+    _first_spike = 0
     _finding = ""
 
     def inactive_reason(self) -> str | None:
@@ -40,11 +42,13 @@ class Steps(Guard):
         if stats.is_scalers_own_skip:
             return None
         if not stats.labels and not stats.norm > 0:  # A custom loss may well learn without labels.
-            reason, finding = "no_labels", "its rows have no label to learn from"
+            reason = "no_labels"
+            finding = "its rows have no label to learn from"
         elif math.isfinite(stats.loss) and math.isfinite(stats.norm):
             return None
         else:
-            reason, finding = "non_finite", f"the loss is {stats.loss:.4g} and the gradient norm is {stats.norm:.4g}"
+            reason = "non_finite"
+            finding = f"the loss is {stats.loss:.4g} and the gradient norm is {stats.norm:.4g}"
             if not math.isfinite(stats.norm) and not stats.origin_is_lost and (names := runner.bad_parameters()):
                 finding += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
         rows = culprits.in_step(
@@ -55,7 +59,8 @@ class Steps(Guard):
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         limit = self.session.options.max_bad_steps
         if skip is not None:
-            self.streak, self._finding = self.streak + 1, skip.finding
+            self.streak = self.streak + 1
+            self._finding = skip.finding
             message = (
                 f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: {skip.finding}. "
                 f"That makes {self.streak} in a row; at {limit} the run has diverged. Check those rows."
@@ -67,7 +72,9 @@ class Steps(Guard):
             message = "The fp16 scaler skipped a step to lower its loss scale. That is normal now and then."
             return self.events.once("scaler", message, logging.INFO)
         else:
-            self.streak, self._updates, self._last_update = 0, self._updates + 1, stats.step
+            self.streak = 0
+            self._updates = self._updates + 1
+            self._last_update = stats.step
         self.session.runner.keeps_evidence = self.streak > 0 or limit == 1
 
     def note_applied_spike(self, step: int) -> None:
@@ -86,7 +93,9 @@ class Steps(Guard):
         return self._first_spike if recent else self._last_update
 
     def on_rollback(self, parts: dict[str, Part]) -> None:
-        self.streak, self._first_spike, self._last_update = 0, 0, self.trainer.state.global_step + 1
+        self.streak = 0
+        self._first_spike = 0
+        self._last_update = self.trainer.state.global_step + 1
 
     def on_train_end(self) -> None:
         steps = self.trainer.state.global_step

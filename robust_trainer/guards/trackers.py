@@ -19,15 +19,17 @@ from ..compat.tracker_runs import TrackerRun, kind_of_run
 from ..phase import Phase
 from .base import Guard
 from .checkpoints import Checkpoints
-from .cutoff import CUTOFF, Traffic
 from .signals import Signals
+from .tracker_timeout import CUTOFF, Traffic
 
 if TYPE_CHECKING:
     from ..session import Session
 
 _LONGEST_PAUSE_SECONDS = 600.0
 # What all tracker calls together may take once the run is to end, early or normally, and then each further call.
-HURRIED_SECONDS, FINISHING_SECONDS, _GRACE_SECONDS = 10.0, 18.0, 1.0
+HURRIED_SECONDS = 10.0
+FINISHING_SECONDS = 18.0
+_GRACE_SECONDS = 1.0
 _PAUSE_PER_SECOND_LOST = 20  # So a dead tracker takes at most a twentieth of the run's time.
 
 
@@ -43,7 +45,8 @@ class _Outage:
 class Trackers(Guard):
     """Stands between upstream's dispatch and each tracker."""
 
-    name, lasting = "trackers", True
+    name = "trackers"
+    lasting = True
 
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
@@ -52,12 +55,15 @@ class Trackers(Guard):
         self._runs: dict[int, TrackerRun] = {}
         self._opened_by_user: dict[int, bool] = {}
         self._traffic: Traffic | None = None  # Watched from a normal end on.
-        self._held_up = self._polled_at = 0.0
+        self._held_up = 0.0
+        self._polled_at = 0.0
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         kinds = [reporting.kinds_of(one) for one in self.trainer.callback_handler.callbacks]
-        self._traffic, self._held_up, self._runs = None, 0.0, {}
+        self._traffic = None
+        self._held_up = 0.0
+        self._runs = {}
         is_installed = any(kinds) and CUTOFF.install()
         try:
             yield
@@ -74,7 +80,9 @@ class Trackers(Guard):
 
     def on_poll(self) -> None:
         """After a normal end an upload that is moving, as of the model, is waited for."""
-        started, now, last = CUTOFF.started, time.monotonic(), self._polled_at
+        started = CUTOFF.started
+        now = time.monotonic()
+        last = self._polled_at
         self._polled_at = now
         if started is None or not (self._is_hurried() or self._traffic):
             return
@@ -143,14 +151,17 @@ class Trackers(Guard):
     @contextlib.contextmanager
     def _run_continued(self, tracker: TrainerCallback, state: TrainerState) -> Iterator[TrackerRun | None]:
         """The run's id is kept with the lineage, and so in the status and in every checkpoint."""
-        checkpoints, kind = self.session.guard(Checkpoints), kind_of_run(tracker)
+        checkpoints = self.session.guard(Checkpoints)
+        kind = kind_of_run(tracker)
         if not (checkpoints and kind and state.is_world_process_zero) or self.session.trial is not None:
             yield None
             return
-        lineage, twins = checkpoints.saver.lineage, [one for one in self._open if kind_of_run(one) is kind]
+        lineage = checkpoints.saver.lineage
+        twins = [one for one in self._open if kind_of_run(one) is kind]
         key = kind.name + "+" * next(place for place, one in enumerate([*twins, tracker]) if one is tracker)
         is_users = self._opened_by_user.setdefault(id(tracker), kind.is_opened(tracker))
-        run = self._runs[id(tracker)] = kind(tracker, self.trainer, lineage.trackers.get(key), is_users)
+        run = kind(tracker, self.trainer, lineage.trackers.get(key), is_users)
+        self._runs[id(tracker)] = run
         try:
             with run.opening():
                 yield run
@@ -160,7 +171,9 @@ class Trackers(Guard):
                 self.session.status.write(run=lineage.as_json())
 
     def _attempt(self, tracker: TrainerCallback, event: str, action: Callable[[], object]) -> object:
-        key, name, started = (id(tracker), event), type(tracker).__name__, time.monotonic()
+        key = (id(tracker), event)
+        name = type(tracker).__name__
+        started = time.monotonic()
         outage = self._outages.get(key, _Outage())
         if started < outage.retry_at:
             outage.missed += 1
@@ -172,7 +185,8 @@ class Trackers(Guard):
             seconds = time.monotonic() - started
             pause = min(2.0 ** min(outage.failures, 20) - 1, _LONGEST_PAUSE_SECONDS)
             outage.retry_at = time.monotonic() + max(pause, _PAUSE_PER_SECOND_LOST * seconds)
-            outage.failures, outage.missed = outage.failures + 1, outage.missed + 1
+            outage.failures = outage.failures + 1
+            outage.missed = outage.missed + 1
             self._outages[key] = outage
             if outage.failures == 1:
                 outcome = "The run goes on, and the tracker is tried again after growing pauses."
@@ -190,7 +204,8 @@ class Trackers(Guard):
 
     def after_failure(self, interrupted: bool) -> None:
         """Upstream tells callbacks only of a normal end, which leaves a dead run showing as alive."""
-        opened, self._open = self._open, []
+        opened = self._open
+        self._open = []
         for tracker in opened:
             self._attempt(tracker, "closing", functools.partial(reporting.close, tracker, self.trainer, interrupted))
 

@@ -79,7 +79,8 @@ _SCALARS: tuple[tuple[type, Callable[..., object]], ...] = (
 class Values(Guard):
     """Everything here can be applied twice."""
 
-    name, lasting = "values", True
+    name = "values"
+    lasting = True
     _history: Sequence[dict[str, object]] = ()
     _cleaned = 0
 
@@ -123,7 +124,8 @@ class Values(Guard):
         """Also covers entries that a subclass or callback appended to the history itself."""
         state = self.trainer.state
         if state.log_history is not self._history:
-            self._history, self._cleaned = state.log_history, 0
+            self._history = state.log_history
+            self._cleaned = 0
         for entry in self._history[min(self._cleaned, len(self._history) - 1) :]:
             self.clean(entry)
         self._cleaned = len(self._history)

@@ -35,7 +35,8 @@ def check_targets(found: Findings, trainer: Trainer, model: PreTrainedModel) -> 
 def check_tied_head(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
     if not isinstance(model, PeftModel) or not getattr(model.config, "tie_word_embeddings", False):
         return
-    config, layers = model.active_peft_config, (model.get_input_embeddings(), model.get_output_embeddings())
+    config = model.active_peft_config
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
     if None in layers or getattr(config, "ensure_weight_tying", False):
         return
     own = [{name: one for name, one in layer.named_parameters() if one.requires_grad} for layer in layers]

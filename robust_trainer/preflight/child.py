@@ -30,7 +30,9 @@ def run(work: Callable[[], _Result]) -> _Result:
     if sys.platform != "linux":
         raise CannotJudge("your code is tried in a forked process, which is safe only on Linux.")
     reader, writer = multiprocessing.Pipe(duplex=False)
-    parent, child, parallelism = os.getpid(), 0, os.environ.get(_PARALLELISM)
+    parent = os.getpid()
+    child = 0
+    parallelism = os.environ.get(_PARALLELISM)
     with reader, writer:
         try:
             os.environ[_PARALLELISM] = "false"  # or tokenizers warns in the fork, or waits for threads that are gone
@@ -64,7 +66,8 @@ def _isolate(pipe: int) -> None:
     null = os.open(os.devnull, os.O_WRONLY)
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {pipe, null}:
         os.dup2(null, descriptor)
-    sys.stdout = sys.stderr = os.fdopen(null, "w", errors="replace")  # a notebook's are no plain files
+    sys.stdout = os.fdopen(null, "w", errors="replace")  # a notebook's are no plain files
+    sys.stderr = sys.stdout
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)

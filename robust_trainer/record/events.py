@@ -59,10 +59,12 @@ class Events:
         self._said: set[tuple[str, str]] = set()
 
     def open(self, run_dir: Path, attempt: int, fresh: bool, versions: dict[str, str]) -> None:
-        self._path, self._attempt = run_dir / EVENTS_FILE, attempt
+        self._path = run_dir / EVENTS_FILE
+        self._attempt = attempt
         self.counts = Counter() if fresh else count_events(run_dir)
         self.report("started", f"Attempt {attempt} started.", logging.INFO, fresh=fresh, versions=versions)
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for row in waiting:
             self._keep(row)
 

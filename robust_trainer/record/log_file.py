@@ -91,7 +91,8 @@ class LogFile:
             return None
 
     def start_afresh(self) -> None:
-        early, self._early = self._early or [], None
+        early = self._early or []
+        self._early = None
         self._started = time.monotonic()
         self._cut(0, f"earlier/{LOG_FILE}", keep_unless_rows=len(early))
         self._append(early)

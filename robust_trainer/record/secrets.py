@@ -31,7 +31,8 @@ _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(?:\\*["']?\]? {0,3}(=|:(?!//)) {0,3}
 _ENCLOSED = re.compile(
     r"""\\+["']([^\n"'\\]*)|b?"((?:[^\n"\\]|\\.)*)|b?'((?:[^\n'\\]|\\.)*)|\[([^\]\n]*)|\{([^}\n]*)|\(([^)\n]*)"""
 )
-_IN_QUERY, _IN_HEADER = re.compile(r"""([^\s"'&#]*)"""), re.compile(r"""([^\n"']*)""")
+_IN_QUERY = re.compile(r"""([^\s"'&#]*)""")
+_IN_HEADER = re.compile(r"""([^\n"']*)""")
 _BARE = re.compile(r"""((?i:bearer +)?[^\s"']*)""")
 _RANDOM = re.compile(r"""\\{0,3}["']?(?:(?=[\w+/-]{0,40}\d)[\w+/-]{6}|[A-Za-z-]{16})""")
 _NEXT_FLAG = re.compile(r"""["']?--""")
@@ -51,7 +52,8 @@ def masked(text: str) -> str:
     spans = list(_spans(text))
     for known in _known((*sys.orig_argv, "--", *sys.argv), environment):
         spans += [found.span() for found in known.finditer(text)]
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for start, end in sorted(spans):
         if start >= done:
             pieces += [text[done:start], MASK]
@@ -105,7 +107,8 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
         yield from (found.span(found.lastindex or 0) for found in pattern.finditer(text))
     done = 0
     for found in _NAME.finditer(text):
-        is_flag, in_query = found[1].startswith("-"), text.endswith(("?", "&", "&amp;"), 0, found.start())
+        is_flag = found[1].startswith("-")
+        in_query = text.endswith(("?", "&", "&amp;"), 0, found.start())
         is_pair = text.endswith(("('", '("', "['", '["'), 0, found.start()) and "," in found[0]
         if found.start() < done or not (is_flag or is_pair or found[2]) or not _is_secret(words := _words(found[1])):
             continue
@@ -115,7 +118,8 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             continue
         bare = _IN_QUERY if in_query else _IN_HEADER if words.endswith(("authorization", "cookie")) else _BARE
         if value := _ENCLOSED.match(text, found.end()) or bare.match(text, found.end()):
-            start, secret = value.start(value.lastindex or 0), value[value.lastindex or 0]
+            start = value.start(value.lastindex or 0)
+            secret = value[value.lastindex or 0]
             secret = secret.rstrip(",;.)]}") if value.re is bare else secret
             done = value.end()
             if not _NO_VALUE.fullmatch(secret):

@@ -67,7 +67,8 @@ def _alive(status: Status) -> bool:
 
 def describe_error(error: BaseException, rank: int) -> Failure:
     # Masked first, since a cut could part a secret from the name that gives it away.
-    message, trace = masked(str(error)), masked("".join(traceback.format_exception(error)))
+    message = masked(str(error))
+    trace = masked("".join(traceback.format_exception(error)))
     failure = Failure(type=type(error).__name__, message=message[:10_000], traceback=trace[-50_000:], rank=rank)
     return {**failure, "shortage": shortage} if (shortage := vars(error).get("_shortage")) else failure
 

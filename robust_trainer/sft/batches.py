@@ -30,7 +30,8 @@ def describe(found: Findings, sample: Sample, trainer: Trainer, how: Preparation
     if not upstream.groups_by_length(trainer.args):  # else the run's batches are nothing like random ones
         found.record("padding_share", 1 - tokens / sum(rows * width for rows, width in sample.shapes), exact=False)
     ids, trained = next((one for one in sample.sequences if one[1].any()), sample.sequences[0])
-    pieces, known = [], len(how.tokenizer)
+    pieces = []
+    known = len(how.tokenizer)
     for is_trained, run in itertools.groupby(zip(ids.tolist(), trained.tolist(), strict=True), lambda pair: pair[1]):
         text = how.tokenizer.decode([token for token, _ in run if 0 <= token < known])
         pieces.append([text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}", is_trained])
@@ -41,7 +42,8 @@ def check_labels(found: Findings, sample: Sample, trainer: Trainer, how: Prepara
     if not sample.sequences:
         raise CannotJudge("the collator returns no labels in the shape of input_ids.")
     bare = sum(not trained.any() for _, trained in sample.sequences)
-    dataset, total = how.dataset, size(how.dataset)
+    dataset = how.dataset
+    total = size(how.dataset)
     if bare < len(sample.sequences):
         if bare and not how.packs:
             message = f"{bare} of {len(sample.sequences)} sampled rows have no label to learn from. {remedy}"
@@ -96,7 +98,8 @@ def check_token_ids(
 
 
 def check_double_bos(found: Findings, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> None:
-    bos, total = tokenizer.bos_token_id, len(sample.sequences)
+    bos = tokenizer.bos_token_id
+    total = len(sample.sequences)
     if doubled := sum(ids[:2].tolist() == [bos, bos] for ids, _ in sample.sequences):
         remedy = "Take it out of the text or the template, so that only the tokenizer adds one."
         found.add("double_bos", "warning", f"{doubled} of {total} sampled rows start with two BOS tokens. {remedy}")
@@ -141,7 +144,8 @@ def check_attention(
         opening = f"Packing joins rows in each of the {sample.rows} sampled sequences"
         cause = 'nothing marks where they start. Use packing_strategy="bfd" on a trl that has it'
     elif sample is None and how.packs and not how.cuts:
-        opening, cause = "Packing joins rows", 'nothing marks where they start. Use a trl with packing_strategy="bfd"'
+        opening = "Packing joins rows"
+        cause = 'nothing marks where they start. Use a trl with packing_strategy="bfd"'
     else:
         return
     message = f"{opening}, and they attend to each other: {cause}, or turn off packing and padding_free."
@@ -173,12 +177,15 @@ def suggest_less_padding(found: Findings, sample: Sample, trainer: Trainer, mode
 
 def suggest_fast_steps(found: Findings, sample: Sample, trainer: Trainer, model: PreTrainedModel) -> None:
     """Plans the sampled rows as fast_steps would, if memory allows."""
-    args, adapter = trainer.args, TrainerAdapter(trainer)
+    args = trainer.args
+    adapter = TrainerAdapter(trainer)
     is_plain = sample.keys <= _TEXT_KEYS and not (sample.left_padded or upstream.groups_by_length(args))
     if getattr(args, "fast_steps", False) or not is_plain or SFTBatchRules().why_not_own_loss(trainer):
         return
-    rows, costs = [Row(ids, ids) for ids, _ in sample.sequences], costs_of(trainer)
-    window, may_share = args.train_batch_size * args.gradient_accumulation_steps, not why_not_shared(adapter)
+    rows = [Row(ids, ids) for ids, _ in sample.sequences]
+    costs = costs_of(trainer)
+    window = args.train_batch_size * args.gradient_accumulation_steps
+    may_share = not why_not_shared(adapter)
     ours = sum(costs.total(regroup(rows[at : at + window], costs, may_share)) for at in range(0, len(rows), window))
     stocks = sum(costs.of(count * width, width) for count, width in sample.shapes)
     if ours and (gain := stocks * (RECOMPUTATION if args.gradient_checkpointing else 1) / ours) >= 1.3:

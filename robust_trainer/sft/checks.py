@@ -9,7 +9,7 @@ from ..compat.overrides import overrides
 from ..compat.preparation import Preparation, evaluates, evaluation_sets
 from ..preflight import child
 from ..preflight.findings import CannotJudge, Findings, Note
-from . import batches, ends, rows, text
+from . import batches, rows, stop_tokens, text
 from .overlap import Overlap
 from .sample import collate, size
 from .source import Source
@@ -59,7 +59,7 @@ def _examine_data(found: Findings, trainer: Trainer, model: torch.nn.Module, sou
     if not is_checked:
         check_all(in_child=False)
     with found.checking("head"):
-        ends.check_head(found, model, sets[0][1])
+        stop_tokens.check_head(found, model, sets[0][1])
 
 
 def _of_evaluation(note: Note, trainer: Trainer, how: Preparation) -> Note:
@@ -84,7 +84,8 @@ def _check_data(
     found.summary["rows_read"] = kept if source.dataset is None and not how.packs else read
     if read is not None and kept is not None and kept <= read and not how.packs:
         found.summary["rows_dropped"] = read - kept
-    remedy = sample = None
+    remedy = None
+    sample = None
     with found.checking("truncation"):
         remedy = None if how.in_collator else rows.check_truncation(found, source, how, in_child)
     if in_child:
@@ -123,7 +124,7 @@ def _check_data(
         text.check_masks(found, sample, source, how)
     if how.evaluation_set is None:
         with found.checking("end of turn"):
-            found.turn_ends = ends.turn_ends(sample, how)
+            found.turn_ends = stop_tokens.turn_ends(sample, how)
             batches.check_learns_to_stop(found, sample, model, how.tokenizer)
     with found.checking("summary"):
         if how.evaluation_set is None:

@@ -18,7 +18,9 @@ class Overlap:
     """Rows are compared by their tokens, or as they were given where packing has joined them."""
 
     def __init__(self, given: Any, how: Preparation, is_formatted: bool) -> None:
-        self._given, self._how, self._is_formatted = given, how, is_formatted
+        self._given = given
+        self._how = how
+        self._is_formatted = is_formatted
         self._trained = functools.cache(lambda columns: _digests(given if columns else how.dataset, columns, how))
 
     def check(self, found: Findings, given: Any, how: Preparation) -> None:

@@ -25,11 +25,14 @@ TEXT_COLUMNS = {"messages", "conversations", "prompt", "completion", "tools", "c
 
 def check_truncation(found: Findings, source: Source, how: Preparation, in_child: bool) -> str | None:
     """Returns the remedy, if ``max_length`` takes whole answers away."""
-    prepared, total, limit = how.dataset, size(source.dataset), how.limit
+    prepared = how.dataset
+    total = size(source.dataset)
+    limit = how.limit
     if source.dataset is None or how.skipped or prepared is source.dataset or not how.cuts:
         return None
     # Outside packing, the stored table has a row for each raw one, so only the full ones need tokenizing again.
-    stored, suspects = None, None if total is None else np.arange(total)
+    stored = None
+    suspects = None if total is None else np.arange(total)
     if isinstance(prepared, datasets.Dataset) and not how.packs and prepared.data.num_rows == total:
         stored = prepared.data.column("input_ids")
         widths = lengths(stored)
@@ -49,7 +52,10 @@ def check_truncation(found: Findings, source: Source, how: Preparation, in_child
             _report_full_rows(found, int((widths >= limit).sum()), total, how, sampled=False)
         return None
     indices = None if suspects is None else pick(suspects, how.sample_rows)
-    needs, read, lost, tokens = [], 0, 0, 0
+    needs = []
+    read = 0
+    lost = 0
+    tokens = 0
     for row in draw(as_python(source.dataset), indices, how.sample_rows):
         ids, answer = how.uncut(row, source.formatting_func)
         kept = slice(-limit, None) if how.keeps_end else slice(limit)
@@ -57,7 +63,8 @@ def check_truncation(found: Findings, source: Source, how: Preparation, in_child
         if indices and stored is not None and stored[indices[read]].as_py()[kept][:-1] != ids[kept][:-1]:
             _report_full_rows(found, int((widths >= limit).sum()), total, how, sampled=False)
             return None
-        read, tokens = read + 1, tokens + len(ids)
+        read = read + 1
+        tokens = tokens + len(ids)
         if len(ids) > limit:
             needs.append(len(ids))
             lost += answer is not None and answer >= limit and not how.keeps_end
@@ -68,7 +75,8 @@ def check_truncation(found: Findings, source: Source, how: Preparation, in_child
         found.record("rows_truncated", round(len(needs) * scale), exact=scale == 1)
     if not needs:
         return None
-    about, of = "" if scale == 1 else "About ", f"the first {read}" if total is None else f"{total:,}"
+    about = "" if scale == 1 else "About "
+    of = f"the first {read}" if total is None else f"{total:,}"
     remedy = f"Raise max_length (the median such row needs {statistics.median_high(needs):,}) or shorten the rows."
     if cut := len(needs) - lost:
         part = "start" if how.keeps_end else "end"

@@ -69,7 +69,8 @@ class SFTBatchRules(BatchRules):
 
     def model_has_own_loss(self, trainer: Trainer) -> bool:
         model = next((one for one in trainer.model.modules() if isinstance(one, PreTrainedModel)), trainer.model)
-        loss, forward = vars(model).get("_loss_function") or vars(model).get("loss_function"), type(model).forward
+        loss = vars(model).get("_loss_function") or vars(model).get("loss_function")
+        forward = type(model).forward
         homes = [getattr(one, "__module__", None) or "" for one in (loss, forward) if one is not None]
         return not all(home.startswith(("transformers.", "trl.")) for home in homes)
 

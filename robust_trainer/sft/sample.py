@@ -19,7 +19,8 @@ from ..compat.preparation import ROWS, Preparation, stream_sources
 from ..preflight.findings import CannotJudge
 
 # Long rows, images or a slow collator end the sample early.
-_MOST_VALUES, _MOST_SECONDS = 1_000_000, 1.0
+_MOST_VALUES = 1_000_000
+_MOST_SECONDS = 1.0
 _MOST_SCANNED = 250_000_000
 
 
@@ -83,9 +84,11 @@ def draw(dataset: Any, indices: Iterable[int] | None = None, count: int = ROWS) 
 
 
 def collate(trainer: Trainer, how: Preparation, pad_id: int | None, indices: list[int] | None = None) -> Sample:
-    sample, values = Sample(), 0
+    sample = Sample()
+    values = 0
     dataset, collator = TrainerAdapter(trainer).without_unused_columns(how.dataset)
-    rows, deadline = draw(dataset, indices, how.sample_rows), None
+    rows = draw(dataset, indices, how.sample_rows)
+    deadline = None
     while group := list(itertools.islice(rows, how.batch_size)):
         if sample.rows and len(group) < how.batch_size and trainer.args.dataloader_drop_last:
             break
@@ -104,7 +107,8 @@ def scan(dataset: Any, column: str, test: Callable[..., np.ndarray]) -> tuple[np
     if not isinstance(dataset, datasets.Dataset) or column not in dataset.column_names:
         return np.arange(0), False
     hits = np.zeros(dataset.data.num_rows, dtype=bool)
-    start = scanned = 0
+    start = 0
+    scanned = 0
     for chunk in dataset.data.column(column).chunks:
         for offset in range(0, len(chunk), 10_000):
             if scanned > _MOST_SCANNED:
@@ -114,7 +118,8 @@ def scan(dataset: Any, column: str, test: Callable[..., np.ndarray]) -> tuple[np
             if (found := test(values)).any():
                 ends = np.cumsum(lengths(part))
                 hits[start + np.searchsorted(ends, np.flatnonzero(found), side="right")] = True
-            start, scanned = start + len(part), scanned + len(values)
+            start = start + len(part)
+            scanned = scanned + len(values)
     return np.flatnonzero(hits[row_order(dataset)]), start == len(hits)
 
 

@@ -38,7 +38,8 @@ def origins(given: Any, how: Preparation) -> np.ndarray | None:
         return np.arange(count)
     if not (isinstance(given, datasets.Dataset) and isinstance(prepared, datasets.Dataset)):
         return None
-    stored, places = prepared.data.num_rows, np.arange(prepared.data.num_rows)[row_order(prepared)]
+    stored = prepared.data.num_rows
+    places = np.arange(prepared.data.num_rows)[row_order(prepared)]
     if stored == given.data.num_rows and prepared.data.table.equals(given.data.table):  # Nothing was mapped.
         back = np.full(stored, -1)
         back[row_order(given)] = np.arange(len(given))
@@ -50,7 +51,8 @@ class RowFinder:
     """Finds rows by their tokens, which costs a healthy run nothing: the index is built at the first fault."""
 
     def __init__(self, source: Source, prepared: object) -> None:
-        self._source, self._prepared = source, prepared
+        self._source = source
+        self._prepared = prepared
         self._indexed: object = None
         self._digests: np.ndarray | None = None
 
@@ -62,7 +64,8 @@ class RowFinder:
         if places is None:
             return None
         if self._indexed is not how.dataset:
-            self._indexed, self._digests = how.dataset, _digests_of(how.dataset, how.limit)
+            self._digests = _digests_of(how.dataset, how.limit)
+            self._indexed = how.dataset
         if self._digests is None:
             return None
         wanted = [np.array([digest(ids, how.limit) for ids in row], np.uint64) for row in rows]

@@ -65,7 +65,8 @@ def _faults(
     row: Row, turns: list[Row] | None, ids: list[int], labels: list[int] | None, how: Preparation
 ) -> dict[str, str]:
     """``labels`` is None for a row that was cut or packed, or has none, which other checks report."""
-    tokenizer, faults = how.tokenizer, {}
+    tokenizer = how.tokenizer
+    faults = {}
 
     def decoded(tokens: list[int]) -> str:
         return _squeezed(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -93,7 +94,9 @@ def _faults(
         prompt = how.render(turns[: answers[-1]], row, add_generation_prompt=True) if asks else ""
         prompt_ids = _ids(tokenizer, prompt)
     else:
-        wanted, prompt, whole = [row["completion"]], row["prompt"], row["prompt"] + row["completion"]
+        wanted = [row["completion"]]
+        prompt = row["prompt"]
+        whole = row["prompt"] + row["completion"]
         prompt_ids = tokenizer(prompt, verbose=False)["input_ids"]
         prompt_ids = prompt_ids[:-1] if prompt_ids[-1:] == [tokenizer.eos_token_id] else prompt_ids
     for text in wanted if labels and prompt else ():
@@ -138,7 +141,8 @@ def check_masks(found: Findings, sample: Sample, source: Source, how: Preparatio
     collated = collections.defaultdict(list)
     for ids, trained in sample.sequences:
         collated[tuple(ids.tolist())].append(trained)
-    lost, columns = 0, set[str]()
+    lost = 0
+    columns = set[str]()
     for row in rows:
         names = [
             name for name in MASK_COLUMNS if name in row and not (name == "completion_mask" and how.trains_prompts)
@@ -151,7 +155,8 @@ def check_masks(found: Findings, sample: Sample, source: Source, how: Preparatio
         allowed = np.array(trained_tokens(plain), dtype=bool)
         seen = collated.get(tuple(plain["input_ids"])) or collated.get(tuple(plain["input_ids"][: how.limit]))
         if seen and all((trained & ~allowed[: len(trained)]).any() for trained in seen):
-            lost, columns = lost + 1, {*columns, *names}
+            lost = lost + 1
+            columns = {*columns, *names}
     if lost:
         message = (
             f"{lost} of {sample.rows} {'' if sample.rows == size(how.dataset) else 'sampled '}rows are trained on "

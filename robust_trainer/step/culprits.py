@@ -16,7 +16,10 @@ from .plan import IGNORED, is_joined
 if TYPE_CHECKING:
     from ..session import Session
 
-_MOST_ROWS, _MOST_TEXTS, _MOST_TRIED, _TEXT_LENGTH = 1000, 8, 64, 400
+_MOST_ROWS = 1000
+_MOST_TEXTS = 8
+_MOST_TRIED = 64
+_TEXT_LENGTH = 400
 
 
 @dataclass
@@ -65,7 +68,8 @@ def _rows(batch: Batch) -> list[_Row]:
     columns = {
         name: batch[name] for name in ("input_ids", "labels") if getattr(batch.get(name), "shape", 0) == ids.shape
     }
-    mask, rows = batch.get("attention_mask"), []
+    mask = batch.get("attention_mask")
+    rows = []
     for row in range(len(ids)):
         parts = [mask[row] != 0 if getattr(mask, "shape", 0) == ids.shape else slice(None)]
         if is_joined(batch) and batch["position_ids"].shape == ids.shape:
@@ -113,7 +117,8 @@ def in_step(session: "Session", is_guilty: Callable[[float], bool] | None = None
 
 def _tried(session: "Session", rows: list[_Row], is_guilty: Callable[[float], bool]) -> list[_Row]:
     """Each row goes through the bare model alone, without a gradient, so no override, metric or other rank sees it."""
-    model, device = unwrapped(session.trainer.model), session.trainer.args.device
+    model = unwrapped(session.trainer.model)
+    device = session.trainer.args.device
     guilty = []
     with contextlib.suppress(Exception), randomness.preserved(), torch.no_grad(), in_eval_mode(model):
         for row in [row for row in rows if (row.inputs["labels"][1:] != IGNORED).any()]:

@@ -77,7 +77,8 @@ class Span(Pass):
     start: int = 0
 
     def of(self, inputs: Batch) -> Batch:
-        shape, end = inputs["input_ids"].shape, self.start + self.width
+        shape = inputs["input_ids"].shape
+        end = self.start + self.width
         part = {
             name: value.reshape(1, -1)[:, self.start : end] if getattr(value, "shape", ()) == shape else value
             for name, value in inputs.items()
@@ -100,8 +101,10 @@ def count_sequences(inputs: Batch) -> int:
 
 def spans(inputs: Batch, limit: float) -> list[Pass]:
     """Neighbouring sequences of at most ``limit`` positions, a single one being always allowed."""
-    (_, width), is_first = inputs["input_ids"].shape, inputs["position_ids"].flatten() == 0
-    total, starts = len(is_first), sorted({0, *is_first.nonzero().flatten().tolist()})
+    _, width = inputs["input_ids"].shape
+    is_first = inputs["position_ids"].flatten() == 0
+    total = len(is_first)
+    starts = sorted({0, *is_first.nonzero().flatten().tolist()})
     before = [0, *((inputs["labels"].flatten() != IGNORED) & ~is_first).cumsum(0).tolist()]
     groups: list[tuple[int, int]] = []
     for start, end in zip(starts, [*starts[1:], total], strict=True):
@@ -124,7 +127,8 @@ class StepPlanner:
     """An empty plan means that the micro-batch goes through as stock would send it."""
 
     def __init__(self, session: "Session") -> None:
-        self._session, self._trainer = session, session.trainer
+        self._session = session
+        self._trainer = session.trainer
         self._pass_cost: float | None = None
         self.trims = session.options.trim_padding  # fast_steps turns it on once that is proved harmless.
         self.failed_size = math.inf  # The fewest positions that memory has run out on.
@@ -140,7 +144,8 @@ class StepPlanner:
         return self.failed_size // 2 if positions >= self.failed_size else math.inf
 
     def why_not_cut(self, inputs: Batch) -> str | None:
-        trainer, rules = self._trainer, self._session.rules
+        trainer = self._trainer
+        rules = self._session.rules
         return (
             self._session.engine.why_not(Feature.PIECES)
             or ("this optimizer updates during the backward pass" if updates_in_backward(trainer) else None)
@@ -159,12 +164,14 @@ class StepPlanner:
         return None
 
     def plan(self, inputs: Batch) -> list[Pass]:
-        trainer, wants_trim = self._trainer, self.trims
+        trainer = self._trainer
+        wants_trim = self.trims
         if not self.may_cut:
             return []
         if why := self.why_not_cut(inputs):
             return self._untrimmed(why)
-        limit, why = self.limit(inputs["input_ids"].numel()), self.why_not_trimmed()
+        limit = self.limit(inputs["input_ids"].numel())
+        why = self.why_not_trimmed()
         too_big = limit < math.inf
         if not too_big and (why or not wants_trim):
             return self._untrimmed(why)
@@ -202,7 +209,8 @@ class StepPlanner:
         shape = getattr(inputs.get("input_ids"), "shape", (0, 0))
         if math.prod(shape) < self.failed_size or self.why_not_evaluated_in_pieces(inputs):
             return []
-        measures, most = Rows(inputs), max(int(self.failed_size // 2 // shape[1]), 1)
+        measures = Rows(inputs)
+        most = max(int(self.failed_size // 2 // shape[1]), 1)
         return [measures.part(list(range(shape[0])[at : at + most]), shape[1]) for at in range(0, shape[0], most)]
 
     def why_not_evaluated_in_pieces(self, inputs: Batch) -> str | None:

@@ -18,9 +18,12 @@ from .scoring import Scorer
 if TYPE_CHECKING:
     from ..session import Session
 
-_WIDTHS, _UNLABELLED, _SHARED = (24, 17, 10), (8, 3, 3), 6
+_WIDTHS = (24, 17, 10)
+_UNLABELLED = (8, 3, 3)
+_SHARED = 6
 _MODES = ("train", "eval")  # Releases of trl differ in which they take a trial for.
-_TENSORS, _LARGEST = 8, 1 << 25
+_TENSORS = 8
+_LARGEST = 1 << 25
 _EXACT = 1e-3
 
 
@@ -48,14 +51,16 @@ def padded(rows: list[Row], device: torch.device) -> dict[str, torch.Tensor]:
         return torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, parts)), True, filler).to(device)
 
     ids = [row.ids for row in rows]
-    mask, labels = column(list(map(np.ones_like, ids)), 0), column([row.labels for row in rows], IGNORED)
+    mask = column(list(map(np.ones_like, ids)), 0)
+    labels = column([row.labels for row in rows], IGNORED)
     return {"input_ids": column(ids, int(ids[0][0])), "attention_mask": mask, "labels": labels}
 
 
 @contextlib.contextmanager
 def unnoticed(session: "Session", with_gradient: bool) -> Iterator[torch.nn.Module]:
     """Gives the model to call. A sharded one is called through its engine, where a backward pass would count."""
-    trainer, is_sharded = session.trainer, session.engine.is_sharded
+    trainer = session.trainer
+    is_sharded = session.engine.is_sharded
     metrics = {mode: session.adapter.running_metrics(mode) for mode in _MODES}
     try:
         for mode in _MODES:
@@ -102,7 +107,9 @@ def _twins(tree: Group) -> Iterator[Group]:
 
 def prove(session: "Session", rows: list[Row], is_counted: bool, not_shared: str | None) -> Proof:
     """A collective, with the same outcome on every rank."""
-    trainer, adapter, ranks = session.trainer, session.adapter, session.ranks
+    trainer = session.trainer
+    adapter = session.adapter
+    ranks = session.ranks
     learned = [one for one in trainer.model.parameters() if one.requires_grad and one.numel() <= _LARGEST]
     # In pairs, as half of an adapter has no gradient at first.
     starts = np.linspace(0, max(len(learned) - 2, 0), _TENSORS).astype(int)
@@ -138,7 +145,8 @@ def prove(session: "Session", rows: list[Row], is_counted: bool, not_shared: str
             scales = {None: 1 / labels} | ({one: one / int(count) for one in (1, ranks.size)} if count else {})
             factor = float(stocks.detach() / losses.detach().sum())
             proof.per_count = min(scales, key=lambda one: abs(scales[one] - factor))
-            scale, logged_names = scales[proof.per_count], logged.keys() - {"num_tokens"}
+            scale = scales[proof.per_count]
+            logged_names = logged.keys() - {"num_tokens"}
             readings = {is_all: logged_metrics(adapter, tally, is_all)[0] for is_all in (False, True)}
             tallies_all = min(readings, key=lambda one: abs(readings[one]["entropy"] - logged.get("entropy", 0)))
             proof.scorer = replace(proof.scorer, tallies_all=tallies_all and "entropy" in logged)

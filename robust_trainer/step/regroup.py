@@ -100,7 +100,8 @@ def _cheapest(
             if size > costs.largest and stop > start + 1:
                 break
             best[stop] = min(best[stop], (best[start][0] + costs.of(size, span), start, size))
-    groups, stop = [], len(rows)
+    groups = []
+    stop = len(rows)
     while stop:
         _, start, size = best[stop]
         groups.append(Group(rows[start:stop], size, is_tree and stop > start + 1))

@@ -39,7 +39,8 @@ class Appetite:
 
 def measure(session: "Session", rows: list[Row]) -> Appetite:
     """Adds up what every innermost module puts out for a few real positions. Under a sharded engine, a collective."""
-    trainer, sizes = session.trainer, []
+    trainer = session.trainer
+    sizes = []
     batch = padded(rows[-1:], trainer.args.device)
 
     def note(module: torch.nn.Module, _inputs: object, output: object) -> None:
@@ -52,7 +53,8 @@ def measure(session: "Session", rows: list[Row]) -> Appetite:
             if next(module.children(), None) is None:
                 hooks.enter_context(module.register_forward_hook(note))
         logits = model(input_ids=batch["input_ids"], use_cache=False).logits
-    positions, config = batch["input_ids"].numel(), session.adapter.text_config
+    positions = batch["input_ids"].numel()
+    config = session.adapter.text_config
     layers, heads = (getattr(config, name, 32) for name in ("num_hidden_layers", "num_attention_heads"))
     activations = max(sum(sizes) - logits.numel() * logits.element_size(), sum(sizes) / 8) / positions
     is_fused = session.adapter.attention != "eager" and not getattr(config, "attention_dropout", 0)
@@ -62,7 +64,8 @@ def measure(session: "Session", rows: list[Row]) -> Appetite:
 
 def free_room(session: "Session") -> float:
     """Before a step, less what its gradient, a new optimizer's state and autocast's copies of the weights will take."""
-    trainer, device = session.trainer, session.trainer.args.device
+    trainer = session.trainer
+    device = session.trainer.args.device
     if device.type == "cuda":
         devices = {one.device for one in trainer.model.parameters() if one.is_cuda} or {device}
         free = min(map(_free_on, devices))

@@ -58,7 +58,9 @@ class StepRunner:
 
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._trainer, self._adapter, self._engine = session.trainer, session.adapter, session.engine
+        self._trainer = session.trainer
+        self._adapter = session.adapter
+        self._engine = session.engine
         self._device = self._trainer.args.device
         self._attached = contextlib.ExitStack()
         self._losses: list[torch.Tensor] = []
@@ -73,8 +75,12 @@ class StepRunner:
 
     def micro_batch(self, training_step: Original, call: Call) -> torch.Tensor:
         if not self.window:
-            self._started, self._metrics_before = time.monotonic(), self._adapter.running_metrics()
-            self._losses, self._labels, self._stats, self._unclipped = [], [], None, None
+            self._started = time.monotonic()
+            self._metrics_before = self._adapter.running_metrics()
+            self._losses = []
+            self._labels = []
+            self._stats = None
+            self._unclipped = None
             # Anew for each step, so that it holds when a callback replaces the optimizer or its step.
             self._attached.enter_context(self._engine.intercept_update(self._decide, self._note))
             self._attached.enter_context(self._adapter.attach(Hook.CLIP, self._clip))
@@ -101,7 +107,8 @@ class StepRunner:
         session = self._session
         labels = session.rules.count_labels(call.values["inputs"])
         self._labels.append((torch.ones((), dtype=torch.long) if labels is None else labels).to(self._device))
-        outer, session.phase = session.phase, Phase.MICRO_BATCH
+        outer = session.phase
+        session.phase = Phase.MICRO_BATCH
         loss = call.to(training_step)
         session.phase = outer if session.phase is Phase.MICRO_BATCH else session.phase
         return loss if self._engine.updates_in_backward else self._note(loss)
@@ -113,7 +120,8 @@ class StepRunner:
         return loss
 
     def _measure(self, squared_norm: Callable[[], torch.Tensor], redone: bool = False) -> StepStats:
-        session, step = self._session, self._trainer.state.global_step + 1
+        session = self._session
+        step = self._trainer.state.global_step + 1
         flags = {name: value for guard in session.guards for name, value in guard.flags().items()}
         # Such a callback, on any rank, may change the gradient after it was measured.
         flags["watched"] = any(
@@ -126,7 +134,8 @@ class StepRunner:
         if totals.get(REDO):
             self._redo()
             return self._measure(squared_norm, redone=True)
-        loss, norm = totals["loss"] / session.ranks.size, math.sqrt(totals["squares"])
+        loss = totals["loss"] / session.ranks.size
+        norm = math.sqrt(totals["squares"])
         return StepStats(step, loss, norm, totals["labels"], totals, time.monotonic() - self._started, redone)
 
     def _redo(self) -> None:
@@ -136,7 +145,9 @@ class StepRunner:
             guard.before_redo(time.monotonic() - self._started)
         self._adapter.restore_running_metrics(self._metrics_before)
         self._adapter.forget_unscaling()
-        self._started, self._losses, self._labels = time.monotonic(), [], []
+        self._started = time.monotonic()
+        self._losses = []
+        self._labels = []
         for index, (training_step, call) in enumerate(self.window, 1):
             with self._engine.unsynchronised() if index < len(self.window) else contextlib.nullcontext():
                 self._run(training_step, call.changed("inputs", dict(call.values["inputs"])))
@@ -146,7 +157,8 @@ class StepRunner:
         """Upstream computes the norm here anyway, which saves us a pass over the gradient."""
         if self._session.phase is not Phase.TRAINING or self._stats is not None or not self._losses:
             return clip(parameters, *args, **kwargs)
-        parameters, norm = list(parameters), None
+        parameters = list(parameters)
+        norm = None
 
         def squared_norm() -> torch.Tensor:
             nonlocal norm
@@ -161,7 +173,9 @@ class StepRunner:
         return norm
 
     def _decide(self) -> Update:
-        session, stats, self._stats = self._session, self._stats, None
+        session = self._session
+        stats = self._stats
+        self._stats = None
         if not self._losses:
             return Update.APPLY
         scaler_knows = stats is None or not math.isfinite(stats.norm)  # Clipping has it check, once.
@@ -169,7 +183,8 @@ class StepRunner:
             again = self._measure(self._engine.squared_grad_norm)
             if stats is None or (math.isfinite(stats.norm) and not math.isfinite(again.norm)):
                 again.norm_is_scaled = stats is None and self._trainer.accelerator.scaler is not None
-                stats, self._unclipped = again, None
+                stats = again
+                self._unclipped = None
         if scaler_knows and not math.isfinite(stats.norm):
             stats.loss_scale = self._engine.overflowed_scale(self.bad_parameters)
         skip = next(filter(None, (guard.check_step(stats) for guard in session.guards)), None)

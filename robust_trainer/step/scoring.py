@@ -40,13 +40,17 @@ def lay_out(group: Group, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], 
         ids = np.stack([np.pad(row.ids, (0, group.span - len(row.ids)), "edge") for row in group.rows])
         places = [number * group.span + np.arange(len(row.ids)) for number, row in enumerate(group.rows)]
         return {"input_ids": torch.from_numpy(ids)}, places
-    (ids, depths), sees = np.zeros((2, 1, group.size), np.int64), np.eye(group.size, dtype=bool)
-    places, used = [], 0
+    ids, depths = np.zeros((2, 1, group.size), np.int64)
+    sees = np.eye(group.size, dtype=bool)
+    places = []
+    used = 0
     for number, row in enumerate(group.rows):
         shared = shared_length(group.rows[number - 1], row) if number else 0
-        own, levels = slice(used, used := used + len(row.ids) - shared), np.arange(shared, len(row.ids))
+        own = slice(used, used := used + len(row.ids) - shared)
+        levels = np.arange(shared, len(row.ids))
         places.append(np.concatenate([places[-1][:shared] if number else levels[:0], np.arange(own.start, own.stop)]))
-        ids[0, own], depths[0, own] = row.ids[shared:], levels
+        ids[0, own] = row.ids[shared:]
+        depths[0, own] = levels
         sees[own, places[-1]] = np.arange(len(row.ids)) <= levels[:, None]
     mask = torch.zeros(sees.shape, dtype=dtype).masked_fill_(~torch.from_numpy(sees), torch.finfo(dtype).min)
     inputs = {"input_ids": torch.from_numpy(ids), "position_ids": torch.from_numpy(depths)}
@@ -82,11 +86,13 @@ class Scorer:
         def moved(*parts: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(logits[0].device)
 
-        chances, at = logits[0].float().log_softmax(-1), moved(of_label)
+        chances = logits[0].float().log_softmax(-1)
+        at = moved(of_label)
         targets = moved(*(row.labels[some + 1] for row, _, some in labelled))
         slots = moved(*(np.full(len(some), row.slot) for row, _, some in labelled))
         with torch.no_grad():
-            tally, entropy = chances.new_zeros(len(Tally), slot_count), _entropy(chances)
+            tally = chances.new_zeros(len(Tally), slot_count)
+            entropy = _entropy(chances)
             tally[Tally.LABELS].index_add_(0, slots, chances.new_ones(len(slots)))
             tally[Tally.CORRECT].index_add_(0, slots, (logits[0].argmax(-1)[at] == targets).float())
             tally[Tally.LABEL_ENTROPY].index_add_(0, slots, entropy[at])
@@ -102,11 +108,13 @@ class Scorer:
         self, model: torch.nn.Module, inputs: dict[str, torch.Tensor], sources: torch.Tensor, others: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Narrowed inside the model, so that whatever it does to its logits is still done."""
-        trainer, is_narrowed = self.adapter.trainer, False
+        trainer = self.adapter.trainer
+        is_narrowed = False
 
         def narrowed(forward: Original, hidden: torch.Tensor) -> torch.Tensor:
             nonlocal is_narrowed
-            is_narrowed, flat = True, hidden.flatten(0, 1)
+            is_narrowed = True
+            flat = hidden.flatten(0, 1)
             logits = forward(flat[sources.to(flat.device)][None])
             with torch.no_grad():
                 rest = [forward(flat[others.to(flat.device)][None])] if self.tallies_all else []

@@ -76,7 +76,8 @@ def copy_and_hash(
     source: IO[bytes], target: IO[bytes] | None, progress: Callable[[int], object], chunk_bytes: int = _CHUNK_BYTES
 ) -> FileEntry:
     """The size is that of what was read, which a network filesystem's ``stat`` may not be."""
-    digest, size = xxhash.xxh3_128(), 0
+    digest = xxhash.xxh3_128()
+    size = 0
     while chunk := source.read(chunk_bytes):
         digest.update(chunk)
         size += len(chunk)

@@ -15,7 +15,8 @@ class PosixStorage(Storage):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._own = path / OWN_FOLDER
-        self._pending, self._replaced = self._own / "pending", self._own / "replaced"
+        self._pending = self._own / "pending"
+        self._replaced = self._own / "replaced"
         self.staging = self._own / "staging"
 
     def names(self) -> list[str]:
@@ -42,7 +43,8 @@ class PosixStorage(Storage):
         self._mark_pending(name)
 
     def publish(self, name: str) -> None:
-        staged, target = self.staging / name, self.path / name
+        staged = self.staging / name
+        target = self.path / name
         if target.exists():  # An override or an earlier save has put files there. As with stock, the later one wins.
             for file in set(files_in(target)) - set(files_in(staged)):
                 with contextlib.suppress(FileNotFoundError):
@@ -53,7 +55,8 @@ class PosixStorage(Storage):
 
     def _carry_over(self, name: str) -> None:
         """The user's files in the folder that is replaced. That has to stay whole until this save is concluded."""
-        replaced, staged = self._replaced / name, self.staging / name
+        replaced = self._replaced / name
+        staged = self.staging / name
         lacking = set(files_in(replaced)) - set(files_in(staged))
         copy_files(replaced, staged, [file for file in lacking if not file.startswith("robust_")])
 
@@ -98,7 +101,8 @@ class PosixStorage(Storage):
         return moved
 
     def set_aside(self, name: str, place: str = "quarantine") -> Path:
-        target, copies = self._own / place / name, 1
+        target = self._own / place / name
+        copies = 1
         while target.exists():
             copies += 1
             target = target.with_name(f"{name}.{copies}")

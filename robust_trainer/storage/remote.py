@@ -30,7 +30,8 @@ class Remote:
     """Names are relative to the URL. A missing one raises ``FileNotFoundError``, and other errors are the driver's."""
 
     def __init__(self, url: str) -> None:
-        self.url, scheme = url, url.partition("://")[0]
+        self.url = url
+        scheme = url.partition("://")[0]
         self._has_folders = scheme not in _WITHOUT_FOLDERS
         try:
             if scheme == "s3" and ("?" in url or importlib.util.find_spec("s3fs") is None):

@@ -38,7 +38,8 @@ class RowWriter:
             self.flush()
 
     def flush(self) -> None:
-        lines, self._waiting = self._waiting, b""
+        lines = self._waiting
+        self._waiting = b""
         if lines:
             _add(self.path, lines)
 

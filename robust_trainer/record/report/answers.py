@@ -67,9 +67,11 @@ def what_next(run: RunRecord) -> Answer:
         advice = "Find the cause first: bad rows, too high a learning rate, or fp16."
         if not good:
             return Answer("plain", "Start again", f"{advice} No checkpoint is good, so use a new output_dir.")
-        headline, path = f"Go back to {good[-1]['name']}", str(run.folder / good[-1]["name"])
+        headline = f"Go back to {good[-1]['name']}"
+        path = str(run.folder / good[-1]["name"])
         if run.url:
-            advice, path = f"{advice} Download that checkpoint from the mirror.", good[-1]["name"]
+            advice = f"{advice} Download that checkpoint from the mirror."
+            path = good[-1]["name"]
         if by_command:
             return _again(run, headline, f"{advice} ", [*words, "--resume_from_checkpoint", path])
         call = f"trainer.train(resume_from_checkpoint={path!r})"

@@ -38,7 +38,8 @@ class Curve:
         """The ends, and the lowest and highest point of each stretch, so that no spike is averaged away."""
         if len(self) <= 2 * stretches:
             return self
-        keep, start = {0, len(self) - 1}, 0
+        keep = {0, len(self) - 1}
+        start = 0
         for part in np.array_split(self.values, stretches):
             keep |= {start + int(part.argmin()), start + int(part.argmax())}
             start += len(part)
@@ -79,7 +80,8 @@ def _by_arrow(block: bytes, null_is_nan: bool) -> dict[str, Curve] | None:
         return None
     curves = {}
     for key in keys:
-        present, values = table[key].is_valid().to_numpy(), table[key].to_numpy()
+        present = table[key].is_valid().to_numpy()
+        values = table[key].to_numpy()
         curves[key] = Curve(table["current_steps"].to_numpy(), np.where(values == 1e308, np.nan, values))[present]
     return curves
 

@@ -30,7 +30,8 @@ def page_charts(run: RunRecord) -> dict[str, str | None]:
 
 
 def loss_pictures(run: RunRecord) -> dict[str, bytes]:
-    panels, names = _panels(run), {"Loss": "training_loss.png", "Evaluation loss": "training_eval_loss.png"}
+    panels = _panels(run)
+    names = {"Loss": "training_loss.png", "Evaluation loss": "training_eval_loss.png"}
     return {name: _saved(draw(run, panels[title], title), "png") for title, name in names.items() if panels[title]}
 
 
@@ -107,7 +108,8 @@ def _mark(axes: Axes, kind: str, steps: np.ndarray, line: Curve) -> None:
     name, _, shape, colour = MARKS[kind]
     along = axes.get_xaxis_transform()
     upright = shape in ("dashed", "dotted")
-    marker, size = "|" if upright else shape, 3 if len(steps) > _CROWD else 5
+    marker = "|" if upright else shape
+    size = 3 if len(steps) > _CROWD else 5
     dots = partial(axes.plot, marker=marker, markersize=size, color=colour, linestyle="", label=name, clip_on=False)
     if kind in ("saved", "not_finite") or len(steps) > _CROWD or not (upright or line):
         lane = 1 if kind == "not_finite" else 0.02 + 0.022 * list(MARKS).index(kind)

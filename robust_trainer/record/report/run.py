@@ -96,7 +96,8 @@ def read_run(folder: Path, checkpoints: Sequence[Mapping[str, object]]) -> RunRe
         _read_events(run)
         if (run.folder / LOG_FILE).is_file():
             run.curves, row = read_log(run.folder / LOG_FILE, null_is_nan=run.ours)
-            run.step, run.max_steps = int(number(row.get("current_steps"))), int(number(row.get("total_steps")))
+            run.step = int(number(row.get("current_steps")))
+            run.max_steps = int(number(row.get("total_steps")))
             run.elapsed = row.get("elapsed_time")
     except OSError as error:
         raise RobustTrainerError(f"{error.filename} can't be read ({error.strerror}). Check its permissions.") from None
@@ -149,7 +150,8 @@ def _read_trainer_state(run: RunRecord) -> None:
     step = int(number(state.get("global_step")))
     if not run.ours and step >= run.step and any("train_runtime" in mapping(row) for row in history[-20:]):
         run.state = "finished"  # Stock logs this row as train() returns, after an early stop too.
-    run.step, run.max_steps = max(run.step, step), run.max_steps or int(number(state.get("max_steps")))
+    run.step = max(run.step, step)
+    run.max_steps = run.max_steps or int(number(state.get("max_steps")))
 
 
 def listed(value: object) -> list[object]:

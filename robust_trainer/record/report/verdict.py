@@ -36,7 +36,8 @@ def verdict(run: RunRecord) -> dict[str, object]:
 
 def dead_since(run: RunRecord) -> int | None:
     """Where the log's last stretch of NaN begins. Weights never recover from NaN, so an earlier stretch is harmless."""
-    loss, norm = run.curve("loss"), run.curve("grad_norm")
+    loss = run.curve("loss")
+    norm = run.curve("grad_norm")
     loss = loss[~(np.isin(loss.steps, run.curve("skipped_steps").steps) & ~np.isfinite(loss.values))]
     bad_norm = np.isin(loss.steps, norm.steps[~np.isfinite(norm.values)])
     dead = ~np.isfinite(loss.values) | ((loss.values == 0) & bad_norm)  # Stock's filter logs a NaN loss as 0.0.
@@ -93,7 +94,8 @@ def _course(run: RunRecord) -> tuple[float, float] | None:
 
 
 def _doubts(run: RunRecord) -> Iterator[str]:
-    loss, norm = run.curve("loss").finite(), run.curve("grad_norm")
+    loss = run.curve("loss").finite()
+    norm = run.curve("grad_norm")
     if run.curve("loss") and not loss:
         yield "Every logged step was skipped."
     if loss and loss.values[-1] == 0:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..session import Session
 
 
-def gather_resume_files(session: "Session", point: ResumePoint) -> dict[str, bytes]:
+def gather(session: "Session", point: ResumePoint) -> dict[str, bytes]:
     """Those that belong on this rank's disk. A collective."""
     for guard in session.guards:
         guard.before_commit(point)
@@ -26,7 +26,7 @@ def gather_resume_files(session: "Session", point: ResumePoint) -> dict[str, byt
     return {manifest.resume_file(rank): everyone[rank] for rank in session.ranks.disk_peers}
 
 
-def write_resume_files(folder: Path, files: dict[str, bytes]) -> None:
+def write(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         with replacing(folder / name) as draft:
             draft.write_bytes(content)

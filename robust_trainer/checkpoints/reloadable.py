@@ -59,7 +59,8 @@ def _declare_tying(session: "Session", model: PreTrainedModel) -> None:
     if model.config.is_encoder_decoder or not hasattr(model.config, "tie_word_embeddings"):
         return
     try:
-        first, last = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        first = model.get_input_embeddings().weight
+        last = model.get_output_embeddings().weight
     except (AttributeError, NotImplementedError):
         return
     if any(type(one) is not torch.nn.Parameter or one.is_meta for one in (first, last)) or first.device != last.device:

@@ -14,10 +14,11 @@ from .base import Guard
 _STEPS = 100
 
 
-class Progress(Guard):
+class LossTrend(Guard):
     """The first step's loss is the model's before any update, and is there anyway: nothing more is computed."""
 
-    name, serves = "progress", ("steps",)
+    name = "progress"
+    serves = ("steps",)
     _first: Sequence[float] | None = ()  # None if the run began without this guard.
     _last: Sequence[float] = ()
     _count = 0
@@ -26,7 +27,9 @@ class Progress(Guard):
         return {"first": self._first, "last": self._last, "count": self._count}
 
     def load_state_dict(self, saved: Part) -> None:
-        self._first, self._last, self._count = saved.get("first"), saved.get("last", ()), saved.get("count", 0)
+        self._first = saved.get("first")
+        self._last = saved.get("last", ())
+        self._count = saved.get("count", 0)
 
     def on_rollback(self, parts: dict[str, Part]) -> None:
         self.load_state_dict(parts.get(self.name, {}))
@@ -39,7 +42,8 @@ class Progress(Guard):
         if skip or self._first is None or not math.isfinite(stats.loss):
             return
         self._first = (*self._first, stats.loss) if len(self._first) < _STEPS else self._first
-        self._last, self._count = (*self._last[1 - _STEPS :], stats.loss), self._count + 1
+        self._last = (*self._last[1 - _STEPS :], stats.loss)
+        self._count = self._count + 1
         if self._count == 1:
             self.session.status.write(loss=self._course())
 
@@ -54,7 +58,8 @@ class Progress(Guard):
 
         The log can't tell these from a script's later ``evaluate()`` on other rows.
         """
-        state, curves = self.trainer.state, defaultdict(list)
+        state = self.trainer.state
+        curves = defaultdict(list)
         kept = self.trainer.args.load_best_model_at_end and step_of(Path(state.best_model_checkpoint or "").name)
         for row in [row for row in state.log_history if row.get("step", 0) <= (kept or state.global_step)]:
             for name, value in row.items():
@@ -66,7 +71,9 @@ class Progress(Guard):
         if not self._first:
             return None
         count = max(min(self._count // 4, _STEPS), 1)
-        initial, opening, closing = self._first[0], self._first[:count], self._last[-count:]
+        initial = self._first[0]
+        opening = self._first[:count]
+        closing = self._last[-count:]
         # One batch is a noisy measure, so the first steps stand for it, unless they are far above it already.
         jumps = [abs(one - other) for one, other in zip(self._last, self._last[1:], strict=False)]
         noise = min(3 * statistics.median(jumps or [0.0]), abs(initial))

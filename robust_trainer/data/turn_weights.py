@@ -22,7 +22,8 @@ def answers_in(row: Example, turns: list[tuple[Fields, bool]]) -> list[int]:
 
 
 def split_by_answer(row: Example, weighted: list[tuple[Fields, bool]]) -> list[Example]:
-    answers, turns = answers_in(row, weighted), [turn for turn, _ in weighted]
+    answers = answers_in(row, weighted)
+    turns = [turn for turn, _ in weighted]
     sizes = list(accumulate(len(to_json(turn)) for turn in turns))
     if sum(sizes[at] for at in answers) > MAX_ROW_CHARACTERS:
         raise BadRow(f"'weight' makes a row of each answer, and these come to over {MAX_ROW_CHARACTERS:,} characters")

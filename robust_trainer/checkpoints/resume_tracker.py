@@ -33,10 +33,17 @@ class ResumeTracker:
     missed_callback: str | None = None
 
     def __init__(self, session: "Session", saver: Saver, resume: Resume | None, replays: Callable[[], bool]) -> None:
-        self._session, self._trainer, self._adapter = session, session.trainer, session.adapter
-        self._saver, self._resume, self._replays = saver, resume, replays
-        self._begun = self._reentered = self._stopped_early = False
-        self._first_epoch, self._loaders = contextlib.ExitStack(), contextlib.ExitStack()
+        self._session = session
+        self._trainer = session.trainer
+        self._adapter = session.adapter
+        self._saver = saver
+        self._resume = resume
+        self._replays = replays
+        self._begun = False
+        self._reentered = False
+        self._stopped_early = False
+        self._first_epoch = contextlib.ExitStack()
+        self._loaders = contextlib.ExitStack()
         self._point: ResumePoint | None = None
 
     def hooks(self) -> dict[Hook, Handler]:
@@ -58,8 +65,12 @@ class ResumeTracker:
 
     def _loop(self, training_loop: Original, /, *args: object, **kwargs: object) -> object:
         """``auto_find_batch_size`` starts over, with the first attempt's counters but the latest weights."""
-        session, start = self._session, self._resume.step if self._resume else 0
-        step, self._begun, self._reentered, self._point = self._begun and session.events.step, False, False, None
+        session = self._session
+        start = self._resume.step if self._resume else 0
+        step = self._begun and session.events.step
+        self._begun = False
+        self._reentered = False
+        self._point = None
         self._first_epoch.close()
         if step > start:
             self._saver.start_over(start)
@@ -102,7 +113,9 @@ class ResumeTracker:
         return run_epoch(*args, **kwargs)
 
     def train_begins(self) -> None:
-        trainer, state, resume = self._trainer, self._trainer.state, self._resume
+        trainer = self._trainer
+        state = self._trainer.state
+        resume = self._resume
         if trainer.callback_handler.train_dataloader is self.loader:
             trainer.callback_handler.train_dataloader = self.loader.loader
         self._begun = True
@@ -139,7 +152,8 @@ class ResumeTracker:
         self._report_resume(resume, reached)
 
     def _report_resume(self, resume: Resume, reached: int) -> None:
-        session, last = self._session, resume.path.name if self._saver.kept_step else None
+        session = self._session
+        last = resume.path.name if self._saver.kept_step else None
         session.status.write(last_checkpoint=last, best_checkpoint=self._saver.best.name)
         if self.loader.nothing_left:
             limit = "the patience or max_steps" if self._stopped_early else "max_steps or num_train_epochs"
@@ -155,7 +169,9 @@ class ResumeTracker:
 
     def epoch_begins(self) -> None:
         """In the epoch that a resume re-enters, first do what the saved step still owed."""
-        session, trainer, point = self._session, self._trainer, self._point
+        session = self._session
+        trainer = self._trainer
+        point = self._point
         self.loader.begin_epoch()
         if self._resume is None or self._reentered:
             return
@@ -186,8 +202,12 @@ class ResumeTracker:
 
     def _epoch_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         """If an earlier attempt has already ended this epoch, that is restored instead of repeated."""
-        trainer, resume, point, loader = self._trainer, self._resume, self._point, self.loader
-        was_resumed, trained = loader.resuming, loader.position()["trained"]
+        trainer = self._trainer
+        resume = self._resume
+        point = self._point
+        loader = self.loader
+        was_resumed = loader.resuming
+        trained = loader.position()["trained"]
         loader.end_epoch()
         self._first_epoch.close()
         if self._reentered and not loader.has_trained and (was_resumed or loader.nothing_left):
@@ -206,8 +226,10 @@ class ResumeTracker:
 
     def point_now(self, owed: list[str]) -> ResumePoint:
         point = resume_point.take(self._session)
-        point["position"], point["ends_epoch"] = self.loader.position(), self._trainer.control.should_epoch_stop
-        point["due"], point["closed"] = {flag: flag in owed for flag in _FLAGS} if owed else None, None
+        point["position"] = self.loader.position()
+        point["ends_epoch"] = self._trainer.control.should_epoch_stop
+        point["due"] = {flag: flag in owed for flag in _FLAGS} if owed else None
+        point["closed"] = None
         return point
 
     def take_point(self, settled: bool = False) -> ResumePoint:
@@ -234,13 +256,15 @@ class ResumeTracker:
         return self.signed(self._point if self._point and is_current else self.take_point())
 
     def signed(self, point: ResumePoint) -> ResumePoint:
-        closed, log = point["closed"], self._session.log_file
+        closed = point["closed"]
+        log = self._session.log_file
         closed = closed and {**closed, "log": log.signed(closed["log"])}
         return {**point, "log": log.signed(point["log"]), "closed": closed, "position": packed(point["position"])}
 
     def go_back_to_point(self) -> bool:
         """Undo what was counted and logged since the last step. False if that step can't or needn't be saved."""
-        point, state = self._point, self._trainer.state
+        point = self._point
+        state = self._trainer.state
         saved = (self._saver.last_step, self._resume and self._resume.step)
         if point is None or point["step"] != state.global_step or point["step"] in saved:
             return False

@@ -30,14 +30,19 @@ def hooks_needed_by(guard: Guard) -> list[Hook]:
     return shared + [hook for hook, points in _POINTS_OF.items() if own.intersection(points)]
 
 
-class Points:
+class Dispatcher:
     """The session's handlers for one ``train()``, in the order in which a run meets them."""
 
     def __init__(self, session: "Session") -> None:
-        self._session, self._guards = session, session.guards
-        self._trainer, self._adapter = session.trainer, session.adapter
-        self._first_step = self._checked_step = -1
-        self.stop_was_asked = self._epoch_has_batches = self._batches_since_check = False
+        self._session = session
+        self._guards = session.guards
+        self._trainer = session.trainer
+        self._adapter = session.adapter
+        self._first_step = -1
+        self._checked_step = -1
+        self.stop_was_asked = False
+        self._epoch_has_batches = False
+        self._batches_since_check = False
 
     def hooks(self) -> dict[Hook, Handler]:
         return {
@@ -74,11 +79,14 @@ class Points:
         return self._trainer.control
 
     def _train_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
-        session, state, self._checked_step = self._session, self._trainer.state, -1
+        session = self._session
+        state = self._trainer.state
+        self._checked_step = -1
         self._check_hooks(Due.TRAIN_BEGIN)
         session.runner.close_window()
         session.phase = Phase.TRAINING
-        session.events.step = self._first_step = int(state.global_step)
+        self._first_step = int(state.global_step)
+        session.events.step = self._first_step
         for guard in self._guards:
             guard.on_train_begin()
         session.status.write(step=state.global_step, max_steps=state.max_steps)
@@ -102,7 +110,8 @@ class Points:
                 self._checked_step = -1  # Whatever global_step says, no step has been taken.
             self._check_hooks(Due.FIRST_BATCH)
             self._adapter.fired.add(Hook.TRAINING_STEP)  # This call is the next step's.
-        self._epoch_has_batches = self._batches_since_check = True
+        self._epoch_has_batches = True
+        self._batches_since_check = True
         for guard in self._guards:
             guard.on_micro_batch()
         if Hook.CLIP not in self._adapter.needs:
@@ -113,7 +122,8 @@ class Points:
         session = self._session
         session.runner.close_window()
         session.phase = Phase.UPDATE
-        session.events.step = session.status.fields["step"] = self._trainer.state.global_step
+        session.events.step = self._trainer.state.global_step
+        session.status.fields["step"] = session.events.step
         try:
             self._call(callbacks, args, kwargs)
             session.deliver()
@@ -124,10 +134,12 @@ class Points:
         return self._trainer.control
 
     def _boundary(self, log_save_evaluate: Original, /, *args: object, **kwargs: object) -> object:
-        session, control = self._session, self._trainer.control
+        session = self._session
+        control = self._trainer.control
         self._check_hooks(Due.TRAIN_BEGIN)
         is_busy = control.should_log or control.should_evaluate or control.should_save
-        outer, session.phase = session.phase, Phase.BOUNDARY
+        outer = session.phase
+        session.phase = Phase.BOUNDARY
         call = Call("_maybe_log_save_evaluate", args, kwargs)
         boundary = Boundary(call, outer is Phase.EPOCH_END, control.should_log, is_busy)
         for guard in self._guards:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..session import Session
 
 
-def export(
+def save_model(
     session: "Session", save: Callable[[str], None], target: Path, state: dict[str, torch.Tensor] | None
 ) -> None:
     session.index_weights()

@@ -27,7 +27,8 @@ class Traffic:
     """Tells a slow upload from one that is stuck, by what the host sends."""
 
     def __init__(self) -> None:
-        self._sent, self.moved_at = self._count(), time.monotonic()
+        self._sent = self._count()
+        self.moved_at = time.monotonic()
 
     def _count(self) -> int:
         cards = psutil.net_io_counters(pernic=True)
@@ -35,7 +36,8 @@ class Traffic:
 
     def quiet_seconds(self) -> float:
         if (sent := self._count()) - self._sent > _MOVING_BYTES:
-            self._sent, self.moved_at = sent, time.monotonic()
+            self._sent = sent
+            self.moved_at = time.monotonic()
         return time.monotonic() - self.moved_at
 
 
@@ -65,7 +67,8 @@ class Cutoff:
             return
         try:
             try:
-                self.started = started = time.monotonic()
+                started = time.monotonic()
+                self.started = started
                 yield
             finally:
                 self.started = None
@@ -91,7 +94,8 @@ class Cutoff:
 
     def _watch_exit(self, exiting: threading.Event) -> None:
         exiting.wait()
-        waited, traffic = 0.0, Traffic()
+        waited = 0.0
+        traffic = Traffic()
         while True:
             time.sleep(0.5)
             waited += 0.5 * bool(package := _holding_the_exit())
