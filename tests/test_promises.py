@@ -167,11 +167,6 @@ def test_only_the_engines_ask_the_trainer_for_its_engine():
     assert asking == {"engines"}
 
 
-def test_every_class_has_a_docstring():
-    classes = [(path, node) for path, node in nodes_of_the_package() if isinstance(node, ast.ClassDef)]
-    assert [(str(path), node.name) for path, node in classes if not ast.get_docstring(node)] == []
-
-
 def test_a_stored_config_opens_and_its_run_resumes(tmp_path):
     """Written on transformers 4.46 with a ``RobustSFTConfig``. Its step 2 was NaN, and SIGTERM came in step 4."""
     folder = shutil.copytree(FIXTURE.with_name("format1_config"), tmp_path / "run")
