@@ -62,8 +62,8 @@ def templates():
             except Exception:
                 raised["stock refuses it"].append(path.stem)
                 continue
-            for note in preflight.examine(trainer, [functools.partial(check_data, Source(data))]).notes:
-                if note.level != "info" and note.name != "eos_never_trained" or "unchecked" in note.name:
+            for note in preflight.examine(trainer, [functools.partial(check_data, Source(data))]).found:
+                if note.policy.value != "note" and note.name != "eos_never_trained" or "unchecked" in note.name:
                     raised[note.name].append(path.stem)
                     print(f"{path.stem}: {note.message}")
     print(f"Of {len(chosen)} templates:", *(f"{name}: {len(some)}" for name, some in raised.items()), sep="\n  ")

@@ -78,7 +78,9 @@ def main():
         missed |= max(seconds) > target
         median = statistics.median(seconds)
         print(f"{count:>10,} {preparation:>11.1f}s {median:>9.2f}s {max(seconds):>7.2f}s {target:>7.1f}s")
-        print(found.text, *(f"  {note.level}: {note.message}" for note in found.notes), sep="\n", file=sys.stderr)
+        print(
+            found.text, *(f"  {note.policy.value}: {note.message}" for note in found.found), sep="\n", file=sys.stderr
+        )
     return int(missed)
 
 

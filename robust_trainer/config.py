@@ -13,7 +13,7 @@ from .guards import NAMES
 from .options import Options
 
 # HfArgumentParser takes only simple types. Mappings are still welcome from Python and YAML.
-_FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None}
+_FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None, "accept_findings": list[str] | None}
 _RETYPED = {"warmup_steps": float, "model_init_kwargs": str | None, "dataset_kwargs": str | None}
 
 

@@ -1,15 +1,14 @@
-"""Calls the guards at each point of upstream's loop, and checks that no point has gone missing."""
+"""The calls of the guards at each point of upstream's loop, and the check that no point has gone missing."""
 
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Callable
 
-from .compat.hooks import Due, Handler, Hook, Original
+from .compat.hooks import Due, Handler, Hook, Original, Owner
 from .compat.overrides import Call
 from .guards.base import Boundary, Guard
 from .phase import Phase
+from .session import Session
 from .step.runner import UPDATE_HOOKS
-
-if TYPE_CHECKING:
-    from .session import Session
 
 _UPDATE = (Guard.flags, Guard.check_step, Guard.before_update)
 _BOUNDARY = (Guard.before_log_save_evaluate, Guard.after_log_save_evaluate, Guard.on_boundary_end)
@@ -24,16 +23,17 @@ _POINTS_OF = {
 }
 
 
-def hooks_needed_by(guard: Guard) -> list[Hook]:
+def _hooks_needed_by(guard: Guard) -> list[Hook]:
+    """Those through which the points that it defines are called."""
     own = {point for points in _POINTS_OF.values() for point in points if getattr(type(guard), point.__name__) != point}
     shared = [Hook.TRAIN_BEGIN, Hook.STEP_END, Hook.LOG, Hook.TRAIN_END]
     return shared + [hook for hook, points in _POINTS_OF.items() if own.intersection(points)]
 
 
 class Dispatcher:
-    """The session's handlers for one ``train()``, in the order in which a run meets them."""
+    """Attaches the hooks of one ``train()``, and calls the guards from them. The handlers stand in a run's order."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
         self._guards = session.guards
         self._trainer = session.trainer
@@ -43,8 +43,42 @@ class Dispatcher:
         self.stop_was_asked = False
         self._epoch_has_batches = False
         self._batches_since_check = False
+        self._rows: list[tuple[Hook, Handler]] = []
+        self._attached = contextlib.ExitStack()
+        self._is_displaced: Callable[[], bool] = lambda: False
 
-    def hooks(self) -> dict[Hook, Handler]:
+    def attach(self) -> None:
+        """Attach every hook that a guard needs, and make sure that upstream has those that are attached later."""
+        session = self._session
+        adapter = self._adapter
+        adapter.needs.clear()
+        adapter.fired.clear()
+        for guard in self._guards:
+            for hook in [*guard.hooks(), *_hooks_needed_by(guard)]:
+                adapter.need(hook, session.wanted_by(type(guard)))
+        for hook in Hook:  # So that what a save would miss is missed before step 1.
+            if hook.owner in (Owner.TRAINER, Owner.STATE) and any(map(session.options.enabled, hook.needed_by)):
+                adapter.require(hook)
+        self._rows = [row for guard in reversed(self._guards) if not guard.lasting for row in guard.hooks().items()]
+        self._rows += [(hook, handler) for hook, handler in self._points().items() if hook in adapter.needs]
+        self._attach_rows()
+
+    def detach(self) -> None:
+        self._session.runner.close_window()
+        self._attached.close()
+
+    def _attach_rows(self) -> None:
+        for hook, handler in self._rows:
+            self._attached.enter_context(self._adapter.attach(hook, handler))
+        self._is_displaced = self._adapter.watch(hook for hook, _ in self._rows)
+
+    def _keep_attached(self) -> None:
+        """A callback may assign a method on the instance, which then goes behind our hooks as if it had been there."""
+        if self._is_displaced():
+            self._attached.close()
+            self._attach_rows()
+
+    def _points(self) -> dict[Hook, Handler]:
         return {
             Hook.TRAIN_BEGIN: self._train_begin,
             Hook.EPOCH_BEGIN: self._epoch_begin,
@@ -75,7 +109,7 @@ class Dispatcher:
 
     def _call(self, callbacks: Original, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         self._trainer.control = callbacks(*args, **kwargs)
-        self._session.keep_attached()
+        self._keep_attached()
         return self._trainer.control
 
     def _train_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
@@ -156,7 +190,7 @@ class Dispatcher:
             self.stop_was_asked = True
         self._epoch_has_batches &= not boundary.ends_epoch
         session.tick()
-        session.keep_attached()
+        self._keep_attached()
         session.phase = outer
         return result
 

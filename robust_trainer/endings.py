@@ -2,7 +2,6 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING
 
 from transformers.trainer_utils import TrainOutput
 
@@ -10,24 +9,22 @@ from .checkpoints import verify
 from .checkpoints.resume_point import has_stopped_early
 from .compat.hooks import Hook
 from .engines import Feature
+from .errors import is_agreed
 from .guards.checkpoints import Checkpoints
 from .guards.losses import Losses
 from .guards.signals import Signals, StopRequested
 from .phase import Phase
-from .ranks import is_agreed
 from .record.status import describe_error
-
-if TYPE_CHECKING:
-    from .session import Session
+from .session import Session
 
 _ROLL_CALL_SECONDS = 3.0
 _UNDER_WAY = {Phase.UPDATE: "the update was under way", Phase.ROLLBACK: "a rollback was under way"}
 
 
 class Ending:
-    """The end of one ``train()``."""
+    """Records how one ``train()`` has ended, and after a failure or a signal saves what can be saved."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
         self._trainer = session.trainer
         self._ranks = session.ranks
@@ -98,9 +95,8 @@ class Ending:
         try:
             if why := self._why_not_saved(failed_in, together):
                 note = f"This step was not saved, because {why}. "
-                patience = 0 if self.signals.impatient else _ROLL_CALL_SECONDS if self._ranks.size > 1 else None
                 if checkpoints:
-                    checkpoints.saver.abandon(patience)
+                    checkpoints.saver.abandon(self._seconds_for_a_commit())
             elif checkpoints:
                 checkpoints.save_last_step(failed_in)
             elif self.signals.agreed:
@@ -110,10 +106,15 @@ class Ending:
             stands = checkpoints and checkpoints.saver.kept_step == self._events.step
             what = "A callback or override failed after the save" if stands else "Saving it failed too"
             note = f"{what} ({type(error).__name__}: {error}). "
-        last = session.status.fields["last_checkpoint"]
-        return note + (
-            f"The last good checkpoint is {last}." if last else "There is no checkpoint." * bool(checkpoints)
-        )
+        if last := session.status.fields["last_checkpoint"]:
+            return f"{note}The last good checkpoint is {last}."
+        return f"{note}There is no checkpoint." if checkpoints else note
+
+    def _seconds_for_a_commit(self) -> float | None:
+        """How long to wait for one that is under way. A lone process can wait for good, but other ranks may be gone."""
+        if self.signals.impatient:
+            return 0
+        return _ROLL_CALL_SECONDS if self._ranks.size > 1 else None
 
     def _why_not_saved(self, failed_in: Phase, together: bool) -> str | None:
         if self.signals.impatient:
@@ -145,7 +146,7 @@ class Ending:
         self._events.close()
 
 
-def write_report(session: "Session", verifies: bool) -> None:
+def write_report(session: Session, verifies: bool) -> None:
     if not session.options.plot_loss:
         return
     from .record import report

@@ -1,5 +1,9 @@
 """The errors of this package, by cause. Each message names the cause and the remedy."""
 
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound=BaseException)
+
 
 class RobustTrainerError(Exception):
     """The base of every error that this package raises."""
@@ -27,3 +31,13 @@ class DivergedError(RobustTrainerError):
 
 class MemoryExhaustedError(RobustTrainerError):
     """Memory ran out, and the work could not be redone in smaller pieces."""
+
+
+def agreed(error: _Error) -> _Error:
+    """Mark an error that every rank raises at the same point, so that they can still save together."""
+    vars(error)["_agreed"] = True
+    return error
+
+
+def is_agreed(error: BaseException) -> bool:
+    return "_agreed" in vars(error)

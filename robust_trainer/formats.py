@@ -164,6 +164,7 @@ class Status(TypedDict, total=False):
     world_size: int
     versions: dict[str, str]
     guards: dict[str, str]
+    accept_findings: list[str]
     disk_full: bool
     mirror: MirrorStatus
     shortage: Shortage | None

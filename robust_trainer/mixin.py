@@ -1,31 +1,34 @@
-"""What guards any of upstream's trainers: ``train()``, the signatures of all versions, and the public hooks."""
+"""The mixin that guards any of upstream's trainers: ``train()``, all versions' signatures, and the public hooks."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
+from . import attempt
 from .checkpoints import reloadable
 from .checkpoints.save_model import save_model
-from .compat import constructor, overrides, versions
+from .compat import overrides, versions
 from .compat.adapter import Batch
 from .compat.attacher import Watched, unhooked
 from .compat.hooks import Hook
 from .errors import ConfigError, DivergedError
+from .guards import GUARDS
+from .guards.checkpoints import Checkpoints
 from .guards.fast import FastSteps
 from .guards.loss_scaling import LossScaling
 from .guards.memory import Memory
-from .guards.registered import PLAIN, RegisteredState, Stateful, why_not_loadable
+from .guards.registered import PLAIN, RegisteredState, why_not_loadable
 from .phase import Phase
-from .preflight import AddedCheck, Check
-from .session import Session
-from .step.plan import BatchRules
+from .preflight import OwnCheck
+from .session import Session, Stateful
+from .task import Task
 
 _Base: Any = object  # The class that follows in a trainer's bases is upstream's.
 _SESSION = "_GuardedTrainerMixin__session"
@@ -38,7 +41,10 @@ def session_of(trainer: Trainer) -> Session:
 
 
 class GuardedTrainerMixin(_Base):
-    """Goes before upstream's class. All of its state is in one attribute, which no subclass can name by accident."""
+    """Adds the guards to the upstream trainer that follows it in a class's bases.
+
+    All of its state is in one attribute, which no subclass can name by accident.
+    """
 
     #: Whether your ``compute_loss`` is already scaled for gradient accumulation. ``None`` finds out.
     loss_is_scaled_for_ga: bool | None = None
@@ -48,14 +54,15 @@ class GuardedTrainerMixin(_Base):
     callback_handler: Any = Watched(lambda trainer, _: session_of(trainer).adapter.callback_handler_replaced())
     state: Any = Watched(lambda trainer, state: session_of(trainer).adapter.state_replaced(state))
 
-    def __init__(self, given: constructor.ConstructorArgs, rules: BatchRules, checks: Sequence[Check]) -> None:
-        session = Session(self, given.config, rules, checks)
+    def __init__(self, task: Task, config: TrainingArguments, stock_kwargs: Mapping[str, object]) -> None:
+        """``stock_kwargs`` are for upstream's constructor, and ``config`` is the config among them."""
+        session = Session(self, config, task, GUARDS)
         self.__session = session
         with contextlib.ExitStack() as stack:
-            stack.enter_context(constructor.adapted(session.adapter, given))
-            if session.options.enabled("signals") and getattr(given.config, "enable_jit_checkpoint", False):
-                stack.enter_context(session.adapter.assign(Hook.JIT_CHECKPOINT, False, given.config))  # We take over.
-            super().__init__(**given.kwargs)
+            stack.enter_context(task.constructing(session.adapter))
+            if session.options.enabled("signals") and getattr(config, "enable_jit_checkpoint", False):
+                stack.enter_context(session.adapter.assign(Hook.JIT_CHECKPOINT, False, config))  # We take over.
+            super().__init__(**stock_kwargs)
         if newer := versions.newer_than_tested():
             message = f"{', '.join(newer)} is newer than this release was tested with. Report anything amiss."
             session.events.once("untested_stack", message)
@@ -71,15 +78,15 @@ class GuardedTrainerMixin(_Base):
         handler = object.__new__(type(self.callback_handler))
         state["callback_handler"] = handler
         vars(handler).update(unhooked(self.callback_handler))
-        return state, (session.rules, session.checks, session.registered, session.added_checks)
+        return state, (session.task, session.registered, session.own_checks)
 
     def __setstate__(self, saved: tuple[dict[str, Any], tuple[Any, ...]]) -> None:
-        state, (rules, checks, registered, added_checks) = saved
+        state, (task, registered, own_checks) = saved
         self.__dict__.update(state)
-        session = Session(self, self.args, rules, checks)
+        session = Session(self, self.args, task, GUARDS)
         self.__session = session
         session.registered = dict(registered)
-        session.added_checks = list(added_checks)
+        session.own_checks = list(own_checks)
 
     @property
     def processing_class(self) -> PreTrainedTokenizerBase:
@@ -107,11 +114,11 @@ class GuardedTrainerMixin(_Base):
         if guard := session.guard(RegisteredState):
             guard.on_registered(name)
 
-    def add_preflight_check(self, check: AddedCheck) -> None:
+    def add_preflight_check(self, check: OwnCheck) -> None:
         """Call ``check(trainer)`` before step 1. It refuses the run by raising, and warns by returning a message."""
         if not callable(check):
             raise ConfigError("add_preflight_check takes a function of the trainer. Pass it without calling it.")
-        session_of(self).added_checks.append(check)
+        session_of(self).own_checks.append(check)
 
     def train(
         self,
@@ -127,7 +134,7 @@ class GuardedTrainerMixin(_Base):
         upstream = functools.partial(super().train, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
         self.__session.ignore_keys_for_eval = ignore_keys_for_eval
         try:
-            return self.__session.train(upstream, resume_from_checkpoint, trial)
+            return attempt.train(self.__session, upstream, resume_from_checkpoint, trial)
         except DivergedError:
             if trial is None or self.hp_search_backend is None:
                 raise
@@ -140,16 +147,17 @@ class GuardedTrainerMixin(_Base):
         count = session.overrides.given("training_step", "num_items_in_batch", num_items_in_batch)
         count = count.to(self.accelerator.device) if torch.is_tensor(count) else count
         scaling = session.guard(LossScaling)
-        memory = session.guard(Memory)
         upstream = functools.partial(session.overrides.upstream, "training_step", super().training_step, model=model)
 
-        def one_pass(batch: Batch) -> torch.Tensor:
+        def one_pass(batch: Batch, label_share: float) -> torch.Tensor:
             step = functools.partial(upstream, inputs=batch, num_items_in_batch=count)
-            return scaling.step(step, count) if scaling else step()
+            return scaling.step(step, count, label_share) if scaling else step()
 
-        if fast := session.guard(FastSteps):
-            return fast.micro_batch(one_pass, inputs, count)
-        return memory.micro_batch(one_pass, inputs) if memory else one_pass(inputs)
+        if session.guard(Memory) is None:  # Then nothing asks for other passes than stock's.
+            return one_pass(inputs, label_share=1.0)
+        fast = session.guard(FastSteps)
+        plan = fast.plan(inputs, count) if fast else session.passes.plan(inputs)
+        return session.passes.run(one_pass, plan)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device | None = None
@@ -164,6 +172,42 @@ class GuardedTrainerMixin(_Base):
     def log(self, logs: dict[str, object], start_time: float | None = None) -> None:
         """Log any values. They become plain JSON, and a row of ``trainer_log.jsonl``."""
         self.__session.overrides.upstream("log", super().log, logs=logs, start_time=start_time)
+
+    def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
+        return self.__session.overrides.upstream("create_optimizer", super().create_optimizer, model=model)
+
+    def _maybe_log_save_evaluate(
+        self,
+        tr_loss: torch.Tensor,
+        grad_norm: object,
+        model: torch.nn.Module,
+        trial: object,
+        epoch: float,
+        ignore_keys_for_eval: list[str] | None,
+        start_time: float | None = None,
+        learning_rate: float | None = None,
+    ) -> None:
+        self.__session.overrides.upstream(
+            "_maybe_log_save_evaluate",
+            super()._maybe_log_save_evaluate,
+            tr_loss=tr_loss,
+            grad_norm=grad_norm,
+            model=model,
+            trial=trial,
+            epoch=epoch,
+            ignore_keys_for_eval=ignore_keys_for_eval,
+            start_time=start_time,
+            learning_rate=learning_rate,
+        )
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object, metrics: dict[str, float] | None = None) -> None:
+        session = self.__session
+        stock = functools.partial(session.overrides.upstream, "_save_checkpoint", super()._save_checkpoint)
+        write = functools.partial(stock, model=model, trial=trial, metrics=metrics)
+        if checkpoints := session.guard(Checkpoints):
+            checkpoints.saver.writer.stage(write)  # Out of sight until it is whole.
+        else:
+            write()
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
         session = self.__session

@@ -3,11 +3,12 @@
 import difflib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import ConfigError
+from .findings import check_accepted
 
 
 def _option(default: object, text: str) -> Any:
@@ -16,7 +17,7 @@ def _option(default: object, text: str) -> Any:
 
 @dataclass
 class Options:
-    """``RobustSFTConfig`` takes its own fields from here; any other config gets these defaults."""
+    """The values of our options. ``RobustSFTConfig`` takes its fields from here, and any other config the defaults."""
 
     run_metadata: dict[str, object] = _option(None, "A mapping, or a JSON object as text, for every tracker.")
     max_bad_steps: int = _option(10, "Skipped steps in a row before the run has diverged.")
@@ -32,11 +33,12 @@ class Options:
     fast_steps: bool = _option(
         False, "Compute the same update from regrouped rows, shared prefixes and kept activations."
     )
+    accept_findings: list[str] = _option(None, "Findings that are intended, and so neither warn nor stop.")
 
     @classmethod
     def of(cls, args: object, guards: Sequence[str]) -> "Options":
         """Read and validate the options on any config object."""
-        options = cls(**{one.name: getattr(args, one.name) for one in fields(cls) if hasattr(args, one.name)})
+        options = cls(**{name: getattr(args, name) for name in cls.__dataclass_fields__ if hasattr(args, name)})
         for name in options.disabled_guards:
             if name not in guards:
                 nearest = difflib.get_close_matches(name, guards, n=1, cutoff=0)[0]
@@ -48,7 +50,9 @@ class Options:
 
     def __post_init__(self) -> None:
         self.run_metadata = _metadata(self.run_metadata)
-        self.disabled_guards = _guard_names(self.disabled_guards)
+        self.disabled_guards = _names(self.disabled_guards)
+        self.accept_findings = _names(self.accept_findings)
+        check_accepted(self.accept_findings, own_checks=None)
         for name, least in (("max_bad_steps", 1), ("max_rollbacks", 0)):
             value = getattr(self, name)
             if not isinstance(value, int) or value < least:
@@ -99,6 +103,7 @@ def _metadata(given: object) -> dict[str, object]:
     return {str(key): value for key, value in (given or {}).items()}
 
 
-def _guard_names(given: str | list[str] | None) -> list[str]:
-    listed = [given] if isinstance(given, str) else given or []
+def _names(given: object) -> list[str]:
+    """A list of names, which may also be given as one text with commas or spaces."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
     return [name for item in listed for name in str(item).replace(",", " ").split()]

@@ -12,23 +12,12 @@ import torch
 import torch.distributed as dist
 from transformers import TrainingArguments
 
-_Error = TypeVar("_Error", bound=BaseException)
 _Value = TypeVar("_Value")
 # A counter tells whether a note is there: get() would wait for it, check() came with torch 2.3, and compare_set()
 # crashes the interpreter on torch 2.0.
 _POSTED = "/posted"
 _CLAIM_SECONDS = 2.0
 _NOTE_EVERY_SECONDS = 0.25
-
-
-def agreed(error: _Error) -> _Error:
-    """Mark an error that every rank raises at the same point, so that they can still save together."""
-    vars(error)["_agreed"] = True
-    return error
-
-
-def is_agreed(error: BaseException) -> bool:
-    return "_agreed" in vars(error)
 
 
 class RankStore:

@@ -1,77 +1,92 @@
-"""A trainer's guards and what they share. It builds them and runs ``train()`` between them, and decides nothing."""
+"""``Session``: a trainer's guards, and all that they share. It decides nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import TrainOutput
 
-from . import randomness, watchdog
-from .checkpoints import choose
+from . import randomness
 from .checkpoints.weights import WeightIndex
-from .compat import versions
 from .compat.adapter import TrainerAdapter
-from .compat.hooks import Hook, Owner
 from .compat.overrides import Overrides
-from .dispatch import Dispatcher, hooks_needed_by
-from .endings import Ending, write_report
 from .engines import Engine, engine_of
 from .engines.tensors import is_flattened, uncompiled
 from .errors import ConfigError
 from .formats import Part
-from .guards import GUARDS, NAMES
-from .guards.base import Guard
-from .guards.preflight import Preflight
-from .guards.registered import Stateful
-from .guards.trackers import Trackers, call_only
 from .options import Options
 from .phase import Phase
-from .preflight import AddedCheck, Check
+from .preflight import OwnCheck
 from .ranks import Ranks
 from .record.events import Events
+from .record.findings import Findings
 from .record.log_file import LogFile
 from .record.status import StatusFile
-from .step.plan import BatchRules
+from .step.culprits import RowNamer
+from .step.passes import PassRunner
+from .step.pieces import PiecePlanner
 from .step.runner import StepRunner
 from .storage import storage_at
+from .task import Task
 
-_Guard = TypeVar("_Guard", bound=Guard)
+if TYPE_CHECKING:
+    from .guards.base import Guard
+
+_Guard = TypeVar("_Guard", bound="Guard")
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """What ``register_state`` takes."""
+
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def names_of(kinds: Sequence[type["Guard"]]) -> list[str]:
+    """The names by which these guards can be disabled. The others are turned on by an option."""
+    return sorted({name for kind in kinds for name in kind.switches() if not hasattr(Options, name)})
 
 
 class Session:
-    """Lasts as long as its trainer, but for the ranks, the status and the runner, which last for one ``train()``."""
+    """The guards of one trainer, and what they share. ``kinds`` are all guards that there are, in their order."""
 
+    # These last for one attempt.
     ranks: Ranks
     status: StatusFile
     runner: StepRunner
-    start: bool | str = False  # What was asked for, until the guards have chosen what upstream is to resume from.
-    trial: object = None
-    has_own_stops = False  # Whether the trained turns end in a token at which an adapter's base doesn't stop.
-    ignore_keys_for_eval: list[str] | None = None
+    passes: PassRunner
 
-    def __init__(self, trainer: Trainer, args: TrainingArguments, rules: BatchRules, checks: Sequence[Check]) -> None:
+    def __init__(self, trainer: Trainer, args: TrainingArguments, task: Task, kinds: Sequence[type["Guard"]]) -> None:
         self.trainer = trainer
-        self.rules = rules
-        self.checks = checks
+        self.task = task
         self.adapter = TrainerAdapter(trainer)
         self.overrides = Overrides(self.adapter)
+        self.options = Options.of(args, names_of(kinds))
         self.events = Events()
         self.events.speaks = args.should_save
+        self.findings = Findings(self.events, self.options.accept_findings)
         self.storage = storage_at(Path(args.output_dir))
         self.log_file = LogFile(self.storage.path, self.events)
         self.weights = WeightIndex(torch.nn.Module())
         self.registered: dict[str, Stateful] = {}
-        self.added_checks: list[AddedCheck] = []
+        self.own_checks: list[OwnCheck] = []
         self.phase = Phase.IDLE
         self.ticks = 0
+        self.start: bool | str = False  # What was asked for, until the guards have chosen what to resume from.
+        self.trial: object = None  # Of a hyperparameter search.
+        self.ignore_keys_for_eval: list[str] | None = None
+        self.has_own_stops = False  # Whether the trained turns end in a token at which an adapter's base doesn't stop.
         self.guards: list[Guard] = []
+        self._kinds = kinds
         self._engine: Engine | None = None
-        self._choose_guards(args, training=False)
+        self._build_guards(args, training=False)
 
     @property
     def engine(self) -> Engine:
@@ -79,11 +94,67 @@ class Session:
         return self._engine
 
     def guard(self, kind: type[_Guard]) -> _Guard | None:
-        """None if it is disabled, or works only during ``train()``."""
+        """The guard of that class. None if it is disabled, or works only during ``train()``."""
         for guard in self.guards:
             if type(guard) is kind:
                 return guard
         return None
+
+    def wanted_by(self, kind: type["Guard"]) -> list[str]:
+        """The enabled guard names and options that turn a guard on."""
+        return [switch for switch in kind.switches() if self.options.enabled(switch)]
+
+    def guard_report(self) -> dict[str, str]:
+        """Each guard's name, with ``active``, ``disabled``, or why it can't work here."""
+        reasons = {guard.name: reason for guard in self.guards if (reason := guard.inactive_reason())}
+        enabled = self.options.enabled
+        return {name: reasons.get(name, "active") if enabled(name) else "disabled" for name in names_of(self._kinds)}
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Collective. Inside, all guards are built, and so is all that lasts for one ``train()``."""
+        if self.phase is not Phase.IDLE:
+            raise ConfigError("This trainer is already training. Wait until train() has returned, or build another.")
+        args = self.trainer.args
+        self.options = Options.of(args, names_of(self._kinds))  # A script may change them on a built trainer.
+        self.findings = Findings(self.events, self.options.accept_findings)
+        self._build_guards(args, training=True)
+        try:
+            self.phase = Phase.PREPARING
+            self.start = False
+            self._engine = None
+            self.ranks = Ranks(args)
+            self._build_runners()
+            yield
+        finally:
+            self.phase = Phase.IDLE
+            self.trial = None
+            self.guards = [guard for guard in self.guards if guard.lasting]
+            for name in ("ranks", "status", "runner", "passes"):
+                vars(self).pop(name, None)
+
+    def _build_guards(self, args: TrainingArguments, training: bool) -> None:
+        """Lasting guards are kept, and attach their hooks for good. The others are built anew, and only to train."""
+        self.log_file.writes = args.should_save and self.options.enabled("log_file")
+        kept = {type(guard): guard for guard in self.guards if guard.lasting}
+        kinds = [kind for kind in self._kinds if self.wanted_by(kind) and (training or kind.lasting)]
+        self.guards = [kept.get(kind) or kind(self) for kind in kinds]
+        for disabled in set(kept.values()) - set(self.guards):
+            for hook, handler in disabled.hooks().items():
+                self.adapter.detach_lasting(hook, handler)
+        new = [guard for guard in self.guards if guard.lasting and type(guard) not in kept]
+        for guard in reversed(new):
+            for hook, handler in guard.hooks().items():
+                self.adapter.need(hook, self.wanted_by(type(guard)))
+                self.adapter.attach_lasting(hook, handler)
+
+    def _build_runners(self) -> None:
+        namer = RowNamer(self.engine, self.task)
+        planner = PiecePlanner(self.engine, self.task, self.options, self.events)
+        # auto_find_batch_size needs to see a shortage itself.
+        recovers = self.options.enabled("memory") and not self.trainer.args.auto_find_batch_size
+        self.passes = PassRunner(self.engine, self.ranks, planner, namer, recovers, self.tick)
+        self.runner = StepRunner(self.engine, self.ranks, self.task, namer, self.guards, loop=self)
 
     def tick(self) -> None:
         """Tells the stalls guard that work is advancing."""
@@ -95,6 +166,7 @@ class Session:
             self.weights = WeightIndex(uncompiled(self.trainer.model))
 
     def state_dict(self) -> dict[str, Part]:
+        """The state of all guards, as a resume file holds it."""
         parts: dict[str, Part] = {}
         for guard in self.guards:
             if state := guard.state_dict():
@@ -107,161 +179,31 @@ class Session:
 
     def deliver(self) -> object:
         """Call our own callback methods for what has happened since the last time. Returns the control."""
-        trainer = self.trainer
-        trackers = self.guard(Trackers)
         while self.events.notices:
-            method, key, value = self.events.notices.popleft()
-            for callback in [one for one in trainer.callback_handler.callbacks if hasattr(one, method)]:
-                # Bound here, because upstream's dispatch has a parameter called event too.
-                bound = partial(getattr(trackers.shielded(callback) if trackers else callback, method), **{key: value})
-                call = call_only(trainer.callback_handler, [SimpleNamespace(**{method: bound})])
-                try:
-                    with randomness.preserved():  # When a commit ends varies, and the weights must not vary with it.
-                        trainer.control = call(method, trainer.args, trainer.state, trainer.control)
-                except Exception as error:
-                    if self.phase is not Phase.ENDING:
-                        raise
-                    message = f"A callback's {method} failed while the run was ending: {error!r}. Mend the callback."
-                    self.events.report("callback_error", message, this_rank=True)
-        return trainer.control
+            method, keyword, value = self.events.notices.popleft()
+            for callback in list(self.trainer.callback_handler.callbacks):
+                if hasattr(callback, method):
+                    self._notify(callback, method, {keyword: value})
+        return self.trainer.control
 
-    def _wanted_by(self, kind: type[Guard]) -> list[str]:
-        return [switch for switch in kind.switches() if self.options.enabled(switch)]
-
-    def _choose_guards(self, args: TrainingArguments, training: bool) -> None:
-        """The options are read again each time, as a script may change them on a built trainer."""
-        self.options = Options.of(args, NAMES)
-        self.log_file.writes = args.should_save and self.options.enabled("log_file")
-        lasting = {type(guard): guard for guard in self.guards if guard.lasting}
-        kinds = [kind for kind in GUARDS if self._wanted_by(kind) and (training or kind.lasting)]
-        self.guards = [lasting.get(kind) or kind(self) for kind in kinds]
-        for guard in set(lasting.values()) - set(self.guards):
-            for row in guard.hooks().items():
-                self.adapter.detach_lasting(*row)
-        for guard in reversed(self.guards):
-            for hook, handler in guard.hooks().items() if guard.lasting and type(guard) not in lasting else ():
-                self.adapter.need(hook, self._wanted_by(type(guard)))
-                self.adapter.attach_lasting(hook, handler)
-
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        if self.phase is not Phase.IDLE:
-            raise ConfigError("This trainer is already training. Wait until train() has returned, or build another.")
-        self._choose_guards(self.trainer.args, training=True)
+    def _notify(self, callback: object, method: str, keywords: dict[str, object]) -> None:
+        trainer = self.trainer
+        for guard in self.guards:
+            callback = guard.shielded(callback)
+        # Bound here, because upstream's dispatch has a parameter called event too.
+        listener = SimpleNamespace(**{method: partial(getattr(callback, method), **keywords)})
+        call = call_only(trainer.callback_handler, [listener])
         try:
-            self.phase = Phase.PREPARING
-            self.start = False
-            self._engine = None
-            self.ranks = Ranks(self.trainer.args)
-            self.runner = StepRunner(self)
-            yield
-        finally:
-            self.phase = Phase.IDLE
-            self.trial = None
-            self.guards = [guard for guard in self.guards if guard.lasting]
-            for name in ("ranks", "status", "runner", "_rows", "_attached", "_is_displaced"):
-                vars(self).pop(name, None)
+            with randomness.preserved():  # When a commit ends varies, and the weights must not vary with it.
+                trainer.control = call(method, trainer.args, trainer.state, trainer.control)
+        except Exception as error:
+            if self.phase is not Phase.ENDING:
+                raise
+            message = f"A callback's {method} failed while the run was ending: {error!r}. Mend the callback."
+            self.events.report("callback_error", message, this_rank=True)
 
-    def guard_report(self) -> dict[str, str]:
-        """Each guard's name, with ``active``, ``disabled``, or why it can't work here."""
-        reasons = {guard.name: reason for guard in self.guards if (reason := guard.inactive_reason())}
-        return {name: reasons.get(name, "active") if self.options.enabled(name) else "disabled" for name in NAMES}
 
-    def check(self) -> dict[str, str]:
-        """Preflight without training. Returns the report of the guards."""
-        with self._attempt():
-            Preflight(self).before_train()
-            return self.guard_report()
-
-    def train(self, upstream: Callable[[object], TrainOutput], resume: object, trial: object) -> TrainOutput:
-        with self._attempt(), contextlib.ExitStack() as held:
-            if self.options.plot_loss:
-                from .record import report
-
-                report.require_plotting()
-            self.trial = trial
-            self.storage = storage_at(self.adapter.run_dir(trial))
-            if not self.guards:  # Then the run and its files are stock's.
-                self._warn_of_unused_hooks()
-                output = upstream(resume)
-                if self.ranks.is_owner:
-                    write_report(self, verifies=True)
-                return output
-            self.start = choose.requested(resume, self.trainer.args)
-            for guard in self.guards:
-                held.enter_context(guard.hold())
-            self.status = StatusFile(self.storage.path, self.ranks.is_owner)
-            self.status.write(
-                world_size=self.ranks.size, versions=versions.stack_versions(), guards=self.guard_report()
-            )
-            self.events.speaks = self.ranks.is_owner
-            self.events.step = 0
-            held.enter_context(watchdog.watched(self))
-            ending = Ending(self)
-            dispatcher = Dispatcher(self)
-            held.callback(ending.close_records)
-            attached = held.enter_context(contextlib.ExitStack())
-            try:
-                self._prepare(attached, dispatcher)
-                output = upstream(self.start or None)
-                dispatcher.check_all_fired()
-                self.deliver()
-                output = ending.finished(output, dispatcher.stop_was_asked)
-            except BaseException as error:
-                self._open_records(fresh=False)
-                ending.early(error)
-                if not ending.signals.agreed:
-                    raise
-        if stop := ending.signals.agreed:
-            raise ending.signals.exit(stop)
-        return output
-
-    def _prepare(self, attached: contextlib.ExitStack, dispatcher: Dispatcher) -> None:
-        for guard in self.guards:
-            self.start = guard.choose_start(self.start)
-        for guard in self.guards:
-            guard.before_train()
-        self._attach(attached, dispatcher)
-        self._open_records(fresh=not self.start)
-        self._warn_of_unused_hooks()
-        self.log_file.run_dir = self.storage.path
-        if not self.start:
-            self.log_file.start_afresh()
-            self.status.write(step=0, last_checkpoint=None, best_checkpoint=None, run=None)
-        for guard in self.guards:
-            guard.on_start()
-        self.phase = Phase.TRAINING
-
-    def _attach(self, stack: contextlib.ExitStack, dispatcher: Dispatcher) -> None:
-        adapter = self.adapter
-        adapter.needs.clear()
-        adapter.fired.clear()
-        for guard in self.guards:
-            for hook in [*guard.hooks(), *hooks_needed_by(guard)]:
-                adapter.need(hook, self._wanted_by(type(guard)))
-        for hook in Hook:  # So that what a save would miss is missed before step 1.
-            if hook.owner in (Owner.TRAINER, Owner.STATE) and any(map(self.options.enabled, hook.needed_by)):
-                adapter.require(hook)
-        rows = [row for guard in reversed(self.guards) if not guard.lasting for row in guard.hooks().items()]
-        self._rows = [*rows, *(row for row in dispatcher.hooks().items() if row[0] in adapter.needs)]
-        self._attached = stack.enter_context(contextlib.ExitStack())
-        stack.callback(self.runner.close_window)
-        self.keep_attached(afresh=True)
-
-    def keep_attached(self, afresh: bool = False) -> None:
-        """A callback may assign a method on the instance, which then goes behind our hooks as if it had been there."""
-        if afresh or self._is_displaced():
-            self._attached.close()
-            for row in self._rows:
-                self._attached.enter_context(self.adapter.attach(*row))
-            self._is_displaced: Callable[[], bool] = self.adapter.watch(hook for hook, _ in self._rows)
-
-    def _open_records(self, fresh: bool) -> None:
-        if not self.events.is_open:
-            self.events.open(self.storage.path, self.status.fields["attempt"], fresh, self.status.fields["versions"])
-
-    def _warn_of_unused_hooks(self) -> None:
-        for name, given in (("checkpoints", self.registered), ("preflight", self.added_checks)):
-            if given and not self.options.enabled(name):
-                message = f"What you added to the {name} guard has no effect, as it is in disabled_guards."
-                self.events.once("unused_hook", message)
+def call_only(handler: Any, callbacks: list[Any]) -> Any:
+    view = copy.copy(handler)
+    view.callbacks = callbacks
+    return partial(type(handler).call_event, view)

@@ -1,7 +1,7 @@
 """``RobustSFTTrainer``: the four overrides that answer the founding bug reports.
 
-Their guards can be applied twice, and the session applies them again from outside, for a subclass that skips
-``super()``. A guard that is disabled is ``None``.
+Each does its guard's work over what ``GuardedTrainerMixin`` gives any trainer. The guards also stand outside every
+override, for a subclass that skips ``super()``, and doing their work twice is harmless. A disabled guard is ``None``.
 """
 
 import functools
@@ -11,17 +11,12 @@ from trl import SFTTrainer
 
 from .compat import constructor
 from .compat.adapter import Batch
-from .compat.masks import keep_masks
-from .compat.preparation import Preparation
 from .compat.token_counts import counted_on_device
-from .guards.checkpoints import Checkpoints
 from .guards.loss_scaling import LossScaling
 from .guards.optimizer_state import OptimizerState
 from .guards.values import Values
 from .mixin import GuardedTrainerMixin, session_of
-from .sft.checks import check_data
-from .sft.rules import SFTBatchRules
-from .sft.source import RowFinder, Source
+from .sft.task import SFTTask
 
 
 class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
@@ -32,11 +27,7 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         given = constructor.translate(args, kwargs)
-        source = Source(*given.source, given.settings, given.evaluation)
-        rules = SFTBatchRules()
-        super().__init__(given, rules, [functools.partial(check_data, source)])
-        rules.finder = RowFinder(source, self.train_dataset)
-        keep_masks(self, Preparation(self, given.settings))
+        super().__init__(SFTTask(given), given.config, given.kwargs)
 
     def compute_loss(
         self,
@@ -59,9 +50,8 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
         """Stock's optimizer. Its state is matched to its parameters' dtype and device before each update."""
-        session = session_of(self)
-        optimizer = session.overrides.upstream("create_optimizer", super().create_optimizer, model=model)
-        if matching := session.guard(OptimizerState):
+        optimizer = super().create_optimizer(model)
+        if matching := session_of(self).guard(OptimizerState):
             matching.arm(self.optimizer)
         return optimizer
 
@@ -76,29 +66,15 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
         start_time: float | None = None,
         learning_rate: float | None = None,
     ) -> None:
-        session = session_of(self)
-        if values := session.guard(Values):
-            grad_norm = values.grad_norm(grad_norm)  # A number, or the log history could not be saved as JSON.
-        session.overrides.upstream(
-            "_maybe_log_save_evaluate",
-            super()._maybe_log_save_evaluate,
-            tr_loss=tr_loss,
-            grad_norm=grad_norm,
-            model=model,
-            trial=trial,
-            epoch=epoch,
-            ignore_keys_for_eval=ignore_keys_for_eval,
-            start_time=start_time,
-            learning_rate=learning_rate,
+        """Stock's logging, evaluation and saving, with a gradient norm that the log history can be saved with."""
+        if values := session_of(self).guard(Values):
+            grad_norm = values.grad_norm(grad_norm)
+        super()._maybe_log_save_evaluate(
+            tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate
         )
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: object, metrics: dict[str, float] | None = None) -> None:
-        session = session_of(self)
-        stock = functools.partial(session.overrides.upstream, "_save_checkpoint", super()._save_checkpoint)
-        write = functools.partial(stock, model=model, trial=trial, metrics=metrics)
-        if values := session.guard(Values):
-            values.clean_state()  # The log history becomes plain JSON, whoever added to it.
-        if checkpoints := session.guard(Checkpoints):
-            checkpoints.saver.writer.stage(write)  # Out of sight until it is whole.
-        else:
-            write()
+        """Stock's checkpoint, with a log history of plain JSON, whoever added to it."""
+        if values := session_of(self).guard(Values):
+            values.clean_state()
+        super()._save_checkpoint(model, trial, metrics)  # The mixin keeps it out of sight until it is whole.

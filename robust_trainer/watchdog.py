@@ -4,13 +4,10 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 from .phase import Phase
-
-if TYPE_CHECKING:
-    from .session import Session
+from .session import Session
 
 _POLL_SECONDS = 0.5
 _JOIN_SECONDS = 2.5
@@ -18,7 +15,7 @@ _LEAVE_AFTER_SECONDS = 8.0
 
 
 @contextlib.contextmanager
-def watched(session: "Session") -> Iterator[None]:
+def watched(session: Session) -> Iterator[None]:
     done = threading.Event()
     ranks = session.ranks
     status = session.status
@@ -27,10 +24,19 @@ def watched(session: "Session") -> Iterator[None]:
     def watch() -> None:
         # Hundreds of ranks share one store, so a large job asks it less often.
         while not done.wait(min(_POLL_SECONDS * max(1, ranks.size / 32), 2.0)):
-            status.beat()
-            follow_failed_rank()
-            for guard in () if done.is_set() else guards:
-                guard.on_poll()
+            survive("The heartbeat", status.beat)
+            survive("The watch on the other ranks", follow_failed_rank)
+            for guard in guards:
+                if not done.is_set():
+                    survive(f"The {guard.name} guard", guard.on_poll)
+
+    def survive(what: str, poll: Callable[[], None]) -> None:
+        """One failing poll must not end the others, or the run would pass for killed and hang unwatched."""
+        try:
+            poll()
+        except Exception as error:
+            message = f"{what} failed in the background ({type(error).__name__}: {error}). It is tried again."
+            session.events.once("poll_failed", message, key=what, this_rank=True)
 
     def follow_failed_rank() -> None:
         """This rank may be stuck in a collective that the failed one will never join, where no signal reaches it."""

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from transformers import TrainingArguments
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, agreed
 from ..formats import Manifest
-from ..ranks import agreed
 from ..storage.base import step_of
 from . import manifest, sharing, verify, weights
 from .fetch import Fetcher

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tqdm.auto import tqdm
 
-from ..errors import CheckpointError, ConfigError, RobustTrainerError
+from ..errors import CheckpointError, ConfigError, RobustTrainerError, agreed
 from ..formats import MANIFEST_FILE, OWN_FOLDER, STATUS_FILE, Status
-from ..ranks import SharedProgress, agreed
+from ..ranks import SharedProgress
 from ..record.secrets import masked
 from ..record.status import parse_status, read_status
 from ..storage.files import remove_tree, rename

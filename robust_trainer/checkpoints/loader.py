@@ -20,9 +20,8 @@ from ..compat import loop
 from ..compat.adapter import Batch
 from ..compat.hooks import Original
 from ..compat.overrides import overrides
-from ..errors import ConfigError
+from ..errors import ConfigError, agreed
 from ..formats import EpochStart, Part, Position, RandomState
-from ..ranks import agreed
 
 if TYPE_CHECKING:
     from ..session import Session

@@ -98,7 +98,7 @@ def stop_at(session: "Session", ends: list[int]) -> None:
             "model's config and not the one beside the adapter. Use `robust-trainer export`, or pass "
             "GenerationConfig.from_pretrained(adapter_folder) to generate."
         )
-        session.events.report("base_stop_tokens", message)
+        session.findings.add("base_stop_tokens", message)
 
 
 def _stops(config: GenerationConfig) -> list[int]:

@@ -16,10 +16,9 @@ from ..compat import loop
 from ..compat.hooks import Handler, Hook, Original
 from ..engines import Feature
 from ..engines.tensors import innermost
-from ..errors import CheckpointError
+from ..errors import CheckpointError, agreed
 from ..formats import Manifest, Position, ResumePoint, Settings
 from ..phase import Phase
-from ..ranks import agreed
 from . import reloadable, resume_point, settings, verify, weights
 from .choose import examine_together
 from .loader import position_at

@@ -13,10 +13,9 @@ from transformers import TrainerControl, TrainerState
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original
 from ..compat.overrides import Call
-from ..errors import CheckpointError
+from ..errors import CheckpointError, agreed
 from ..formats import Part, ResumePoint, Settings
 from ..phase import Phase
-from ..ranks import agreed
 from ..storage.base import step_of
 from ..storage.files import sizes
 from . import manifest, resume_files, weights

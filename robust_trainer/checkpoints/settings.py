@@ -40,7 +40,7 @@ _HARMLESS = re.compile(
     r"(_|hub_|push_to_hub|log|save_|do_|trackio_|include_|per_(device|gpu)_eval_).*|output_dir|overwrite_output_dir|"
     r"report_to|run_name|project|disable_tqdm|resume_from_checkpoint|ignore_data_skip|local_rank|ddp_timeout|"
     r"dataset_num_proc|dataloader_(pin_memory|prefetch_factor)|skip_memory_metrics|eval_accumulation_steps|"
-    r"enable_jit_checkpoint|run_metadata|background_save|hang_timeout|plot_loss|checkpoint_mirror"
+    r"enable_jit_checkpoint|run_metadata|background_save|accept_findings|hang_timeout|plot_loss|checkpoint_mirror"
 )
 # What loading, training or saving writes into a model's config.
 _BOOKKEEPING = re.compile(

@@ -6,9 +6,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import ConfigError
+from ..errors import ConfigError, agreed
 from ..formats import OWN_FOLDER
-from ..ranks import agreed
 from ..storage.files import sizes
 
 if TYPE_CHECKING:

@@ -160,14 +160,14 @@ class Writer:
         if problem := checks.problem_with(self._session, folder):
             raise RuntimeError(problem)
         if left_out := index.beyond_adapter and index.unsaved_by_peft(folder):
-            self._events.once(
+            self._session.findings.add(
                 "unsaved_weights",
                 f"{len(left_out)} trainable tensors, among them {left_out[0]}, are no part of the adapter, so peft "
                 "loads a checkpoint without what they learn. save_model() and `robust-trainer export` include them. "
                 "Or name their modules in the PEFT config's modules_to_save.",
             )
         if problem := checks.unloadable(folder):
-            self._events.once("unresumable", problem)
+            self._session.findings.add("unresumable", problem)
 
     def stage(self, write_checkpoint: Callable[[], None]) -> None:
         """Inside any override, which so finds ``checkpoint-N`` in place when ``super()`` returns."""

@@ -8,9 +8,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerState
 
-from ..errors import ConfigError
+from ..errors import ConfigError, agreed
 from ..options import Options
-from ..ranks import agreed
 from .hooks import Due, Handler, Hook, Original, Owner
 from .versions import installed
 

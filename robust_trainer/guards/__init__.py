@@ -1,6 +1,6 @@
 """The guards, in the order in which each point calls them. On a hook that several share, the first is outermost."""
 
-from ..options import Options
+from ..session import names_of
 from .base import Guard
 from .best import BestModel
 from .checkpoints import Checkpoints
@@ -53,4 +53,4 @@ GUARDS: tuple[type[Guard], ...] = (
 )
 
 #: What ``disabled_guards`` takes.
-NAMES = sorted({name for guard in GUARDS for name in guard.switches() if not hasattr(Options, name)})
+NAMES = names_of(GUARDS)

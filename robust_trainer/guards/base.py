@@ -2,15 +2,14 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ..compat.hooks import Handler, Hook
 from ..compat.overrides import Call
 from ..formats import Part, ResumePoint
+from ..record.findings import Findings
+from ..session import Session
 from ..step.runner import Skip, StepStats
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 @dataclass
@@ -24,18 +23,25 @@ class Boundary:
 
 
 class Guard:
-    """Built anew for each ``train()``, unless it is ``lasting``. One that is disabled is never built."""
+    """One defence of a run, which overrides the points that it needs.
 
-    name: ClassVar[str]  # As in disabled_guards.
-    serves: ClassVar[tuple[str, ...]] = ()  # Instead, the guards and options of which any turns this one on.
+    It is built anew for each ``train()``, unless it is ``lasting``. One that is disabled is never built.
+    """
+
+    name: ClassVar[str]  # The value of disabled_guards that turns it off, or the option that turns it on.
+    serves: ClassVar[tuple[str, ...]] = ()  # For one that several of those need: any of them keeps it on.
     part: ClassVar[str | None] = None  # Its key in the resume file, if that isn't its name. Guards may share one.
     lasting: ClassVar[bool] = False  # Whether it guards evaluate() and log() too.
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
         self.trainer = session.trainer
         self.adapter = session.adapter
         self.events = session.events
+
+    @property
+    def findings(self) -> Findings:
+        return self.session.findings
 
     @classmethod
     def switches(cls) -> tuple[str, ...]:
@@ -48,6 +54,10 @@ class Guard:
     def hooks(self) -> dict[Hook, Handler]:
         """Rows of the hook table to attach, for what the points below don't reach."""
         return {}
+
+    def shielded(self, callback: object) -> object:
+        """What is called in a callback's place, for the methods that we add to callbacks."""
+        return callback
 
     # The start of train().
 

@@ -1,4 +1,4 @@
-"""Says when the checkpoint that is called the best may not be."""
+"""The guard that says when the checkpoint that is called the best may not be."""
 
 import logging
 from pathlib import Path
@@ -10,10 +10,9 @@ _REMEDY = "Set eval_steps and save_steps to one number that divides max_steps, o
 
 
 class BestModel(Guard):
-    """Choosing another would change stock's weights, and with them when early stopping ends a run."""
+    """Warns if the best checkpoint is not the best-scoring step. It leaves stock's choice as it is."""
 
-    name = "best"
-    serves = ("checkpoints",)
+    name = "checkpoints"
 
     def on_train_end(self) -> None:
         args = self.trainer.args
@@ -26,7 +25,7 @@ class BestModel(Guard):
             return
         if args.greater_is_better and metric.endswith("_loss"):
             message = f"greater_is_better=True makes the highest {metric} the best. Unset it, to keep the lowest."
-            self.events.finding("best_is_worst", message)
+            self.findings.add("best_is_worst", message)
         top = max(scores, key=lambda step: sign * scores[step])
         last = state.global_step
         chosen = step_of(Path(state.best_model_checkpoint or "").name)
@@ -35,20 +34,20 @@ class BestModel(Guard):
                 f"No checkpoint is the best, so the model keeps the last step's weights. {metric} was best at step "
                 f"{top}, which was not saved. {_REMEDY}"
             )
-            self.events.finding("best_unsaved", message)
+            self.findings.add("best_unsaved", message)
         elif chosen in scores and scores[chosen] != scores[top]:
             if top == last or state.best_metric != scores[chosen]:
                 message = (
                     f"The best checkpoint is checkpoint-{chosen}, with {metric}={scores[chosen]:.4g}, but step {top} "
                     f"scored {scores[top]:.4g} and was not saved as a candidate. {_REMEDY}"
                 )
-                self.events.finding("best_unsaved", message)
+                self.findings.add("best_unsaved", message)
         elif chosen and last > max(scores):
             message = (
                 f"The best checkpoint is checkpoint-{chosen}, but the last step, {last}, was never evaluated and may "
                 f"be better. {_REMEDY}"
             )
             if chosen == max(scores):  # It was still improving.
-                self.events.finding("last_not_evaluated", message)
+                self.findings.add("last_not_evaluated", message)
             else:
                 self.events.report("last_not_evaluated", message, logging.INFO)

@@ -18,7 +18,7 @@ from ..engines.tensors import steps_on_its_gradient
 from ..errors import CheckpointError
 from ..formats import ResumePoint
 from ..phase import Phase
-from ..step.plan import updates_in_backward
+from ..step.pieces import updates_in_backward
 from ..step.runner import Skip, StepStats
 from ..storage import renames_folders, storage_at
 from .base import Boundary, Guard

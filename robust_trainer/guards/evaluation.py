@@ -1,6 +1,5 @@
-"""Evaluation neither hides a non-finite loss nor dies of a batch that is too large."""
+"""The guards of evaluation, which neither hides a non-finite loss nor dies of a batch that is too large."""
 
-import functools
 import logging
 import math
 import time
@@ -14,17 +13,19 @@ from .. import randomness
 from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.token_counts import Gathers
+from ..engines import Feature
 from ..engines.tensors import is_out_of_memory
 from ..errors import MemoryExhaustedError
-from ..step import culprits
-from ..step.plan import Pass, StepPlanner
+from ..session import Session
+from ..step.culprits import RowNamer
+from ..step.pieces import Piece, Rows, is_joined
 from .base import Guard
 
 Prediction = tuple[torch.Tensor | None, object, object]  # A loss, logits and labels.
 
 
 class EvaluationLoss(Guard):
-    """transformers 5 would drop a batch whose loss is not finite."""
+    """Reports an evaluation loss that is not finite, where transformers 5 would drop the batch."""
 
     name = "steps"
     lasting = True
@@ -46,14 +47,32 @@ class EvaluationLoss(Guard):
 
 
 class EvaluationMemory(Guard):
-    """Cuts a batch by rows, and keeps its loss and metrics."""
+    """Redoes an evaluation batch that ran out of memory in pieces, with the same loss and metrics."""
 
     name = "memory"
     lasting = True
 
-    @functools.cached_property
-    def _planner(self) -> StepPlanner:
-        return StepPlanner(self.session)
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._failed_size = math.inf  # The fewest positions that memory has run out on.
+
+    def _why_not_cut(self, inputs: Batch) -> str | None:
+        task = self.session.task
+        return (
+            self.session.engine.why_not(Feature.EVALUATION_PIECES)
+            or task.why_not_summed(self.trainer)
+            or task.why_not_by_rows(self.trainer, inputs)
+            or ("its sequences are joined into one row" if is_joined(inputs) else None)
+        )
+
+    def _pieces(self, inputs: Batch, shape: tuple[int, ...]) -> list[Piece]:
+        """Predictions are joined again, so the rows keep their order and their width."""
+        if math.prod(shape) < self._failed_size or self._why_not_cut(inputs):
+            return []
+        count, width = shape
+        measures = Rows(inputs)
+        most = max(int(self._failed_size // 2 // width), 1)
+        return [measures.part(list(range(count)[start : start + most]), width) for start in range(0, count, most)]
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.PREDICTION_STEP: self._in_pieces, Hook.EVALUATION_LOOP: self._offloaded_if_needed}
@@ -87,17 +106,17 @@ class EvaluationMemory(Guard):
         shape = getattr(inputs.get("input_ids"), "shape", (0, 0))
         while True:
             started = time.monotonic()
-            passes = self._planner.plan_evaluation(inputs)
-            rows = len(passes[0].rows) if passes else shape[0]
+            pieces = self._pieces(inputs, shape)
+            rows = len(pieces[0].rows) if pieces else shape[0]
             try:
-                if passes:
-                    return _joined(lambda part: predict(model, part, *args, **kwargs), inputs, passes, gathers)
+                if pieces:
+                    return _joined(lambda part: predict(model, part, *args, **kwargs), inputs, pieces, gathers)
                 with gathers.piece(1.0, last=True), gathers.label_count_shared(inputs, 1):
                     return predict(model, inputs, *args, **kwargs)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                why = self._planner.why_not_evaluated_in_pieces(inputs)
+                why = self._why_not_cut(inputs)
                 if why := why or (f"a single row of {shape[1]} tokens doesn't fit" if rows == 1 else None):
                     raise MemoryExhaustedError(
                         f"Evaluation ran out of memory, and can't be retried in smaller batches: {why}. Lower "
@@ -105,22 +124,23 @@ class EvaluationMemory(Guard):
                     ) from error
             release_memory()
             gathers.restart()
-            self._planner.failed_size = rows * shape[1]
+            self._failed_size = rows * shape[1]
             message = (
                 f"Evaluation on rank {self.trainer.args.process_index} ran out of memory on {rows} rows of {shape[1]} "
                 "positions, and goes on in smaller batches. Lower per_device_eval_batch_size to avoid the detour."
             )
-            details = {"seconds": time.monotonic() - started, **culprits.as_text(self.session, inputs).details()}
+            rows_at_fault = RowNamer(self.session.engine, self.session.task).as_text(inputs)
+            details = {"seconds": time.monotonic() - started, **rows_at_fault.details()}
             self.events.record("out_of_memory", message, logging.WARNING, details, this_rank=True)
 
 
-def _joined(predict: Callable[[Batch], Prediction], inputs: Batch, passes: list[Pass], gathers: Gathers) -> Prediction:
+def _joined(predict: Callable[[Batch], Prediction], inputs: Batch, pieces: list[Piece], gathers: Gathers) -> Prediction:
     """What the whole batch would have given: its rows in order, and its loss as a mean over all labels."""
     loss: torch.Tensor | None = None
     outputs: list[object] = [None, None]
-    for piece in passes:
+    for piece in pieces:
         share = piece.label_share
-        with gathers.piece(piece.token_share, last=piece is passes[-1]), gathers.label_count_shared(inputs, share):
+        with gathers.piece(piece.token_share, last=piece is pieces[-1]), gathers.label_count_shared(inputs, share):
             part, *parts = predict(piece.of(inputs))
         if part is not None:
             loss = (part * share if share else torch.zeros_like(part)) + (0 if loss is None else loss)

@@ -1,4 +1,4 @@
-"""Names the weights that the first updates pass by, and the settings under which they can't learn."""
+"""The guard that names weights which the first updates pass by, and settings under which they can't learn."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import torch
 from ..checkpoints import weights
 from ..compat.overrides import overrides
 from ..engines.tensors import innermost, local, norms, plain_name
+from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 
@@ -38,20 +39,23 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class Learning(Guard):
-    """It watches the first updates of each attempt that have a learning rate, and costs nothing afterwards."""
+    """Watches the first updates of each attempt that have a learning rate. Afterwards it costs nothing."""
 
-    name = "learning"
-    serves = ("steps",)
-    _updates = 0
-    _idle_updates = 0
-    _is_done = False
-    _makes_schedule = False
+    name = "steps"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._updates = 0
+        self._idle_updates = 0  # Those with a learning rate of 0.
+        self._is_done = False
+        self._makes_schedule = False
+        self._before: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A sample of each weight, and its bits' sums.
+        self._gradients: dict[str, float] = {}  # The largest root mean square of each.
+        self._rates: dict[torch.Tensor, float] = {}
+        self._judged: set[str] = set()
 
     def before_train(self) -> None:
         self._makes_schedule = self.adapter.makes_schedule and not overrides(self.trainer, "create_scheduler")
-        self._before: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._gradients: dict[str, float] = {}  # The largest root mean square of each.
-        self._rates: dict[torch.Tensor, float] = {}
 
     def on_train_begin(self) -> None:
         args = self.trainer.args
@@ -62,7 +66,7 @@ class Learning(Guard):
                 f"The warm-up takes {warm_up:,} steps and the run only {steps:,}, so the learning rate reaches at most "
                 f"{steps / warm_up:.0%} of {args.learning_rate:g}. Shorten the warm-up, or give it as a ratio."
             )
-            self.events.finding("long_warm_up", message)
+            self.findings.add("long_warm_up", message)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         if self._is_done or skip or stats.is_scalers_own_skip:
@@ -74,13 +78,21 @@ class Learning(Guard):
             return
         watched = weights.trainable(self.trainer.model)
         if not self._updates:
-            held = {name: one for name, one in watched.items() if local(one).numel() and not local(one).is_meta}
-            self._before = {name: (_sample(one), _sums(one)) for name, one in held.items() if one.is_floating_point()}
+            held = {
+                name: weight for name, weight in watched.items() if local(weight).numel() and not local(weight).is_meta
+            }
+            self._before = {
+                name: (_sample(weight), _sums(weight)) for name, weight in held.items() if weight.is_floating_point()
+            }
         self._updates += 1
         for group, rate in zip(groups, rates, strict=True):
-            self._rates.update({one: max(rate, self._rates.get(one, 0.0)) for one in group["params"]})
-        graded = {name: one.grad for name, one in watched.items() if one.grad is not None and local(one.grad).numel()}
-        found = [one.to(self.trainer.args.device, torch.float32) for one in norms(graded.values())]
+            self._rates.update({weight: max(rate, self._rates.get(weight, 0.0)) for weight in group["params"]})
+        graded = {
+            name: weight.grad
+            for name, weight in watched.items()
+            if weight.grad is not None and local(weight.grad).numel()
+        }
+        found = [norm.to(self.trainer.args.device, torch.float32) for norm in norms(graded.values())]
         for name, norm in zip(graded, torch.stack(found).tolist() if found else (), strict=True):
             self._gradients[name] = max(norm / graded[name].numel() ** 0.5, self._gradients.get(name, 0.0))
 
@@ -91,20 +103,20 @@ class Learning(Guard):
             self._report_thawed()
 
     def _report_thawed(self) -> None:
-        held = {one for group in innermost(self.trainer.optimizer).param_groups for one in group["params"]}
+        held = {weight for group in innermost(self.trainer.optimizer).param_groups for weight in group["params"]}
         learning = weights.trainable(self.trainer.model)
-        left_out = [name for name, one in learning.items() if one not in held and name not in self._judged]
+        left_out = [name for name, weight in learning.items() if weight not in held and name not in self._judged]
         if left_out and len(left_out) < len(learning):
             message = (
                 f"{len(left_out)} of {len(learning)} trainable tensors did not move, as they were thawed after the "
                 f"optimizer was built: {_listed(left_out)}. Give them to it with add_param_group."
             )
-            self.events.finding("not_moved", message)
+            self.findings.add("not_moved", message)
 
     def on_train_end(self) -> None:
         if self._idle_updates > 1 and self._idle_updates == self.trainer.state.global_step:
             message = "The learning rate was 0 in every step, so nothing was learned. Check it and its schedule."
-            self.events.finding("no_learning_rate", message)
+            self.findings.add("no_learning_rate", message)
         if self._updates and not self._is_done and not self.trainer.state.best_model_checkpoint:
             self._judge()
 
@@ -112,12 +124,12 @@ class Learning(Guard):
         self._is_done = True
         before = self._before
         self._before = {}
-        now = {name: one for name, one in weights.trainable(self.trainer.model).items() if name in before}
+        now = {name: weight for name, weight in weights.trainable(self.trainer.model).items() if name in before}
         self._judged = set(now)
         moved = {
             name
-            for name, one in now.items()
-            if not (torch.equal(_sample(one), before[name][0]) and torch.equal(_sums(one), before[name][1]))
+            for name, weight in now.items()
+            if not (torch.equal(_sample(weight), before[name][0]) and torch.equal(_sums(weight), before[name][1]))
         }
         # A zero in the only update proves nothing.
         graded = {name for name, size in self._gradients.items() if size or self._updates == 1}
@@ -127,7 +139,7 @@ class Learning(Guard):
         everyone = self.session.ranks.gather((list(now), graded, moved, stuck))
         names, *kinds = ([name for rank in everyone for name in rank[part]] for part in range(4))
         self._report_idle(list(dict.fromkeys(names)), *map(set, kinds))
-        self._report_rounding({name: (one, before[name][0]) for name, one in now.items()})
+        self._report_rounding({name: (weight, before[name][0]) for name, weight in now.items()})
         self._rates = {}
 
     def _should_have_moved(self, name: str, weight: torch.Tensor, sample: torch.Tensor) -> bool:
@@ -143,12 +155,12 @@ class Learning(Guard):
         return is_provable and step > 16 * torch.finfo(sample.dtype).eps * float(sample.abs().max()) and step > 0
 
     def _report_idle(self, names: list[str], graded: set[str], moved: set[str], stuck: set[str]) -> None:
-        def families(some: set[str]) -> set[str]:
+        def families(chosen: set[str]) -> set[str]:
             """A router may pass an expert by for long, and an encoder's last layers are often unused by design."""
-            return {_TOWER.sub(r"\1", _EXPERT.sub(r"\1", name)) for name in some}
+            return {_TOWER.sub(r"\1", _EXPERT.sub(r"\1", name)) for name in chosen}
 
-        def without(some: set[str]) -> list[str]:
-            return [name for name in names if not families({name}) & some]
+        def without(chosen: set[str]) -> list[str]:
+            return [name for name in names if not families({name}) & chosen]
 
         within = f"in the first {self._updates} updates" if self._updates > 1 else "in the first update"
         is_visible = graded and not self.session.engine.updates_in_backward
@@ -159,13 +171,13 @@ class Learning(Guard):
                 "data never reaches them, so freeze them; or the graph is cut, as by reentrant gradient checkpointing "
                 "above frozen embeddings, so set use_reentrant=False or call model.enable_input_require_grads()."
             )
-            self.events.finding("no_gradient", message)
+            self.findings.add("no_gradient", message)
         if still := [name for name in without(families(moved)) if name in stuck and name not in idle]:
             message = (
                 f"{len(still)} of {len(names)} trainable tensors did not move {within}: {_listed(still)}. Give them to "
                 "the optimizer with a learning rate above 0 and see that a gradient reaches them, or freeze them."
             )
-            self.events.finding("not_moved", message)
+            self.findings.add("not_moved", message)
 
     def _report_rounding(self, sampled: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
         """An update is at most about the learning rate, so this takes the peak and not that of a warm-up."""
@@ -176,7 +188,9 @@ class Learning(Guard):
             return
         groups = optimizer.param_groups
         peaks = {
-            one: float(group.get("initial_lr") or group.get("lr") or 0) for group in groups for one in group["params"]
+            weight: float(group.get("initial_lr") or group.get("lr") or 0)
+            for group in groups
+            for weight in group["params"]
         }
         lost = 0.0
         total = 0
@@ -193,4 +207,4 @@ class Learning(Guard):
                 f"for {lost / total:.0%} of them. Load them in float32 and keep bf16=True for the arithmetic, or use "
                 "an optimizer with Kahan summation or stochastic rounding."
             )
-            self.events.finding("updates_round_away", message)
+            self.findings.add("updates_round_away", message)

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import Trainer
@@ -16,10 +16,8 @@ from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, assigned_on, overrides, parameters
 from ..engines.tensors import is_compiled
+from ..session import Session
 from .base import Guard
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 _DECLARE = "Set loss_is_scaled_for_ga on your trainer class: True if the loss is already scaled, False for a mean."
 
@@ -31,6 +29,7 @@ class _MicroBatch:
     count: torch.Tensor | None
     accumulated: int
     upstream_divides: bool
+    share: float  # Of the micro-batch's labels, if this is a piece of it.
     labels: object = None
     labels_version: int = 0
     usage: tracing.Usage = field(default_factory=tracing.Usage)
@@ -39,21 +38,20 @@ class _MicroBatch:
     is_custom: bool = False  # Whether an override made a loss of its own.
     stocks: object = None  # What super().compute_loss returned.
     # A loss shown to the override at the scale of a mean, its version, and stock's value for it.
-    lent: tuple[torch.Tensor, int, torch.Tensor] | None = None
+    shown_as_mean: tuple[torch.Tensor, int, torch.Tensor] | None = None
 
 
 class LossScaling(Guard):
-    """Also weighs the pieces of a batch, for the guard and the option that cut it."""
+    """Gives every loss the scale that this stack expects of it, and weighs the pieces of a batch that was cut."""
 
     name = "loss_scaling"
     serves = ("loss_scaling", "memory", "trim_padding")
     lasting = True
-    _share = 1.0
-    _count_was_followed = False
-    _current: _MicroBatch | None = None
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
+        self._count_was_followed = False
+        self._current: _MicroBatch | None = None
         self._overridden = {
             name
             for name in ("compute_loss", "training_step")
@@ -71,15 +69,14 @@ class LossScaling(Guard):
     def _custom(self) -> bool:
         return "compute_loss" in self._overridden and self.session.options.enabled(self.name)
 
-    def piece(self, share: float) -> contextlib.AbstractContextManager[None]:
-        """Inside, the batch is a piece with this share of a micro-batch's labels, and the pieces' losses add up."""
-        return assigned(self, "_share", share)
+    def step(self, training_step: Callable[[], torch.Tensor], count: torch.Tensor | None, share: float) -> torch.Tensor:
+        """Run upstream's ``training_step``, and return what it adds to the step's loss.
 
-    def step(self, training_step: Callable[[], torch.Tensor], count: torch.Tensor | None) -> torch.Tensor:
-        """Run upstream's ``training_step``, and return what the micro-batch adds to the step's loss."""
+        The batch has this ``share`` of its micro-batch's labels, so that the losses of the pieces add up.
+        """
         trainer = self.trainer
         accumulated = getattr(trainer, "current_gradient_accumulation_steps", None)
-        batch = _MicroBatch(count, accumulated or trainer.args.gradient_accumulation_steps, self._divides(count))
+        batch = _MicroBatch(count, accumulated or trainer.args.gradient_accumulation_steps, self._divides(count), share)
         is_divided_twice = versions.STEP_SCALES_BEFORE_BACKWARD and self.session.engine.backward_divides()
         corrects = is_divided_twice and self.session.options.enabled(self.name)
         with (
@@ -94,8 +91,8 @@ class LossScaling(Guard):
         return loss
 
     def _warn_of_stocks_scale(self) -> None:
-        self.events.once(
-            "loss_scaling",
+        self.findings.add(
+            "stock_scale_wrong",
             f"transformers {versions.installed('transformers')} scales this set-up's gradient wrongly, by the "
             "accumulation count. It is left as stock has it. Upgrade transformers to correct it.",
         )
@@ -123,7 +120,7 @@ class LossScaling(Guard):
     def _scaled_loss(self, compute_loss: Original, /, *args: object, **kwargs: object) -> object:
         batch = self._current
         call = Call("compute_loss", args, kwargs)
-        if batch is None or batch.asked or (not self._custom and self._share == 1):
+        if batch is None or batch.asked or (not self._custom and batch.share == 1):
             return call.to(compute_loss)
         batch.asked = True
         batch.labels = call.values["inputs"].get("labels")
@@ -131,13 +128,13 @@ class LossScaling(Guard):
         if batch.count is not None:
             call = call.changed("num_items_in_batch", tracing.trace(batch.count, batch.usage))
         loss = call.to(compute_loss)
-        if batch.lent and loss is batch.lent[0] and loss._version == batch.lent[1]:
-            return batch.lent[2]  # The override only looked, so stock's value stands, bit for bit.
+        if batch.shown_as_mean and loss is batch.shown_as_mean[0] and loss._version == batch.shown_as_mean[1]:
+            return batch.shown_as_mean[2]  # The override only looked, so stock's value stands, bit for bit.
         scaled = self._is_scaled(loss, batch)
         batch.is_custom = self._custom and loss is not batch.stocks
         loss = tracing.plain(loss)
-        if not scaled and self._share != 1:
-            loss = loss * self._share
+        if not scaled and batch.share != 1:
+            loss = loss * batch.share
         if not self._custom or batch.accumulated == 1 or scaled != batch.upstream_divides:
             return loss
         batch.rescaled = True
@@ -156,10 +153,10 @@ class LossScaling(Guard):
             return bool(declared)
         traced = tracing.is_traced(loss)
         if batch.accumulated > 1 and (batch.usage.mixed if traced else batch.usage.used):
-            doubt = "adds a term that num_items_in_batch doesn't scale" if traced else "reads num_items_in_batch"
-            self.events.once(
-                "loss_scaling",
-                f"{type(self.trainer).__name__}.compute_loss {doubt}, so its scale can't be confirmed. It is taken "
+            reason = "adds a term that num_items_in_batch doesn't scale" if traced else "reads num_items_in_batch"
+            self.findings.add(
+                "loss_scale_unconfirmed",
+                f"{type(self.trainer).__name__}.compute_loss {reason}, so its scale can't be confirmed. It is taken "
                 f"as already scaled. A mean in it would count {batch.accumulated} TIMES OVER. {_DECLARE}",
             )
         return traced or batch.usage.used
@@ -167,13 +164,13 @@ class LossScaling(Guard):
     def upstream_loss(self, compute: Original, inputs: Batch, count: torch.Tensor | None) -> Any:
         """What ``super().compute_loss`` returns: scaled for the step if it was given the count, else like a mean."""
         batch = self._current
-        share = self._share
         if batch and not self._count_was_followed and batch.accumulated > 1 and not batch.upstream_divides:
             compute = functools.partial(self._following_count, compute, batch.accumulated)
         if batch is None or not batch.asked:
             return compute(tracing.plain(count))
-        lend = count is None and self._may_lend(batch, inputs)
-        count = batch.count if lend else tracing.plain(count)
+        share = batch.share
+        shows_mean = count is None and self._count_still_fits(batch, inputs)
+        count = batch.count if shows_mean else tracing.plain(count)
         usage = tracing.Usage()
         result = compute(count if share == 1 else tracing.trace(count, usage))
         loss = tracing.plain(result[0] if isinstance(result, tuple) else result)
@@ -181,9 +178,9 @@ class LossScaling(Guard):
             loss = loss / share if usage.used and share else loss
         else:
             part = loss if share == 1 or usage.used else loss * share
-            if lend:
+            if shows_mean:
                 loss = part * (batch.accumulated / (share or 1))
-                batch.lent = (loss, loss._version, part)
+                batch.shown_as_mean = (loss, loss._version, part)
             else:
                 loss = tracing.trace(part, batch.usage)
                 batch.stocks = loss
@@ -211,10 +208,10 @@ class LossScaling(Guard):
                 f"accumulation inflates it and its gradient about {accumulated} times. Divide the summed loss by that "
                 f"count{remedy}. If it is scaled in another way, set loss_is_scaled_for_ga = True on your trainer."
             )
-            self.events.finding("inflated_loss", message)
+            self.findings.add("inflated_loss", message)
         return (tracing.plain(result[0]), *result[1:]) if isinstance(result, tuple) else tracing.plain(result)
 
-    def _may_lend(self, batch: _MicroBatch, inputs: Batch) -> bool:
+    def _count_still_fits(self, batch: _MicroBatch, inputs: Batch) -> bool:
         """Whether the step's token count still describes a loss that an override asked for without it."""
         trainer = self.trainer
         labels = inputs.get("labels")
@@ -236,11 +233,11 @@ class LossScaling(Guard):
             return backward(loss, **options)
         name = f"{type(trainer).__name__}.training_step"
         takes = parameters(type(trainer).training_step)[1:]
-        from_2024 = len(takes) == 2 and all(one.kind is one.POSITIONAL_OR_KEYWORD for one in takes)
+        from_2024 = len(takes) == 2 and all(taken.kind is taken.POSITIONAL_OR_KEYWORD for taken in takes)
         divides = self.session.engine.backward_divides(options)
         if declared is None and not from_2024:
-            self.events.once(
-                "loss_scaling",
+            self.findings.add(
+                "backward_scale_unconfirmed",
                 f"{name} calls backward itself, so the scale of its gradient CAN'T BE CONFIRMED: on this stack "
                 f"accelerator.backward {'divides' if divides else 'does not divide'} by {steps}. {_DECLARE}",
             )

@@ -1,4 +1,4 @@
-"""Records where the loss began and where it ends, for the verdict."""
+"""The guard that records where the loss began and where it ends, for the verdict."""
 
 import math
 import statistics
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..formats import Course, Part
+from ..session import Session
 from ..step.runner import Skip, StepStats
 from ..storage.base import step_of
 from .base import Guard
@@ -15,13 +16,16 @@ _STEPS = 100
 
 
 class LossTrend(Guard):
-    """The first step's loss is the model's before any update, and is there anyway: nothing more is computed."""
+    """Keeps the losses of the first and the last steps. The very first is the model's before any update."""
 
-    name = "progress"
-    serves = ("steps",)
-    _first: Sequence[float] | None = ()  # None if the run began without this guard.
-    _last: Sequence[float] = ()
-    _count = 0
+    name = "steps"
+    part = "progress"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._first: Sequence[float] | None = ()  # None if the run began without this guard.
+        self._last: Sequence[float] = ()
+        self._count = 0
 
     def state_dict(self) -> Part:
         return {"first": self._first, "last": self._last, "count": self._count}
@@ -32,7 +36,7 @@ class LossTrend(Guard):
         self._count = saved.get("count", 0)
 
     def on_rollback(self, parts: dict[str, Part]) -> None:
-        self.load_state_dict(parts.get(self.name, {}))
+        self.load_state_dict(parts.get(self.part, {}))
 
     def on_start(self) -> None:
         if not self.session.start:
@@ -65,7 +69,7 @@ class LossTrend(Guard):
             for name, value in row.items():
                 if name.startswith("eval_") and name.endswith("loss") and isinstance(value, float):
                     curves[name].append([row.get("step", 0), value])
-        return {name: [some[0], min(some, key=lambda one: one[1]), some[-1]] for name, some in curves.items()}
+        return {name: [curve[0], min(curve, key=lambda pair: pair[1]), curve[-1]] for name, curve in curves.items()}
 
     def _course(self) -> Course | None:
         if not self._first:
@@ -75,7 +79,7 @@ class LossTrend(Guard):
         opening = self._first[:count]
         closing = self._last[-count:]
         # One batch is a noisy measure, so the first steps stand for it, unless they are far above it already.
-        jumps = [abs(one - other) for one, other in zip(self._last, self._last[1:], strict=False)]
+        jumps = [abs(loss - following) for loss, following in zip(self._last, self._last[1:], strict=False)]
         noise = min(3 * statistics.median(jumps or [0.0]), abs(initial))
         began = sum(opening) / len(opening)
         ended = sum(closing) / len(closing) if self._count > 1 else None

@@ -1,10 +1,10 @@
-"""A team's own state, given to ``register_state``, goes wherever the weights go."""
+"""The guard that takes a team's own state, given to ``register_state``, wherever the weights go."""
 
 import copy
 import io
 import logging
 from collections import OrderedDict
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 
@@ -12,15 +12,6 @@ from ..formats import Part, ResumePoint
 from .base import Guard
 
 PLAIN = "Use tensors, Python numbers and strings, and lists and dicts of them"
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    """What ``register_state`` takes."""
-
-    def state_dict(self) -> object: ...
-
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 def why_not_loadable(state: object) -> str | None:
@@ -43,24 +34,24 @@ def _copied(value: Any) -> Any:
 
 
 class RegisteredState(Guard):
-    """The copy that is taken at each step is what a crash in the next one saves."""
+    """Saves and restores the registered objects. It copies them at each step, for a crash in the next one to save."""
 
-    name = "registered"
-    serves = ("checkpoints",)
+    name = "checkpoints"
+    part = "registered"
     _resumed: Part | None = None  # The checkpoint's states, until the first step after it.
 
     def state_dict(self) -> Part:
-        return {name: _copied(one.state_dict()) for name, one in self.session.registered.items()}
+        return {name: _copied(stateful.state_dict()) for name, stateful in self.session.registered.items()}
 
     def load_state_dict(self, saved: Part) -> None:
         for name in saved.keys() & self.session.registered.keys():
             self.session.registered[name].load_state_dict(_copied(saved[name]))
 
     def on_rollback(self, parts: dict[str, Part]) -> None:
-        self.load_state_dict(parts.get(self.name, {}))
+        self.load_state_dict(parts.get(self.part, {}))
 
     def on_resume(self, parts: dict[str, Part]) -> None:
-        self._resumed = parts.get(self.name, {})
+        self._resumed = parts.get(self.part, {})
         self.load_state_dict(self._resumed)
 
     def on_registered(self, name: str) -> None:
@@ -70,7 +61,9 @@ class RegisteredState(Guard):
     def on_step_end(self) -> None:
         saved = self._resumed
         self._resumed = None
-        for name in sorted(saved.keys() ^ self.session.registered.keys()) if saved is not None else ():
+        if saved is None:
+            return
+        for name in sorted(saved.keys() ^ self.session.registered.keys()):
             if name in self.session.registered:
                 what = "is not in the checkpoint, so it starts afresh. Check its name, if it was registered before"
             else:
@@ -79,7 +72,7 @@ class RegisteredState(Guard):
 
     def before_commit(self, point: ResumePoint) -> None:
         """A resume file that can't be loaded would cost the whole checkpoint."""
-        for states in [one["parts"].get(self.name, {}) for one in (point, point["closed"]) if one]:
+        for states in [moment["parts"].get(self.part, {}) for moment in (point, point["closed"]) if moment]:
             for name in list(states):
                 if why := why_not_loadable(states[name]):
                     del states[name]

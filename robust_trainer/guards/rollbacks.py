@@ -12,8 +12,8 @@ from .steps import Steps, diverged
 class Rollbacks(Guard):
     """Divergence shows in skipped steps, or in the weights that were to be saved."""
 
-    name = "rollbacks"
-    serves = ("steps",)
+    name = "steps"
+    part = "rollbacks"
     _used = 0
 
     def before_train(self) -> None:

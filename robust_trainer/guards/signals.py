@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from ..errors import agreed
 from ..phase import Phase
-from ..ranks import agreed
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 from ..formats import Part
-from ..step import culprits
 from ..step.runner import Skip, StepStats
 from .base import Guard
 from .steps import RECENT_STEPS, Steps
@@ -49,7 +48,7 @@ class Spikes(Guard):
             skips = self.session.options.skip_spikes
             opening = self.session.runner.opening_words()
             outcome = "" if skips else " The update is applied; skip_spikes=True would skip it."
-            rows = culprits.in_step(self.session, self._is_high if self._is_high(stats.loss) else None)
+            rows = self.session.runner.culprits(self._is_high if self._is_high(stats.loss) else None)
             message = f"Step {stats.step} is a spike: {finding} ({rows}).{outcome}"
             details = {"loss": stats.loss, "grad_norm": norm, "first_tokens": opening, "step": stats.step}
             self.events.record(

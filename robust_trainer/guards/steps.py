@@ -1,15 +1,14 @@
-"""Which steps are skipped, and when skipping has become divergence."""
+"""The guard that skips a bad step, and tells when skipping has become divergence."""
 
 import logging
 import math
 
 from ..checkpoints import weights
 from ..compat.adapter import TrainerAdapter
-from ..errors import DivergedError
+from ..errors import DivergedError, agreed
 from ..formats import Part
-from ..ranks import agreed
-from ..step import culprits
-from ..step.plan import updates_in_backward
+from ..session import Session
+from ..step.pieces import updates_in_backward
 from ..step.runner import Skip, StepStats
 from .base import Guard
 
@@ -20,22 +19,28 @@ class Steps(Guard):
     """Skips a step that is not finite or has no labels, and counts every guard's skips."""
 
     name = "steps"
-    streak = 0
-    _updates = 0
-    _last_update = 0
-    _first_spike = 0
-    _finding = ""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.streak = 0  # Of skipped steps.
+        self._updates = 0
+        self._last_update = 0
+        self._first_spike = 0
+        self._last_fault = ""  # What was wrong with the last step that was skipped.
 
     def inactive_reason(self) -> str | None:
         return "this optimizer updates during the backward pass" if updates_in_backward(self.trainer) else None
 
     def state_dict(self) -> Part:
-        return {"counts": [self.streak, self._updates, self._last_update, self._first_spike], "finding": self._finding}
+        return {
+            "counts": [self.streak, self._updates, self._last_update, self._first_spike],
+            "finding": self._last_fault,
+        }
 
     def load_state_dict(self, saved: Part) -> None:
         unknown = [0, self.trainer.state.global_step, 0, 0]
         self.streak, self._updates, self._last_update, self._first_spike = saved.get("counts", unknown)
-        self._finding = saved.get("finding", "")
+        self._last_fault = saved.get("finding", "")
 
     def check_step(self, stats: StepStats) -> Skip | None:
         runner = self.session.runner
@@ -43,34 +48,34 @@ class Steps(Guard):
             return None
         if not stats.labels and not stats.norm > 0:  # A custom loss may well learn without labels.
             reason = "no_labels"
-            finding = "its rows have no label to learn from"
+            fault = "its rows have no label to learn from"
         elif math.isfinite(stats.loss) and math.isfinite(stats.norm):
             return None
         else:
             reason = "non_finite"
-            finding = f"the loss is {stats.loss:.4g} and the gradient norm is {stats.norm:.4g}"
+            fault = f"the loss is {stats.loss:.4g} and the gradient norm is {stats.norm:.4g}"
             if not math.isfinite(stats.norm) and not stats.origin_is_lost and (names := runner.bad_parameters()):
-                finding += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
-        rows = culprits.in_step(
-            self.session, None if math.isfinite(stats.loss) else lambda loss: not math.isfinite(loss)
-        )
-        return Skip(reason, f"{finding} ({rows})", rows)
+                fault += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
+        rows = runner.culprits(None if math.isfinite(stats.loss) else lambda loss: not math.isfinite(loss))
+        return Skip(reason, f"{fault} ({rows})", rows)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         limit = self.session.options.max_bad_steps
         if skip is not None:
             self.streak = self.streak + 1
-            self._finding = skip.finding
+            self._last_fault = skip.description
             message = (
-                f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: {skip.finding}. "
-                f"That makes {self.streak} in a row; at {limit} the run has diverged. Check those rows."
+                f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: "
+                f"{skip.description}. That makes {self.streak} in a row; at {limit} the run has diverged. "
+                "Check those rows."
             )
             details = {"reason": skip.reason, "seconds": stats.seconds, "step": stats.step, **skip.culprits.details()}
             self.events.record("step_skipped", message, logging.WARNING, details)
         elif stats.is_scalers_own_skip:
-            self._finding = f"the fp16 gradient overflowed at loss scale {stats.loss_scale:g}"
+            self._last_fault = f"the fp16 gradient overflowed at loss scale {stats.loss_scale:g}"
             message = "The fp16 scaler skipped a step to lower its loss scale. That is normal now and then."
-            return self.events.once("scaler", message, logging.INFO)
+            self.events.once("scaler", message, logging.INFO)
+            return
         else:
             self.streak = 0
             self._updates = self._updates + 1
@@ -84,7 +89,7 @@ class Steps(Guard):
     def divergence(self) -> str | None:
         if self.streak < self.session.options.max_bad_steps:
             return None
-        return f"{self.streak} steps in a row were skipped. In the last, {self._finding}."
+        return f"{self.streak} steps in a row were skipped. In the last, {self._last_fault}."
 
     @property
     def suspect_step(self) -> int:
@@ -99,18 +104,18 @@ class Steps(Guard):
 
     def on_train_end(self) -> None:
         steps = self.trainer.state.global_step
-        if steps and not self._updates and self._finding:
-            what = f"None of its {steps} steps updated the weights. In the last, {self._finding}."
+        if steps and not self._updates and self._last_fault:
+            what = f"None of its {steps} steps updated the weights. In the last, {self._last_fault}."
             if self.streak:
                 raise diverged(self.adapter, what)
-            self.events.finding("no_update", f"The run ended too soon. {what} The scaler needs more steps to settle.")
+            self.findings.add("no_update", f"The run ended too soon. {what} The scaler needs more steps to settle.")
         if name := self.session.ranks.first(weights.first_non_finite(weights.trainable(self.trainer.model))):
             raise diverged(self.adapter, f"{name} is not finite after the last update.")
 
 
 def diverged(adapter: TrainerAdapter, why: str) -> DivergedError:
     trainer = adapter.trainer
-    precision = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no mixed precision"
+    precision = next((name for name in ("fp16", "bf16") if getattr(trainer.args, name)), "no mixed precision")
     return agreed(
         DivergedError(
             f"The run has diverged at step {trainer.state.global_step}. {why} Likely causes: bad rows; too high a "

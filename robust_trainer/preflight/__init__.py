@@ -1,4 +1,4 @@
-"""What can be known before step 1. Nothing here changes the run."""
+"""The checks of a run's model, arguments and data that are made before step 1. None of them changes the run."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,12 +8,13 @@ from transformers import Trainer
 
 from .. import randomness
 from ..engines.tensors import uncompiled
+from ..findings import Found, Policy
 from .adapters import check_targets, check_tied_head
-from .findings import CannotJudge, Findings
 from .model import check_best_metric, check_generation_config, check_reloads, check_weights
+from .result import CannotJudge, PreflightResult, printable
 
-Check = Callable[[Findings, Trainer, torch.nn.Module], None]
-AddedCheck = Callable[[Trainer], str | bool | None]
+Check = Callable[[PreflightResult, Trainer, torch.nn.Module], None]
+OwnCheck = Callable[[Trainer], str | bool | None]  # What add_preflight_check takes.
 
 CHECKS = {
     "weights": check_weights,
@@ -25,31 +26,31 @@ CHECKS = {
 }
 
 
-def examine(trainer: Trainer, more: Sequence[Check]) -> Findings:
-    """Judge a constructed trainer. Raises nothing: a refusal is a note of level ``error``."""
-    found = Findings()
-    with randomness.preserved(), found.checking("run"):
+def examine(trainer: Trainer, data_checks: Sequence[Check]) -> PreflightResult:
+    """Judge a constructed trainer. It raises nothing: a stop is one of the findings."""
+    result = PreflightResult()
+    with randomness.preserved(), result.checking("run"):
         if trainer.model is None:
             raise CannotJudge("model_init has not built this trial's model yet.")
         model = uncompiled(extract_model_from_parallel(trainer.model))
-        for what, check in [*CHECKS.items(), *(("data", check) for check in more)]:
-            with found.checking(what):
-                check(found, trainer, model)
-    return found
+        for what, check in [*CHECKS.items(), *(("data", check) for check in data_checks)]:
+            with result.checking(what):
+                check(result, trainer, model)
+    return result
 
 
-def run_added(found: Findings, trainer: Trainer, checks: Sequence[AddedCheck]) -> Exception | None:
-    """The user's own checks. Returns the first error that one raised, which is to come out unchanged."""
-    for check in checks:
-        name = getattr(check, "__name__", type(check).__name__)
-        try:
-            with randomness.preserved():
-                answer = check(trainer)
-            if isinstance(answer, str) and answer:
-                found.add(name, "warning", answer)
-            elif answer not in (None, "") and not answer:
-                found.add(name, "error", f"Your preflight check {name} returned {answer}.")
-        except Exception as error:
-            found.add(name, "error", f"Your preflight check {name} raised {type(error).__name__}: {error}.")
-            return error
-    return None
+def name_of(check: OwnCheck) -> str:
+    """The name under which a user's own check is reported and accepted."""
+    return getattr(check, "__name__", type(check).__name__)
+
+
+def run_own(check: OwnCheck, trainer: Trainer) -> list[Found]:
+    """Call a user's own check, which warns by returning a message and stops the run by returning False."""
+    name = name_of(check)
+    with randomness.preserved():
+        answer = check(trainer)
+    if isinstance(answer, str):
+        return [Found(name, printable(answer), Policy.WARN)] if answer else []
+    if answer is None or answer:
+        return []
+    return [Found(name, f"Your preflight check {name} returned {answer}.", Policy.STOP)]

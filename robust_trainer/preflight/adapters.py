@@ -1,16 +1,17 @@
 """Checks on a PEFT adapter's config, against the model that it was put on."""
 
+import torch
 from peft import PeftModel
 from transformers import PreTrainedModel, Trainer
 
 from ..engines.tensors import active_adapters
-from .findings import Findings
+from .result import PreflightResult
 
 _TARGETS = ("target_modules", "target_parameters", "modules_to_save")
 
 
-def check_targets(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
-    """peft complains only when no target at all matches."""
+def check_targets(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
+    """Finds the targets that match no layer. peft complains only when none at all does."""
     if not isinstance(model, PeftModel):
         return
     names = [f".{name}" for name, _ in model.named_modules(remove_duplicate=False)]
@@ -21,7 +22,7 @@ def check_targets(found: Findings, trainer: Trainer, model: PreTrainedModel) -> 
             targets = getattr(config, field, None)
             dot = "" if field == "modules_to_save" else "."
             listed = () if isinstance(targets, str) else targets or ()
-            if lost := sorted(one for one in listed if not any(name.endswith(dot + one) for name in names)):
+            if lost := sorted(target for target in listed if not any(name.endswith(dot + target) for name in names)):
                 layers = sorted(
                     {name.split(".")[-2] for name in names if name.endswith(".weight") and "lora" not in name}
                 )
@@ -29,20 +30,17 @@ def check_targets(found: Findings, trainer: Trainer, model: PreTrainedModel) -> 
                     f"{field} names {', '.join(lost)}, which this model doesn't have, so that part of the adapter was "
                     f"never built. Its layers are called {', '.join(layers[:20])}."
                 )
-                found.add("target_unmatched", "warning", message)
+                result.add("target_unmatched", message)
 
 
-def check_tied_head(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+def check_tied_head(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
     if not isinstance(model, PeftModel) or not getattr(model.config, "tie_word_embeddings", False):
         return
     config = model.active_peft_config
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     if None in layers or getattr(config, "ensure_weight_tying", False):
         return
-    own = [{name: one for name, one in layer.named_parameters() if one.requires_grad} for layer in layers]
-    learned = [
-        {one.data_ptr() or id(one) for name, one in some.items() if "weight" in name or "lora" in name} for some in own
-    ]
+    learned = [_learned_storages(layer) for layer in layers]
     if learned[0] != learned[1]:
         message = (
             "The base model ties its head to its embeddings, and the adapter trains them apart. A merged model would "
@@ -50,4 +48,9 @@ def check_tied_head(found: Findings, trainer: Trainer, model: PreTrainedModel) -
             "the base with tie_word_embeddings=False and a copy of the embeddings as its head; or set "
             "ensure_weight_tying=True in the PEFT config."
         )
-        found.add("tied_head_parted", "warning", message)
+        result.add("tied_head_parted", message)
+
+
+def _learned_storages(layer: torch.nn.Module) -> set[int]:
+    trainable = {name: weight for name, weight in layer.named_parameters() if weight.requires_grad}
+    return {weight.data_ptr() or id(weight) for name, weight in trainable.items() if "weight" in name or "lora" in name}

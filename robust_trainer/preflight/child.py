@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .findings import CannotJudge
+from .result import CannotJudge
 
 DEADLINE_SECONDS = 60
 _PARALLELISM = "TOKENIZERS_PARALLELISM"

@@ -11,7 +11,7 @@ from ..compat.adapter import TrainerAdapter
 from ..compat.overrides import overrides
 from ..engines import engine_of
 from ..engines.tensors import full_size, is_flattened, plain_name
-from .findings import Findings, Level
+from .result import PreflightResult
 
 _METRIC_SOURCES = (
     *("evaluate", "_evaluate", "evaluation_loop", "prediction_loop", "log"),
@@ -19,13 +19,13 @@ _METRIC_SOURCES = (
 )
 
 
-def check_weights(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+def check_weights(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:
         # Only the user's optimizer can hold frozen weights, for a callback to thaw later.
         may_thaw = trainer.optimizer is not None and _callbacks_with(trainer, "on_train_begin", "on_epoch_begin")
         remedy = "Load an adapter with is_trainable=True, or call requires_grad_(True) on what should learn."
-        found.add("nothing_trainable", "warning" if may_thaw else "error", f"Every parameter is frozen. {remedy}")
+        result.add("nothing_trainable", f"Every parameter is frozen. {remedy}", certain=not may_thaw)
 
     scaler = getattr(trainer.accelerator, "scaler", None)
     scales = trainer.args.fp16 or (scaler is not None and scaler.is_enabled())
@@ -36,27 +36,28 @@ def check_weights(found: Findings, trainer: Trainer, model: PreTrainedModel) -> 
             f"fp16=True scales the gradients, which torch can't undo for float16 weights, and {len(halves)} trainable "
             f"tensors are float16, {halves[0]} first. Keep the trainable weights in float32, or use bf16=True."
         )
-        found.add("fp16_weights", "error", message)
+        result.add("fp16_weights", message)
 
 
-def check_reloads(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+def check_reloads(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
     """``from_pretrained`` fills what the class builds from the config, so this builds that too, without memory."""
     is_plain = type(model).__module__.startswith("transformers.") and isinstance(model, PreTrainedModel)
     is_converted = any(getattr(model, name, None) for name in ("hf_quantizer", "_hf_peft_config_loaded"))
     if not is_plain or is_converted or is_flattened(model) or overrides(trainer, "_save", "save_model"):
         return
-    built = {name: one.numel() for name, one in upstream.skeleton(model).state_dict().items()}
-    held = {plain_name(name): one for name, one in model.named_parameters(remove_duplicate=False) if one.requires_grad}
-    if lost := [name for name, one in held.items() if built.get(name) != full_size(one)]:
+    built = {name: weight.numel() for name, weight in upstream.skeleton(model).state_dict().items()}
+    weights = model.named_parameters(remove_duplicate=False)
+    held = {plain_name(name): weight for name, weight in weights if weight.requires_grad}
+    if lost := [name for name, weight in held.items() if built.get(name) != full_size(weight)]:
         message = (
             f"{len(lost)} trainable tensors, among them {lost[0]}, are not in the {type(model).__name__} that this "
             "config builds, or have another size there, so from_pretrained won't load what they learn. Bring the "
             "config in line with the model, or build them in a model class of your own."
         )
-        found.add("not_reloadable", "warning", message)
+        result.add("not_reloadable", message)
 
 
-def check_generation_config(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+def check_generation_config(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
     if isinstance(model, PeftModel) or not getattr(model, "can_generate", bool)():
         return  # an adapter is saved without one
     config = upstream.generation_config_as_saved(model)
@@ -64,13 +65,13 @@ def check_generation_config(found: Findings, trainer: Trainer, model: PreTrained
         try:
             config.save_pretrained(folder)
         except (ValueError, TypeError) as error:
-            level: Level = "warning" if overrides(trainer, "_save", "save_model") else "error"
             remedy = "Correct model.generation_config: sampling settings such as temperature need do_sample=True."
             reason = " ".join(str(error).split())
-            found.add("generation_config", level, f"The first save would fail. {remedy} transformers says: {reason}")
+            message = f"The first save would fail. {remedy} transformers says: {reason}"
+            result.add("generation_config", message, certain=not overrides(trainer, "_save", "save_model"))
 
 
-def check_best_metric(found: Findings, trainer: Trainer, model: PreTrainedModel) -> None:
+def check_best_metric(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
     wanted = trainer.args.metric_for_best_model
     if wanted is None or not upstream.consults_best_metric(trainer) or trainer.compute_metrics is not None:
         return
@@ -86,7 +87,7 @@ def check_best_metric(found: Findings, trainer: Trainer, model: PreTrainedModel)
             f"metric_for_best_model={wanted!r} is not among the metrics that evaluation will give, so the run would "
             f"fail there. Use 'eval_{names[0]}', or pass a compute_metrics that returns it."
         )
-        found.add("best_metric", "error", message)
+        result.add("best_metric", message)
 
 
 def _callbacks_with(trainer: Trainer, *events: str) -> bool:

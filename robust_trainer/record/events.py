@@ -45,7 +45,10 @@ def count_events(run_dir: Path) -> Counter[str]:
 
 
 class Events:
-    """Outside a run, events only reach the logger, and wait for the next run's file."""
+    """A trainer's events, on their way to the logger, the event file and ``on_intervention``.
+
+    Outside a run they only reach the logger, and wait for the next run's file.
+    """
 
     def __init__(self) -> None:
         self.speaks = True
@@ -66,7 +69,7 @@ class Events:
         waiting = self._waiting
         self._waiting = []
         for row in waiting:
-            self._keep(row)
+            self._append(row)
 
     @property
     def is_open(self) -> bool:
@@ -74,37 +77,41 @@ class Events:
 
     def close(self) -> None:
         self._path = None
+        self._said.clear()  # The next attempt may be another run's.
 
     def report(
         self, kind: str, message: str, level: int = logging.WARNING, *, this_rank: bool = False, **details: object
     ) -> None:
-        """One rank per folder speaks for all, unless only ``this_rank`` knows of the event."""
+        """Say an event and keep it. One rank per folder speaks for all, unless only ``this_rank`` knows of it."""
         self.record(kind, message, level, details, this_rank)
 
     def record(
         self, kind: str, message: str, level: int, details: Mapping[str, object], this_rank: bool = False
     ) -> None:
-        if not (self.speaks or this_rank):
-            return
-        message = masked(message)
-        logger.log(logging.DEBUG if kind in _ROUTINE else level, message)
-        head = {"time": time.time(), "step": self.step, "kind": kind, "level": logging.getLevelName(level).lower()}
-        self._keep(cast(Event, {**head, "message": message, **masked_values(details)}))
+        """``report``, for details that may have any key."""
+        self.say(message, logging.DEBUG if kind in _ROUTINE else level, this_rank)
+        self.keep(kind, message, level, details, this_rank)
+
+    def say(self, message: str, level: int, this_rank: bool = False) -> None:
+        """Write to the logger alone."""
+        if self.speaks or this_rank:
+            logger.log(level, masked(message))
+
+    def keep(self, kind: str, message: str, level: int, details: Mapping[str, object], this_rank: bool = False) -> None:
+        """Write to the file alone."""
+        if self.speaks or this_rank:
+            head = {"time": time.time(), "step": self.step, "kind": kind, "level": logging.getLevelName(level).lower()}
+            self._append(cast(Event, {**head, "message": masked(message), **masked_values(details)}))
 
     def once(
         self, kind: str, message: str, level: int = logging.WARNING, key: str = "", this_rank: bool = False
     ) -> None:
+        """Report an event unless this attempt already has, under the same ``key`` or else with the same message."""
         if (kind, key or message) not in self._said:
             self._said.add((kind, key or message))
             self.report(kind, message, level, this_rank=this_rank)
 
-    def finding(self, name: str, message: str) -> None:
-        """A reason to doubt the model. It is judged anew in each attempt that trains."""
-        if ("finding", key := f"{self._attempt} {name}") not in self._said:
-            self._said.add(("finding", key))
-            self.report("finding", message, finding=name)
-
-    def _keep(self, row: Event) -> None:
+    def _append(self, row: Event) -> None:
         if self._path is None:
             self._waiting.append(row)
             return

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 
 from ..compat.adapter import row_order
-from .sample import lengths
+from .sample import is_stored_table, lengths
 
 _ROWS_AT_ONCE = 2000
 
@@ -35,8 +35,7 @@ def digest(ids: Sequence[int] | np.ndarray, limit: int | None) -> int:
 
 
 def stores_tokens(dataset: Any) -> bool:
-    is_plain = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
-    return is_plain and "input_ids" in dataset.column_names
+    return is_stored_table(dataset) and "input_ids" in dataset.column_names
 
 
 def stored_digests(dataset: datasets.Dataset, limit: int | None) -> np.ndarray:

@@ -1,48 +1,58 @@
-"""Counts the evaluation rows that are also trained on, by hashing all rows of both sets."""
+"""The count of evaluation rows that are also trained on, made by hashing all rows of both sets."""
 
-import functools
 from typing import Any
 
 import datasets
 import numpy as np
 import xxhash
 
-from ..compat.preparation import Preparation
-from ..preflight.findings import CannotJudge, Findings
+from ..preflight.result import CannotJudge, PreflightResult
+from .conversations import TEXT_COLUMNS
 from .digests import digest, stored_digests, stores_tokens
-from .rows import TEXT_COLUMNS
+from .examined import Examined
 from .sample import size
 
 
 class Overlap:
-    """Rows are compared by their tokens, or as they were given where packing has joined them."""
+    """Compares evaluation sets with the training set: by their tokens, or as given where packing has joined them."""
 
-    def __init__(self, given: Any, how: Preparation, is_formatted: bool) -> None:
-        self._given = given
-        self._how = how
-        self._is_formatted = is_formatted
-        self._trained = functools.cache(lambda columns: _digests(given if columns else how.dataset, columns, how))
+    def __init__(self, training: Examined) -> None:
+        self._training = training
+        self._trained: dict[tuple[str, ...], np.ndarray] = {}  # The training rows' digests, by the columns read.
 
-    def check(self, found: Findings, given: Any, how: Preparation) -> None:
-        columns: tuple[str, ...] = ()
-        is_raw = any(one.packs or one.in_collator or one.skipped for one in (how, self._how))
-        if is_raw and isinstance(given, datasets.Dataset) and isinstance(self._given, datasets.Dataset):
-            shared = {*given.column_names} & {*self._given.column_names}
-            read = set() if self._is_formatted else shared & {*TEXT_COLUMNS, how.text_field, "input_ids"}
-            columns = tuple(sorted(read or shared))  # A formatting_func may read any.
-        if how.in_collator or (not columns and (how.packs or self._how.packs)):
+    def check(self, result: PreflightResult, evaluation: Examined) -> None:
+        columns = self._raw_columns(evaluation)
+        is_packed = evaluation.preparation.packs or self._training.preparation.packs
+        if evaluation.preparation.in_collator or (is_packed and not columns):
             raise CannotJudge("its rows can't be compared with the training rows.")
-        held = _digests(given if columns else how.dataset, columns, how)
-        if both := int(np.isin(held, self._trained(columns)).sum()):
+        held_out = _digests(evaluation, columns)
+        if columns not in self._trained:
+            self._trained[columns] = _digests(self._training, columns)
+        if both := int(np.isin(held_out, self._trained[columns]).sum()):
             message = (
-                f"{both:,} of {len(held):,} rows are also trained on, so its metrics flatter the model. Remove "
+                f"{both:,} of {len(held_out):,} rows are also trained on, so its metrics flatter the model. Remove "
                 "duplicates before you split, and repeat rows only afterwards."
             )
             # A set under such a name is there to watch the training rows.
-            found.add("overlap", "info" if "train" in (how.evaluation_set or "") else "warning", message)
+            result.add("overlap", message, intended="train" in (evaluation.preparation.evaluation_set or ""))
+
+    def _raw_columns(self, evaluation: Examined) -> tuple[str, ...]:
+        """The columns of the given rows to compare, or none if the prepared tokens can be compared."""
+        sets = (evaluation, self._training)
+        is_raw = any(
+            data.preparation.packs or data.preparation.in_collator or data.preparation.skipped for data in sets
+        )
+        if not is_raw or not all(isinstance(data.source.dataset, datasets.Dataset) for data in sets):
+            return ()
+        shared = {*evaluation.source.dataset.column_names} & {*self._training.source.dataset.column_names}
+        if self._training.source.formatting_func is not None:  # It may read any.
+            return tuple(sorted(shared))
+        return tuple(sorted(shared & {*TEXT_COLUMNS, evaluation.preparation.text_field, "input_ids"} or shared))
 
 
-def _digests(dataset: Any, columns: tuple[str, ...], how: Preparation) -> np.ndarray:
+def _digests(data: Examined, columns: tuple[str, ...]) -> np.ndarray:
+    dataset: Any = data.source.dataset if columns else data.preparation.dataset
+    limit = data.preparation.limit
     if size(dataset) is None:
         raise CannotJudge("a stream can't be read whole.")
     if columns:
@@ -50,7 +60,7 @@ def _digests(dataset: Any, columns: tuple[str, ...], how: Preparation) -> np.nda
         rows = (row for batch in batches for row in zip(*(batch[name].to_pylist() for name in columns), strict=True))
         return np.fromiter((xxhash.xxh3_64_intdigest(repr(row).encode()) for row in rows), np.uint64)
     if stores_tokens(dataset):
-        return stored_digests(dataset, how.limit)
+        return stored_digests(dataset, limit)
     if not isinstance(dataset, list):
         raise CannotJudge("your code makes its rows, and reading all of them could take long.")
-    return np.array([digest(row["input_ids"], how.limit) for row in dataset], np.uint64)
+    return np.array([digest(row["input_ids"], limit) for row in dataset], np.uint64)

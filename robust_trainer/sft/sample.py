@@ -16,7 +16,7 @@ from transformers import Trainer
 
 from ..compat.adapter import TrainerAdapter, row_order
 from ..compat.preparation import ROWS, Preparation, stream_sources
-from ..preflight.findings import CannotJudge
+from ..preflight.result import CannotJudge
 
 # Long rows, images or a slow collator end the sample early.
 _MOST_VALUES = 1_000_000
@@ -26,7 +26,7 @@ _MOST_SCANNED = 250_000_000
 
 @dataclass
 class Sample:
-    """A packed or padding-free row is split into the sequences that it holds."""
+    """Some rows as the model would get them. A packed or padding-free row is split into the sequences that it holds."""
 
     sequences: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # ids, and which are trained on
     shapes: list[tuple[int, ...]] = field(default_factory=list)
@@ -35,6 +35,10 @@ class Sample:
     rows: int = 0
     joined: bool = False
     left_padded: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return self.keys <= {"input_ids", "labels", "attention_mask", "token_type_ids"}
 
     def add(self, batch: Any, pad_id: int | None) -> None:
         if "input_ids" not in batch:
@@ -68,6 +72,15 @@ def size(dataset: Any) -> int | None:
     return len(dataset) if sized and not isinstance(dataset, datasets.IterableDataset) else None
 
 
+def is_stored_table(dataset: Any) -> bool:
+    """Whether reading it runs no code of the user's."""
+    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+def as_python(dataset: Any) -> Any:
+    return dataset.with_format(None) if is_stored_table(dataset) else dataset
+
+
 def pick(population: Sequence[int] | np.ndarray, count: int = ROWS) -> list[int]:
     return [int(population[i]) for i in random.Random(0).sample(range(len(population)), min(count, len(population)))]
 
@@ -75,7 +88,8 @@ def pick(population: Sequence[int] | np.ndarray, count: int = ROWS) -> list[int]
 def draw(dataset: Any, indices: Iterable[int] | None = None, count: int = ROWS) -> Iterator[Any]:
     """Random rows, or the first rows of a stream. Only for the child."""
     if (total := size(dataset)) is not None:
-        return (dataset[index] for index in (pick(range(total), count) if indices is None else indices))
+        chosen = pick(range(total), count) if indices is None else indices
+        return (dataset[index] for index in chosen)
     # A generator may draw on a queue or a server, which no fork protects. Tables and files can be read twice.
     modules = [getattr(source, "__module__", None) or "" for source in stream_sources(dataset)]
     if not all(module.startswith("datasets.") and "generator" not in module for module in modules):
@@ -83,21 +97,21 @@ def draw(dataset: Any, indices: Iterable[int] | None = None, count: int = ROWS) 
     return itertools.islice(dataset, count)
 
 
-def collate(trainer: Trainer, how: Preparation, pad_id: int | None, indices: list[int] | None = None) -> Sample:
+def collate(trainer: Trainer, preparation: Preparation, pad_id: int | None, indices: list[int] | None = None) -> Sample:
     sample = Sample()
     values = 0
-    dataset, collator = TrainerAdapter(trainer).without_unused_columns(how.dataset)
-    rows = draw(dataset, indices, how.sample_rows)
+    dataset, collator = TrainerAdapter(trainer).without_unused_columns(preparation.dataset)
+    rows = draw(dataset, indices, preparation.sample_rows)
     deadline = None
-    while group := list(itertools.islice(rows, how.batch_size)):
-        if sample.rows and len(group) < how.batch_size and trainer.args.dataloader_drop_last:
+    while group := list(itertools.islice(rows, preparation.batch_size)):
+        if sample.rows and len(group) < preparation.batch_size and trainer.args.dataloader_drop_last:
             break
         batch = collator(group)
         sample.add(batch, pad_id)
         sample.rows += len(group)
         values += sum(value.numel() for value in batch.values() if torch.is_tensor(value))
-        deadline = deadline or time.monotonic() + _MOST_SECONDS * how.sample_rows / ROWS
-        if values > _MOST_VALUES * how.sample_rows / ROWS or time.monotonic() > deadline:
+        deadline = deadline or time.monotonic() + _MOST_SECONDS * preparation.sample_rows / ROWS
+        if values > _MOST_VALUES * preparation.sample_rows / ROWS or time.monotonic() > deadline:
             break
     return sample
 

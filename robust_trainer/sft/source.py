@@ -29,10 +29,10 @@ class Source:
     evaluation: Any = None
 
 
-def origins(given: Any, how: Preparation) -> np.ndarray | None:
+def origins(given: Any, preparation: Preparation) -> np.ndarray | None:
     """For each prepared row, its index in ``given``. trl's filters and shuffles leave the table as it was."""
-    prepared = how.dataset
-    if how.packs or (count := size(prepared)) is None:
+    prepared = preparation.dataset
+    if preparation.packs or (count := size(prepared)) is None:
         return None
     if given is None or prepared is given:
         return np.arange(count)
@@ -48,7 +48,7 @@ def origins(given: Any, how: Preparation) -> np.ndarray | None:
 
 
 class RowFinder:
-    """Finds rows by their tokens, which costs a healthy run nothing: the index is built at the first fault."""
+    """Finds the dataset's rows by their tokens. The index is built at the first fault, so a healthy run has none."""
 
     def __init__(self, source: Source, prepared: object) -> None:
         self._source = source
@@ -58,17 +58,17 @@ class RowFinder:
 
     def indices(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
         """Each row comes in every spelling that the dataset may have. Its copies are found with it."""
-        how = Preparation(trainer, self._source.settings)
+        preparation = Preparation(trainer, self._source.settings)
         # A dataset that was assigned later is the one that the user passed.
-        places = origins(self._source.dataset if how.dataset is self._prepared else None, how)
+        places = origins(self._source.dataset if preparation.dataset is self._prepared else None, preparation)
         if places is None:
             return None
-        if self._indexed is not how.dataset:
-            self._digests = _digests_of(how.dataset, how.limit)
-            self._indexed = how.dataset
+        if self._indexed is not preparation.dataset:
+            self._digests = _digests_of(preparation.dataset, preparation.limit)
+            self._indexed = preparation.dataset
         if self._digests is None:
             return None
-        wanted = [np.array([digest(ids, how.limit) for ids in row], np.uint64) for row in rows]
+        wanted = [np.array([digest(ids, preparation.limit) for ids in row], np.uint64) for row in rows]
         hits = np.flatnonzero(np.isin(self._digests, np.concatenate(wanted)))
         are_all_found = all(np.isin(row, self._digests[hits]).any() for row in wanted)
         return sorted(set(places[hits].tolist())) if are_all_found else None

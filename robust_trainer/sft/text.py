@@ -9,9 +9,10 @@ import datasets
 import numpy as np
 
 from ..compat.preparation import MASK_COLUMNS, Preparation, Row, trained_tokens
-from ..preflight.findings import Findings
-from .rows import ANSWER_ROLES, as_python
-from .sample import Sample, draw, pick, size
+from ..preflight.result import PreflightResult
+from .conversations import ANSWER_ROLES
+from .examined import Examined
+from .sample import Sample, as_python, draw, pick
 from .source import Source, origins
 
 _MOST_TOKENS = 50_000
@@ -19,26 +20,35 @@ _ANSWER_FIELDS = ("reasoning_content", "reasoning", "thinking", "content")
 _TAG = re.compile(r"</?(?:think|thinking|reasoning)>")  # Templates split an answer at these, and write them anew.
 
 
-def _given_rows(source: Source, how: Preparation) -> Iterator[Row]:
+def _given_rows(source: Source, preparation: Preparation) -> Iterator[Row]:
     """Those that the sampled batches were made of, where that can be told."""
-    places = origins(source.dataset, how)
-    indices = None if places is None else places[pick(range(len(places)), how.sample_rows)].tolist()
-    return draw(as_python(source.dataset), indices, how.sample_rows)
+    places = origins(source.dataset, preparation)
+    indices = None if places is None else places[pick(range(len(places)), preparation.sample_rows)].tolist()
+    return draw(as_python(source.dataset), indices, preparation.sample_rows)
 
 
-def check_answers(found: Findings, sample: Sample, source: Source, how: Preparation) -> None:
-    if source.dataset is None or how.skipped or how.in_collator or how.dataset is source.dataset:
+def check_answers(result: PreflightResult, data: Examined, sample: Sample) -> None:
+    source = data.source
+    preparation = data.preparation
+    if result.has("answers_dropped", "unknown_roles"):  # That is the cause of whatever would be found here.
+        return
+    if (
+        source.dataset is None
+        or preparation.skipped
+        or preparation.in_collator
+        or preparation.dataset is source.dataset
+    ):
         return
     collated = {tuple(ids.tolist()): ids[trained].tolist() for ids, trained in sample.sequences if trained.any()}
     counts: collections.Counter[str] = collections.Counter()
     examples: dict[str, str] = {}
-    for row in _given_rows(source, how):
-        turns = None if "input_ids" in row else how.conversation(row, source.formatting_func)
+    for row in _given_rows(source, preparation):
+        turns = None if "input_ids" in row else preparation.conversation(row, source.formatting_func)
         is_pair = isinstance(row.get("completion"), str) and isinstance(row.get("prompt"), str)
-        if not turns and (not is_pair or source.formatting_func or "input_ids" in row or how.text_field in row):
+        if not turns and (not is_pair or source.formatting_func or "input_ids" in row or preparation.text_field in row):
             continue
-        ids, _ = how.uncut(row, source.formatting_func)
-        faults = _faults(row, turns, ids, collated.get(tuple(ids)), how)
+        ids, _ = preparation.uncut(row, source.formatting_func)
+        faults = _faults(row, turns, ids, collated.get(tuple(ids)), preparation)
         counts.update(["rows", *faults])
         counts["tokens"] += len(ids)
         examples = faults | examples
@@ -58,14 +68,17 @@ def check_answers(found: Findings, sample: Sample, source: Source, how: Preparat
         "two tokens, with no trailing space, and let only the template add special tokens.",
     }
     for name, example in examples.items():
-        found.add(name, "warning", f"{counts[name]} of {counts['rows']} sampled rows {messages[name].format(example)}")
+        result.add(name, f"{counts[name]} of {counts['rows']} sampled rows {messages[name].format(example)}")
 
 
 def _faults(
-    row: Row, turns: list[Row] | None, ids: list[int], labels: list[int] | None, how: Preparation
+    row: Row, turns: list[Row] | None, ids: list[int], labels: list[int] | None, preparation: Preparation
 ) -> dict[str, str]:
-    """``labels`` is None for a row that was cut or packed, or has none, which other checks report."""
-    tokenizer = how.tokenizer
+    """An example of each fault that the row has, by name.
+
+    ``labels`` is None for a row that was cut or packed, or has none, which other checks report.
+    """
+    tokenizer = preparation.tokenizer
     faults = {}
 
     def decoded(tokens: list[int]) -> str:
@@ -79,7 +92,7 @@ def _faults(
     if turns:
         first = len(row["prompt"]) if isinstance(row.get("prompt"), list) else 0
         answers = [at for at, turn in enumerate(turns) if at >= first and turn.get("role") in ANSWER_ROLES]
-        whole = how.render(turns, row)
+        whole = preparation.render(turns, row)
         rendered = _squeezed(whole)
         wanted = [text for at in answers if turns[at].get("weight") != 0 for text in _texts(turns[at])]
         unwanted = [text for at in answers if turns[at].get("weight") == 0 for text in _texts(turns[at])]
@@ -87,11 +100,11 @@ def _faults(
             if _squeezed(text) not in rendered:
                 faults["answer_not_rendered"] = _shown(text)
         wanted = [text for text in wanted if _squeezed(text) in rendered]
-        for text in unwanted if labels else ():
-            if is_labelled(text) and rendered.count(_squeezed(text)) == 1:
+        for text in unwanted:
+            if labels and is_labelled(text) and rendered.count(_squeezed(text)) == 1:
                 faults["weight_ignored"] = _shown(text)
         asks = answers and answers[-1] and turns[answers[-1] - 1].get("role") not in ANSWER_ROLES
-        prompt = how.render(turns[: answers[-1]], row, add_generation_prompt=True) if asks else ""
+        prompt = preparation.render(turns[: answers[-1]], row, add_generation_prompt=True) if asks else ""
         prompt_ids = _ids(tokenizer, prompt)
     else:
         wanted = [row["completion"]]
@@ -99,8 +112,8 @@ def _faults(
         whole = row["prompt"] + row["completion"]
         prompt_ids = tokenizer(prompt, verbose=False)["input_ids"]
         prompt_ids = prompt_ids[:-1] if prompt_ids[-1:] == [tokenizer.eos_token_id] else prompt_ids
-    for text in wanted if labels and prompt else ():
-        if not is_labelled(text):
+    for text in wanted:
+        if labels and prompt and not is_labelled(text):
             faults["answer_not_labelled"] = _shown(text)
     if not whole.startswith(prompt):
         faults["prompt_differs"] = _divergence(prompt, whole)
@@ -134,10 +147,16 @@ def _divergence(prompt: str, whole: str) -> str:
     return f"it has {prompt[shown]!r} where training has {whole[shown]!r}"
 
 
-def check_masks(found: Findings, sample: Sample, source: Source, how: Preparation) -> None:
-    """The user's own masks, or else those that trl has made of prompts and turns."""
+def check_masks(result: PreflightResult, data: Examined, sample: Sample) -> None:
+    """Whether the collator keeps the user's own masks, or else those that trl has made of prompts and turns."""
+    source = data.source
+    preparation = data.preparation
     is_users = isinstance(source.dataset, datasets.Dataset) and "input_ids" in source.dataset.column_names
-    rows = _given_rows(source, how) if is_users else draw(as_python(how.dataset), None, how.sample_rows)
+    rows = (
+        _given_rows(source, preparation)
+        if is_users
+        else draw(as_python(preparation.dataset), None, preparation.sample_rows)
+    )
     collated = collections.defaultdict(list)
     for ids, trained in sample.sequences:
         collated[tuple(ids.tolist())].append(trained)
@@ -145,7 +164,9 @@ def check_masks(found: Findings, sample: Sample, source: Source, how: Preparatio
     columns = set[str]()
     for row in rows:
         names = [
-            name for name in MASK_COLUMNS if name in row and not (name == "completion_mask" and how.trains_prompts)
+            name
+            for name in MASK_COLUMNS
+            if name in row and not (name == "completion_mask" and preparation.trains_prompts)
         ]
         if not names or "input_ids" not in row:
             return
@@ -153,14 +174,14 @@ def check_masks(found: Findings, sample: Sample, source: Source, how: Preparatio
         if any(np.shape(plain[name]) != np.shape(plain["input_ids"]) for name in names):
             continue
         allowed = np.array(trained_tokens(plain), dtype=bool)
-        seen = collated.get(tuple(plain["input_ids"])) or collated.get(tuple(plain["input_ids"][: how.limit]))
+        seen = collated.get(tuple(plain["input_ids"])) or collated.get(tuple(plain["input_ids"][: preparation.limit]))
         if seen and all((trained & ~allowed[: len(trained)]).any() for trained in seen):
             lost = lost + 1
             columns = {*columns, *names}
     if lost:
         message = (
-            f"{lost} of {sample.rows} {'' if sample.rows == size(how.dataset) else 'sampled '}rows are trained on "
+            f"{lost} of {sample.rows} {'' if sample.rows == data.kept_rows else 'sampled '}rows are trained on "
             f"tokens that their {' or '.join(sorted(columns))} masks. Use a collator that keeps the labels, such as "
             "DataCollatorForSeq2Seq; for a completion_mask, set completion_only_loss=True."
         )
-        found.add("masks_lost", "warning", message)
+        result.add("masks_lost", message)

@@ -1,20 +1,17 @@
-"""Which of a step's rows caused a fault, as indices into the user's dataset and as text."""
+"""Names the rows that caused a fault, as indices into the user's dataset and as text."""
 
 import contextlib
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 
 from .. import randomness
 from ..compat.adapter import Batch
-from ..engines.tensors import in_eval_mode, unwrapped
-from .plan import IGNORED, is_joined
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..engines import Engine
+from ..task import Task
+from .pieces import IGNORED
+from .trial import sequences_by_row, trial_mode
 
 _MOST_ROWS = 1000
 _MOST_TEXTS = 8
@@ -24,11 +21,11 @@ _TEXT_LENGTH = 400
 
 @dataclass
 class Culprits:
-    """``indices`` is None where the data has none. ``is_narrowed`` says that other rows were cleared."""
+    """The rows that may be at fault. ``indices`` is None where the data has none."""
 
     indices: list[int] | None = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
-    is_narrowed: bool = False
+    is_narrowed: bool = False  # Whether other rows were cleared.
 
     def details(self) -> dict[str, Sequence[object]]:
         """The keys of an event."""
@@ -42,86 +39,84 @@ class Culprits:
         return f"dataset rows {', '.join(map(str, self.indices[:8]))}{more}, among them {self.texts[0][:120]!r}"
 
     @classmethod
-    def joined(cls, ranks: list["Culprits"]) -> "Culprits":
-        ranks = [one for one in ranks if one.is_narrowed] or ranks
-        has_indices = all(one.indices is not None for one in ranks)
-        indices = sorted({index for one in ranks for index in one.indices or ()}) if has_indices else None
-        return cls(indices, [text for one in ranks for text in one.texts], ranks[0].is_narrowed)
+    def joined(cls, of_ranks: list["Culprits"]) -> "Culprits":
+        """Those of all ranks, or of the ranks that have narrowed theirs down."""
+        parts = [part for part in of_ranks if part.is_narrowed] or of_ranks
+        has_indices = all(part.indices is not None for part in parts)
+        indices = sorted({index for part in parts for index in part.indices or ()}) if has_indices else None
+        return cls(indices, [text for part in parts for text in part.texts], parts[0].is_narrowed)
 
 
 @dataclass
-class _Row:
+class _Sequence:
     """One sequence of a batch."""
 
-    inputs: dict[str, torch.Tensor]  # Without its padding.
-    padded: list[int]
+    inputs: dict[str, torch.Tensor]  # As a batch of its own, without padding.
+    padded: list[int]  # The whole row of the batch that it is in.
 
     @property
     def ids(self) -> list[int]:
-        return self.inputs["input_ids"].tolist()
+        return self.inputs["input_ids"][0].tolist()
 
 
-def _rows(batch: Batch) -> list[_Row]:
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if not isinstance(ids, torch.Tensor) or ids.dim() != 2:
-        return []
-    columns = {
-        name: batch[name] for name in ("input_ids", "labels") if getattr(batch.get(name), "shape", 0) == ids.shape
-    }
-    mask = batch.get("attention_mask")
-    rows = []
-    for row in range(len(ids)):
-        parts = [mask[row] != 0 if getattr(mask, "shape", 0) == ids.shape else slice(None)]
-        if is_joined(batch) and batch["position_ids"].shape == ids.shape:
-            starts = sorted({0, *(batch["position_ids"][row] == 0).nonzero().flatten().tolist()})
-            parts = [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
-        rows += [_Row({name: one[row][part] for name, one in columns.items()}, ids[row].tolist()) for part in parts]
-    return rows
+def _sequences(batch: Batch) -> list[_Sequence]:
+    found = []
+    for row, in_row in enumerate(sequences_by_row(batch)):
+        padded = batch["input_ids"][row].tolist()
+        found += [_Sequence(inputs, padded) for inputs in in_row]
+    return found
 
 
-def _text(session: "Session", ids: list[int]) -> str:
-    text = session.adapter.decoded(ids)
-    return text if len(text) <= _TEXT_LENGTH else f"{text[: _TEXT_LENGTH // 2]} ... {text[-_TEXT_LENGTH // 2 :]}"
+class RowNamer:
+    """Finds this rank's culprits. It never raises, as the fault that is being reported matters more."""
 
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self._engine = engine
+        self._task = task
 
-def _described(session: "Session", rows: list[_Row], is_narrowed: bool) -> Culprits:
-    indices = None
-    with contextlib.suppress(Exception), randomness.preserved():  # The fault that is being reported matters more.
-        indices = session.rules.indices_of(session.trainer, [[row.ids, row.padded] for row in rows]) if rows else []
-    return Culprits(indices, [_text(session, row.ids) for row in rows[:_MOST_TRIED]], is_narrowed)
+    def as_text(self, batch: Batch) -> Culprits:
+        """For rows that are not the training set's."""
+        return Culprits(None, self._texts(_sequences(batch)))
 
+    def among(self, rows: list[list[int]]) -> Culprits:
+        sequences = [_Sequence({"input_ids": torch.tensor([ids])}, ids) for ids in rows]
+        return self._described(sequences, is_narrowed=False)
 
-def as_text(session: "Session", batch: Batch) -> Culprits:
-    return Culprits(None, [_text(session, row.ids) for row in _rows(batch)[:_MOST_TRIED]])
+    def in_batch(self, batch: Batch) -> Culprits:
+        return self._described(_sequences(batch), is_narrowed=False)
 
+    def in_step(
+        self, batches: list[Batch], spoiled: list[Batch], is_guilty: Callable[[float], bool] | None
+    ) -> Culprits:
+        """``spoiled`` are the micro-batches that are known to be at fault, and ``is_guilty`` judges one row's loss."""
+        suspects = [sequence for batch in spoiled or batches for sequence in _sequences(batch)]
+        guilty = []
+        if is_guilty and not self._engine.is_sharded and len(suspects) <= _MOST_TRIED:
+            with contextlib.suppress(Exception):
+                if not any(self._task.why_not_by_rows(self._engine.trainer, batch) for batch in batches):
+                    guilty = self._tried(suspects, is_guilty)
+        return self._described(guilty or suspects, is_narrowed=bool(guilty or spoiled))
 
-def among(session: "Session", rows: list[list[int]]) -> Culprits:
-    return _described(session, [_Row({"input_ids": torch.tensor(ids)}, ids) for ids in rows], is_narrowed=False)
+    def _tried(self, suspects: list[_Sequence], is_guilty: Callable[[float], bool]) -> list[_Sequence]:
+        """Each goes through the bare model alone, without a gradient, so no override, metric or other rank sees it."""
+        device = self._engine.trainer.args.device
+        guilty = []
+        with trial_mode(self._engine, with_gradient=False) as model:
+            for suspect in suspects:
+                inputs = {name: values.to(device) for name, values in suspect.inputs.items()}
+                has_labels = (inputs["labels"][:, 1:] != IGNORED).any()
+                if has_labels and is_guilty(float(model(**inputs, use_cache=False).loss)):
+                    guilty.append(suspect)
+        return guilty
 
+    def _described(self, sequences: list[_Sequence], is_narrowed: bool) -> Culprits:
+        indices = None
+        with contextlib.suppress(Exception), randomness.preserved():
+            spellings = [[sequence.ids, sequence.padded] for sequence in sequences]
+            indices = self._task.indices_of(self._engine.trainer, spellings) if sequences else []
+        return Culprits(indices, self._texts(sequences), is_narrowed)
 
-def in_batch(session: "Session", batch: Batch) -> Culprits:
-    return _described(session, _rows(batch), is_narrowed=False)
-
-
-def in_step(session: "Session", is_guilty: Callable[[float], bool] | None = None) -> Culprits:
-    """A collective. ``is_guilty`` judges the loss of one row."""
-    runner = session.runner
-    batches = [call.values["inputs"] for _, call in runner.window]
-    spoiled = [batch for batch, loss in zip(batches, runner.losses(), strict=False) if not math.isfinite(loss)]
-    rows = [row for batch in spoiled or batches for row in _rows(batch)]
-    is_text = not any(session.rules.why_not_by_rows(session.trainer, batch) for batch in batches)
-    may_try = is_guilty and is_text and not session.engine.is_sharded and len(rows) <= _MOST_TRIED
-    guilty = _tried(session, rows, is_guilty) if is_guilty and may_try else []
-    return Culprits.joined(session.ranks.gather(_described(session, guilty or rows, bool(guilty or spoiled))))
-
-
-def _tried(session: "Session", rows: list[_Row], is_guilty: Callable[[float], bool]) -> list[_Row]:
-    """Each row goes through the bare model alone, without a gradient, so no override, metric or other rank sees it."""
-    model = unwrapped(session.trainer.model)
-    device = session.trainer.args.device
-    guilty = []
-    with contextlib.suppress(Exception), randomness.preserved(), torch.no_grad(), in_eval_mode(model):
-        for row in [row for row in rows if (row.inputs["labels"][1:] != IGNORED).any()]:
-            loss = model(**{name: one[None].to(device) for name, one in row.inputs.items()}, use_cache=False).loss
-            guilty += [row] * is_guilty(float(loss))
-    return guilty
+    def _texts(self, sequences: list[_Sequence]) -> list[str]:
+        half = _TEXT_LENGTH // 2
+        texts = [self._engine.adapter.decoded(sequence.ids) for sequence in sequences[:_MOST_TRIED]]
+        return [text if len(text) <= _TEXT_LENGTH else f"{text[:half]} ... {text[-half:]}" for text in texts]

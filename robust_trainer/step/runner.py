@@ -1,24 +1,23 @@
-"""Runs a step's micro-batches, measures it across the ranks in one all-reduce, and redoes it if a guard asks."""
+"""One optimizer step: its micro-batches, the all-reduce that measures it, and the guards' say on its update."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from ..compat.hooks import Hook, Original
 from ..compat.overrides import Call, handles
-from ..engines.base import Update
+from ..engines.base import Engine, Update
 from ..engines.tensors import norms, whole
 from ..formats import Part
 from ..phase import Phase
-from .culprits import Culprits
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..ranks import Ranks
+from ..task import Task
+from .culprits import Culprits, RowNamer
 
 REDO = "redo"  # The flag that has every rank throw its gradient away and run the step again.
 UPDATE_HOOKS = (Hook.CLIP, Hook.OPTIMIZER_STEP, Hook.ZERO_STEP)
@@ -26,7 +25,7 @@ UPDATE_HOOKS = (Hook.CLIP, Hook.OPTIMIZER_STEP, Hook.ZERO_STEP)
 
 @dataclass
 class StepStats:
-    """The same on every rank. ``flags`` counts the ranks that raised each."""
+    """The measures of one step, which are the same on every rank. ``flags`` counts the ranks that raised each."""
 
     step: int
     loss: float
@@ -46,21 +45,50 @@ class StepStats:
 
 @dataclass(frozen=True)
 class Skip:
-    """A guard's veto. ``reason`` goes into the event, and ``finding`` into its message."""
+    """A guard's veto of a step. ``reason`` goes into the event, and ``description`` into its message."""
 
     reason: str
-    finding: str
+    description: str
     culprits: Culprits = field(default_factory=Culprits)
 
 
-class StepRunner:
-    """A *window* is the micro-batches of one step. The update is intercepted only while one is open."""
+class StepGuard(Protocol):
+    """The points of a guard that a step calls. ``guards/base.py`` describes them."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._trainer = session.trainer
-        self._adapter = session.adapter
-        self._engine = session.engine
+    def flags(self) -> dict[str, bool]: ...
+
+    def before_redo(self, seconds_lost: float) -> None: ...
+
+    def check_step(self, stats: StepStats) -> Skip | None: ...
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None: ...
+
+
+class Loop(Protocol):
+    """The record of where the training loop is, which a step keeps up to date."""
+
+    phase: Phase
+
+    def tick(self) -> None: ...
+
+
+class StepRunner:
+    """Runs the micro-batches of each step, and lets its update through, skips it, or redoes the step.
+
+    A *window* is the micro-batches of one step. The update is intercepted only while one is open.
+    """
+
+    def __init__(
+        self, engine: Engine, ranks: Ranks, task: Task, namer: RowNamer, guards: Sequence[StepGuard], loop: Loop
+    ) -> None:
+        self._engine = engine
+        self._trainer = engine.trainer
+        self._adapter = engine.adapter
+        self._ranks = ranks
+        self._task = task
+        self._namer = namer
+        self._guards = guards
+        self._loop = loop
         self._device = self._trainer.args.device
         self._attached = contextlib.ExitStack()
         self._losses: list[torch.Tensor] = []
@@ -95,22 +123,26 @@ class StepRunner:
         self.is_regrouped = False
         self._attached.close()
 
-    def losses(self) -> list[float]:
-        """One for each micro-batch of this rank, or none where they can't be told apart."""
-        are_apart = len(self._losses) == len(self.window) and not self.is_regrouped
-        return torch.stack(self._losses).tolist() if are_apart else []
+    def culprits(self, is_guilty: Callable[[float], bool] | None) -> Culprits:
+        """Collective. The rows that may have spoiled this step. ``is_guilty`` judges the loss of one row."""
+        batches = [call.values["inputs"] for _, call in self.window]
+        spoiled = []
+        if len(self._losses) == len(batches) and not self.is_regrouped:  # Or the losses can't be told apart.
+            losses = torch.stack(self._losses).tolist()
+            spoiled = [batch for batch, loss in zip(batches, losses, strict=True) if not math.isfinite(loss)]
+        return Culprits.joined(self._ranks.gather(self._namer.in_step(batches, spoiled, is_guilty)))
 
     def opening_words(self) -> str:
         return self._adapter.opening_words(self.window[0][1].values["inputs"])
 
     def _run(self, training_step: Original, call: Call) -> torch.Tensor:
-        session = self._session
-        labels = session.rules.count_labels(call.values["inputs"])
+        labels = self._task.count_labels(call.values["inputs"])
         self._labels.append((torch.ones((), dtype=torch.long) if labels is None else labels).to(self._device))
-        outer = session.phase
-        session.phase = Phase.MICRO_BATCH
+        outer = self._loop.phase
+        self._loop.phase = Phase.MICRO_BATCH
         loss = call.to(training_step)
-        session.phase = outer if session.phase is Phase.MICRO_BATCH else session.phase
+        if self._loop.phase is Phase.MICRO_BATCH:  # DeepSpeed has updated the weights by now, in the last.
+            self._loop.phase = outer
         return loss if self._engine.updates_in_backward else self._note(loss)
 
     def _note(self, loss: torch.Tensor) -> torch.Tensor:
@@ -120,28 +152,27 @@ class StepRunner:
         return loss
 
     def _measure(self, squared_norm: Callable[[], torch.Tensor], redone: bool = False) -> StepStats:
-        session = self._session
+        """Collective. The step's one all-reduce, and one more for each time that it is redone."""
         step = self._trainer.state.global_step + 1
-        flags = {name: value for guard in session.guards for name, value in guard.flags().items()}
+        flags = {name: value for guard in self._guards for name, value in guard.flags().items()}
         # Such a callback, on any rank, may change the gradient after it was measured.
-        flags["watched"] = any(
-            handles(one, "on_pre_optimizer_step") for one in self._trainer.callback_handler.callbacks
-        )
+        callbacks = self._trainer.callback_handler.callbacks
+        flags["watched"] = any(handles(callback, "on_pre_optimizer_step") for callback in callbacks)
         sums = {"loss": torch.stack(self._losses).sum(), "labels": torch.stack(self._labels).sum()}
         # A rank that asks for a redo may have no gradient to unscale and clip.
         sums["squares"] = torch.zeros((), device=self._device) if flags.get(REDO) else squared_norm()
-        totals = session.ranks.total({**sums, **flags})
+        totals = self._ranks.total({**sums, **flags})
         if totals.get(REDO):
             self._redo()
             return self._measure(squared_norm, redone=True)
-        loss = totals["loss"] / session.ranks.size
+        loss = totals["loss"] / self._ranks.size
         norm = math.sqrt(totals["squares"])
         return StepStats(step, loss, norm, totals["labels"], totals, time.monotonic() - self._started, redone)
 
     def _redo(self) -> None:
         """A failed pass may have added part of its gradient, so the whole step starts again."""
         self._trainer.model.zero_grad()
-        for guard in self._session.guards:
+        for guard in self._guards:
             guard.before_redo(time.monotonic() - self._started)
         self._adapter.restore_running_metrics(self._metrics_before)
         self._adapter.forget_unscaling()
@@ -151,11 +182,11 @@ class StepRunner:
         for index, (training_step, call) in enumerate(self.window, 1):
             with self._engine.unsynchronised() if index < len(self.window) else contextlib.nullcontext():
                 self._run(training_step, call.changed("inputs", dict(call.values["inputs"])))
-            self._session.tick()
+            self._loop.tick()
 
     def _clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
         """Upstream computes the norm here anyway, which saves us a pass over the gradient."""
-        if self._session.phase is not Phase.TRAINING or self._stats is not None or not self._losses:
+        if self._loop.phase is not Phase.TRAINING or self._stats is not None or not self._losses:
             return clip(parameters, *args, **kwargs)
         parameters = list(parameters)
         norm = None
@@ -164,16 +195,15 @@ class StepRunner:
             nonlocal norm
             if self.keeps_evidence:
                 held = self._engine.updated_parameters()
-                self._unclipped = dict(zip(held, norms(one.grad for one in held), strict=True))
+                self._unclipped = dict(zip(held, norms(parameter.grad for parameter in held), strict=True))
             norm = clip(parameters, *args, **kwargs)
-            return whole(norm).to(self._device, torch.float32).square() / self._session.ranks.size
+            return whole(norm).to(self._device, torch.float32).square() / self._ranks.size
 
         self._stats = self._measure(squared_norm)
         self._stats.origin_is_lost = self._unclipped is None
         return norm
 
     def _decide(self) -> Update:
-        session = self._session
         stats = self._stats
         self._stats = None
         if not self._losses:
@@ -187,12 +217,14 @@ class StepRunner:
                 self._unclipped = None
         if scaler_knows and not math.isfinite(stats.norm):
             stats.loss_scale = self._engine.overflowed_scale(self.bad_parameters)
-        skip = next(filter(None, (guard.check_step(stats) for guard in session.guards)), None)
-        for guard in session.guards:
+        skip = next(filter(None, (guard.check_step(stats) for guard in self._guards)), None)
+        for guard in self._guards:
             guard.before_update(stats, skip)
-        session.phase = Phase.UPDATE
-        return Update.APPLY if skip is None else Update.SKIP if stats.loss_scale is None else Update.OVERFLOW
+        self._loop.phase = Phase.UPDATE
+        if skip is None:
+            return Update.APPLY
+        return Update.SKIP if stats.loss_scale is None else Update.OVERFLOW
 
     def bad_parameters(self) -> list[str]:
-        """The names of those with a non-finite gradient on any rank, in backward order. A collective."""
-        return self._session.ranks.first(self._engine.non_finite_gradients(self._unclipped)[::-1]) or []
+        """Collective. The names of those with a non-finite gradient on any rank, in backward order."""
+        return self._ranks.first(self._engine.non_finite_gradients(self._unclipped)[::-1]) or []

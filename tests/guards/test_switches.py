@@ -126,7 +126,7 @@ def test_a_new_guard_is_a_class_and_a_line(tmp_path, monkeypatch):
         def check_step(self, stats):
             return base.Skip("third", "it is the third") if stats.step == 3 else None
 
-    monkeypatch.setattr("robust_trainer.session.GUARDS", (*GUARDS, SkipsThird))
+    monkeypatch.setattr("robust_trainer.mixin.GUARDS", (*GUARDS, SkipsThird))
     reference = tiny.trained(tiny.stock(tmp_path / "stock", callbacks=[faults.skipping([3])]))
     assert tiny.same_weights(tiny.trained(tiny.ours(tmp_path)), reference)
 

@@ -8,6 +8,7 @@ from datasets import Dataset
 from tokenizers.processors import TemplateProcessing
 
 from robust_trainer import preflight
+from robust_trainer.findings import Policy
 from robust_trainer.sft.checks import check_data
 from robust_trainer.sft.source import Source
 from tests import tiny
@@ -29,15 +30,15 @@ def judge(folder, **options):
 
 
 def alarms(found):
-    return {note.name: note.level for note in found.notes if note.level != "info"}
+    return {note.name: note.policy.value for note in found.found if note.policy is not Policy.NOTE}
 
 
 def unchecked(found):
-    return [note.message for note in found.notes if note.name.startswith("unchecked")]
+    return [note.message for note in found.found if note.name.startswith("unchecked")]
 
 
 def message(found, name):
-    (note,) = [note for note in found.notes if note.name == name]
+    (note,) = [note for note in found.found if note.name == name]
     return note.message
 
 

@@ -22,7 +22,7 @@ UNEVEN["per_device_train_batch_size"] = 4
 def test_the_summary_shows_what_is_trained(tmp_path):
     labels = [[-100, -100, 8, 1], [-100, -100, 8, 9, 10, 1]]
     _, found = judge(tmp_path, **tokenized([ROW, [6, 7, 8, 9, 10, 1]], labels))
-    assert not found.notes
+    assert not found.found
     assert found.summary["rows_read"] == found.summary["rows_sampled"] == 2
     assert found.summary["trained_share"] == pytest.approx(6 / 10)
     assert found.summary["padding_share"] == pytest.approx(2 / 12)
@@ -42,13 +42,13 @@ def test_control_characters_in_the_data_do_not_reach_the_terminal(tmp_path):
 @pytest.mark.parametrize("count", [4, 3000])
 def test_data_without_labels_is_refused(tmp_path, count):
     _, found = judge(tmp_path, **tokenized([ROW] * count, [MASKED] * count))
-    assert alarms(found) == {"no_labels": "error"}
+    assert alarms(found) == {"no_labels": "stop"}
     assert "rare rows" not in message(found, "no_labels")
 
 
 def test_one_row_with_labels_outside_the_sample_prevents_the_refusal(tmp_path):
     _, found = judge(tmp_path, **tokenized([ROW] * 5000, [MASKED] * 4999 + [ROW]))
-    assert alarms(found) == {"rows_without_labels": "warning"}
+    assert alarms(found) == {"rows_without_labels": "warn"}
     assert "1 of 5,000 have one" in message(found, "rows_without_labels")
 
 
@@ -59,7 +59,7 @@ def mask_all(rows):
 
 def test_a_refusal_from_a_sample_says_so(tmp_path):
     _, found = judge(tmp_path, train_dataset=tiny.rows(1000), data_collator=mask_all)
-    assert alarms(found) == {"no_labels": "error"}
+    assert alarms(found) == {"no_labels": "stop"}
     assert "sampled rows" in message(found, "no_labels") and "rare rows" in message(found, "no_labels")
 
 
@@ -68,13 +68,13 @@ def test_a_trainer_with_its_own_loader_is_not_refused_on_batches_that_it_may_not
         def get_train_dataloader(self):
             return torch.utils.data.DataLoader(self.train_dataset, batch_size=2, collate_fn=pad)
 
-    assert alarms(examine(tiny.build(Own, tmp_path, data_collator=mask_all), Source())) == {"no_labels": "warning"}
+    assert alarms(examine(tiny.build(Own, tmp_path, data_collator=mask_all), Source())) == {"no_labels": "warn"}
 
 
 def test_one_id_beyond_the_embedding_is_found_in_the_whole_column(tmp_path):
     options = tokenized([ROW] * 24_999 + [[6, 32, 1]])
     trainer, found = judge(tmp_path, **options)
-    assert alarms(found) == {"token_ids": "error"}
+    assert alarms(found) == {"token_ids": "stop"}
     assert "id 32 " in message(found, "token_ids") and "index 24999" in message(found, "token_ids")
     with pytest.raises(IndexError):
         trainer.model(**pad([trainer.train_dataset[24_999]]))
@@ -91,7 +91,7 @@ def test_one_id_beyond_the_embedding_is_found_in_the_whole_column(tmp_path):
 def test_a_pad_token_added_without_resizing_is_refused(tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<new>"})
-    assert alarms(judge(tmp_path, tokenizer=tokenizer)[1]) == {"token_ids": "error"}
+    assert alarms(judge(tmp_path, tokenizer=tokenizer)[1]) == {"token_ids": "stop"}
 
 
 @pytest.mark.parametrize("by_id", [False, True])
@@ -102,7 +102,7 @@ def test_pad_equal_to_eos_is_judged_by_the_labels(tmp_path, by_id):
     if 1 in first_batch(trainer)["labels"]:
         assert not by_id and not alarms(found)
     else:
-        assert alarms(found) == {"eos_never_trained": "warning"}
+        assert alarms(found) == {"eos_never_trained": "warn"}
         assert "pad token" in message(found, "eos_never_trained")
 
 
@@ -152,7 +152,7 @@ def test_joined_rows_are_reported_exactly_where_they_leak(tmp_path, options, nam
     attention = "eager" if tiny.TORCH < (2, 1) else attention
     trainer, found = judge(tmp_path, model=architecture(name, attention), **options)
     assert not unchecked(found)
-    assert alarms(found) == ({"rows_leak": "warning"} if leaks(trainer) else {})
+    assert alarms(found) == ({"rows_leak": "warn"} if leaks(trainer) else {})
 
 
 @needs("padding_free")
@@ -172,10 +172,10 @@ def test_padding_over_a_third_gets_a_suggestion_unless_it_is_trimmed(tmp_path):
     assert not alarms(found) and found.summary["padding_share"] > 1 / 3
     assert "trim_padding=True" in message(found, "padding")
     trainer.args.trim_padding = True
-    assert [note.name for note in examine(trainer, Source()).notes] == ["fast_steps"]
+    assert [note.name for note in examine(trainer, Source()).found] == ["fast_steps"]
     trainer.args.fast_steps = True
-    assert not examine(trainer, Source()).notes
-    assert not judge(tmp_path)[1].notes
+    assert not examine(trainer, Source()).found
+    assert not judge(tmp_path)[1].found
 
 
 @pytest.mark.contract

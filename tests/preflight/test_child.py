@@ -25,7 +25,7 @@ from .cases import alarms, judge, message, pad, unchecked
 from .test_ordinary import streamed_file
 
 SEEN = []
-STORED_FAULTS = {"token_ids": "warning", "answers_cut": "warning"}
+STORED_FAULTS = {"token_ids": "warn", "answers_cut": "warn"}
 
 
 def leaving_nothing(trainer, source=None):
@@ -165,14 +165,14 @@ def test_ctrl_c_while_waiting_ends_the_child(tmp_path, handle):
 
 def test_sigchld_may_be_ignored(tmp_path, handle):
     handle(signal.SIGCHLD, signal.SIG_IGN)
-    assert not leaving_nothing(tiny.stock(tmp_path)).notes
+    assert not leaving_nothing(tiny.stock(tmp_path)).found
     assert "died" in message(with_stored_faults(tmp_path, sys.exit), "unchecked_rows_and_batches")
 
 
 def test_a_daemon_may_fork_from_any_thread(tmp_path, monkeypatch):
     monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
     with ThreadPoolExecutor(1) as pool:
-        assert not pool.submit(leaving_nothing, tiny.stock(tmp_path)).result().notes
+        assert not pool.submit(leaving_nothing, tiny.stock(tmp_path)).result().found
 
 
 def test_a_collective_is_not_waited_for(tmp_path):

@@ -218,7 +218,7 @@ def test_the_tokenizer_is_saved_as_it_would_have_been(tmp_path):
 
 def test_a_collator_that_cannot_be_copied_still_proves_a_fault(tmp_path):
     _, found = judge(tmp_path, data_collator=uncopyable(), model=tiny.model(vocab_size=20), max_length=8)
-    assert alarms(found) == {"token_ids": "error", "answers_cut": "warning"}
+    assert alarms(found) == {"token_ids": "stop", "answers_cut": "warn"}
 
 
 @pytest.mark.parametrize("collator", [lambda rows: 1 / 0, lambda rows: (1, 2), lambda rows: {"input_ids": "x"}])

@@ -16,14 +16,14 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps":
 
 def test_a_frozen_model_is_refused(tmp_path):
     trainer, found = judge(tmp_path, model=tiny.model().requires_grad_(False))
-    assert alarms(found) == {"nothing_trainable": "error"}
+    assert alarms(found) == {"nothing_trainable": "stop"}
 
 
 def test_fp16_scaling_is_refused_on_fp16_weights_only(tmp_path):
     trainer, found = judge(tmp_path, model=tiny.model().half())
     assert not alarms(found)
     trainer.args.fp16 = True
-    assert alarms(examine(trainer, Source())) == {"fp16_weights": "error"}
+    assert alarms(examine(trainer, Source())) == {"fp16_weights": "stop"}
 
     optimizer, scaler = torch.optim.SGD(trainer.model.parameters(), lr=1), tiny.cpu_scaler()
     scaler.scale(sum(weight.sum() for weight in trainer.model.parameters())).backward()
@@ -47,7 +47,7 @@ def test_a_generation_config_is_refused_when_the_save_fails(tmp_path, adapter):
         assert not alarms(found)
         trainer.save_model()
     else:
-        assert alarms(found) == {"generation_config": "error"}
+        assert alarms(found) == {"generation_config": "stop"}
         assert "temperature" in message(found, "generation_config").partition("says")[2]
         with pytest.raises(ValueError, match="temperature"):
             trainer.save_model()
@@ -68,7 +68,7 @@ def test_a_best_metric_is_refused_when_stock_fails_on_it(tmp_path, metric, named
     held_out = {"one": tiny.held_out()} if named_sets else tiny.held_out()
     trainer, found = judge(tmp_path, eval_dataset=held_out, metric_for_best_model=metric, **BEST)
     assert not unchecked(found)
-    assert alarms(found) == ({} if exists else {"best_metric": "error"})
+    assert alarms(found) == ({} if exists else {"best_metric": "stop"})
     if exists:
         trainer.train()
     else:

@@ -107,10 +107,10 @@ def test_no_alarm_on_a_vision_language_model(tmp_path, shape):
     text = {"messages": chat()} if shape == "messages" else {"prompt": chat()[:1], "completion": chat()[1:]}
     options = {"model": model, "tokenizer": processor, "train_dataset": vision_data(**text), "max_steps": 1}
     trainer, found = judge(tmp_path, max_length=None, **options)
-    assert not found.notes
+    assert not found.found
     assert "<image>" in found.text and found.summary["rows_sampled"] == 4
     trainer.train()
-    assert alarms(judge(tmp_path, max_length=11, **options)[1])["answers_cut"] == "warning"
+    assert alarms(judge(tmp_path, max_length=11, **options)[1])["answers_cut"] == "warn"
 
 
 @needs("padding_free")
@@ -127,5 +127,5 @@ def test_no_alarm_on_a_vision_collator_of_the_users(tmp_path):
     data = Dataset.from_list([{"image": Image.new("RGB", (8, 8)), "text": "<image> a b <eos>"}] * 4)
     as_given = {"dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
     _, found = judge(tmp_path, model=model, tokenizer=processor, train_dataset=data, data_collator=collate, **as_given)
-    assert not found.notes
+    assert not found.found
     assert found.summary["example"][-1] == ["a b <eos>", True]

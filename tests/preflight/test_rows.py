@@ -36,7 +36,7 @@ takes_tool_calls = pytest.mark.skipif(bool(CUTS_WHILE_TOKENIZING), reason="this 
 def test_rare_cut_rows_are_counted_exactly_and_an_exact_fit_is_not_cut(tmp_path):
     texts = [f"{words(3)} <eos>"] * 2000 + [f"{words(15)} <eos>"] * 5 + [f"{words(40)} <eos>"] * 3
     _, found = judge(tmp_path, train_dataset=Dataset.from_dict({"text": texts}), max_length=16)
-    assert alarms(found) == {"answers_cut": "warning"}
+    assert alarms(found) == {"answers_cut": "warn"}
     assert re.match(r"3 of 2,008 rows .*max_length=16.* needs 41", message(found, "answers_cut"))
     assert (found.summary["rows_read"], found.summary["rows_dropped"], found.summary["rows_truncated"]) == (2008, 0, 3)
     assert "rows_truncated" not in found.summary["estimated"]
@@ -73,14 +73,14 @@ def test_prompts_that_fill_the_limit_are_counted_whether_dropped_or_kept(tmp_pat
     trainer, found = judge(tmp_path, train_dataset=data, max_length=16)
     assert message(found, "answers_lost").startswith("4 of 6 rows")
     assert found.summary["rows_dropped"] == 6 - len(trainer.train_dataset)
-    assert "error" not in alarms(found).values()
+    assert "stop" not in alarms(found).values()
 
 
 @needs("completion_only_loss")
 def test_a_dataset_whose_every_answer_is_lost_is_refused(tmp_path):
     data = Dataset.from_dict({"prompt": [words(30)] * 300, "completion": [" b c"] * 300})
     _, found = judge(tmp_path, train_dataset=data, max_length=16)
-    assert alarms(found)["no_labels"] == "error"
+    assert alarms(found)["no_labels"] == "stop"
     assert re.search("fill max_length=16.*needs 33", message(found, "no_labels"))
 
 
@@ -103,11 +103,11 @@ def test_packing_that_cuts_rows_is_reported(tmp_path):
 
 def test_roles_that_the_template_does_not_know(tmp_path):
     _, found = judge(tmp_path, train_dataset=chats([chat()] * 3 + [chat(roles=("human", "gpt"))] * 2))
-    assert alarms(found) == {"unknown_roles": "warning"}
+    assert alarms(found) == {"unknown_roles": "warn"}
     assert re.match("2 of 5 rows .*: gpt, human", message(found, "unknown_roles"))
 
 
-@pytest.mark.parametrize(("role", "expected"), [("system", {"unknown_roles": "warning"}), ("critic", {})])
+@pytest.mark.parametrize(("role", "expected"), [("system", {"unknown_roles": "warn"}), ("critic", {})])
 def test_a_role_is_known_when_the_template_renders_it(tmp_path, role, expected):
     template = "{% for m in messages if m.role in ['user', 'assistant', 'critic'] %}{{ m.content }} <eos> {% endfor %}"
     data = chats([[{"role": role, "content": "z"}, *chat()]] * 2)
@@ -128,7 +128,7 @@ def test_tools_are_reported_when_they_are_missing_from_the_batch(tmp_path, templ
     trainer, found = judge(tmp_path, train_dataset=data, tokenizer=tokenizer)
     rendered = tokenizer.convert_tokens_to_ids("x") in first_batch(trainer)["input_ids"]
     assert rendered == (template == TOOLS_TEMPLATE and not (part == "definition" and TOOLS_COLUMN_IGNORED))
-    assert alarms(found) == ({} if rendered else {"tool_calls_dropped": "warning"})
+    assert alarms(found) == ({} if rendered else {"tool_calls_dropped": "warn"})
     assert not unchecked(found)
 
 
@@ -144,7 +144,7 @@ def test_a_template_with_bos_is_reported_where_this_trl_doubles_it(tmp_path):
     trainer, found = judge(tmp_path, train_dataset=chats([chat()] * 4), tokenizer=tokenizer)
     doubled = first_batch(trainer)["input_ids"][0, :2].tolist() == [3, 3]
     assert doubled or not CHAT_TOKENIZED_AS_TEXT
-    assert alarms(found) == ({"double_bos": "warning"} if doubled else {})
+    assert alarms(found) == ({"double_bos": "warn"} if doubled else {})
 
 
 def test_rows_whose_own_labels_are_masked_are_reported_whether_dropped_or_kept(tmp_path):
@@ -152,7 +152,7 @@ def test_rows_whose_own_labels_are_masked_are_reported_whether_dropped_or_kept(t
     options.pop("dataset_kwargs", None)
     trainer, found = judge(tmp_path, **options)
     name = "rows_dropped" if len(trainer.train_dataset) == 4 else "rows_without_labels"
-    assert alarms(found) == {name: "warning"}
+    assert alarms(found) == {name: "warn"}
     assert message(found, name).startswith("2 of 6 ")
 
 
@@ -174,4 +174,4 @@ def test_answers_that_are_reworded_or_dropped_only_in_some_rows_are_not_refused(
     data = chats([chat(roles=("user", "gpt"))] * 3 + [chat()])
     for content in ("m.content", "m.content | upper"):
         _, found = judge(tmp_path, train_dataset=data, tokenizer=only_roles("user", "assistant", content=content))
-        assert "error" not in alarms(found).values()
+        assert "stop" not in alarms(found).values()

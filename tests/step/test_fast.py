@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from robust_trainer import MemoryExhaustedError, RobustSFTTrainer
 from robust_trainer.cli import main
-from robust_trainer.step.regroup import Costs, Row, regroup
-from robust_trainer.step.scoring import lay_out
+from robust_trainer.step.fast.regroup import Costs, Row, regroup
+from robust_trainer.step.fast.scoring import lay_out
 from tests import faults, processes, tiny
 from tests.preflight.cases import Table, judge, message, pad
 from tests.step.test_culprits import skipped

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from robust_trainer import MemoryExhaustedError, RobustSFTTrainer
 from robust_trainer.compat.token_counts import GATHERS_LOGITS
-from robust_trainer.step.plan import Rows
+from robust_trainer.step.pieces import Rows
 from tests import faults, processes, tiny
 from tests.conftest import in_contract
 from tests.guards import test_loss_scaling as losses

@@ -37,7 +37,7 @@ _FIGURES = {
     "padding_share": "Padding",
 }
 _COSTS = INTERVENTIONS | {"saved": "saving (no fault)"}
-_SHOWN_ELSEWHERE = ("saved", "preflight", "preflight_finding", "finding", "setting_changed", "speed")
+_SHOWN_ELSEWHERE = ("saved", "preflight", "setting_changed", "speed")
 _LISTED = (*INTERVENTIONS, "started", "interrupted", "failed", "finished")
 
 
@@ -54,7 +54,7 @@ def render(run: RunRecord, charts: dict[str, str | None] | None) -> str:
     marked = set(mark_steps(run))
     if not all(np.isfinite(curve.values).all() for curve in run.curves.values()):
         marked.add("not_finite")
-    timeline = [event for event in run.events if event["kind"] not in _SHOWN_ELSEWHERE]
+    timeline = [event for event in run.events if event["kind"] not in _SHOWN_ELSEWHERE and "finding" not in event]
     summary = mapping(run.last("preflight").get("summary"))
     first_versions = mapping(next((event.get("versions") for event in run.of_kind("started")), None))
     return template.render(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from ...errors import ConfigError, RobustTrainerError
+from ...findings import PREFLIGHT_EVENT, is_accepted, row_of
 from ...formats import EVENTS_FILE, FORMAT_VERSION, LOG_FILE, OWN_FOLDER, Checkpoint
 from ...storage.rows import read_rows
 from ..status import read_status
@@ -55,7 +56,7 @@ class RunRecord:
     def own_checkpoints(self) -> list[Checkpoint]:
         """Without those that an earlier run left in the folder."""
         earlier = [] if self.url else listed(mapping(self.status.get("run")).get("ignores"))
-        return [one for one in self.checkpoints if one["name"] not in earlier]
+        return [checkpoint for checkpoint in self.checkpoints if checkpoint["name"] not in earlier]
 
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
@@ -65,13 +66,29 @@ class RunRecord:
 
     def findings(self) -> list[Mapping[str, object]]:
         """Those of the last preflight, and those of training since the attempt that got furthest."""
-        checked = max(number(self.last(kind).get("attempt")) for kind in ("preflight", "preflight_finding"))
+        checked = max(number(self.last(kind).get("attempt")) for kind in ("preflight", PREFLIGHT_EVENT))
         trained = max(self.events, key=lambda event: event["step"])["attempt"] if self.events else 0
-        before = [one for one in self.of_kind("preflight_finding") if one["attempt"] == checked]
-        since = {str(one.get("finding")): one for one in self.of_kind("finding") if one["attempt"] >= trained}
-        return [*before, *since.values()]
+        before: list[Mapping[str, object]] = []
+        since: dict[str, Mapping[str, object]] = {}
+        for event in self.events:
+            if event["kind"] == PREFLIGHT_EVENT and event["attempt"] == checked:
+                before.append(event)
+            elif event["kind"] != PREFLIGHT_EVENT and "finding" in event and event["attempt"] >= trained:
+                since[str(event.get("finding"))] = event
+        return list(map(self._as_it_stands, [*before, *since.values()]))
+
+    def _as_it_stands(self, event: Mapping[str, object]) -> Mapping[str, object]:
+        """With its meaning from the table, and as a note if a later attempt has accepted it."""
+        name = str(event.get("finding"))
+        row = row_of(name)
+        is_open = event["level"] in ("warning", "error")
+        if is_open and is_accepted(name, list(map(str, listed(self.status.get("accept_findings"))))):
+            event = {**event, "accepted": True}
+            is_open = False
+        return {**event, "level": event["level"] if is_open else "info", "meaning": row.meaning if row else ""}
 
     def open_findings(self) -> list[Mapping[str, object]]:
+        """The warnings and the stops. Notes, cures and accepted findings are closed."""
         return [event for event in self.findings() if event["level"] != "info"]
 
     @property

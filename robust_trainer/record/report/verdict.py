@@ -1,10 +1,11 @@
-"""Whether a run's model is sound, for the page and for ``status``."""
+"""The verdict on whether a run's model is sound, for the page and for ``status``."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...findings import PREFLIGHT_EVENT
 from .curves import Curve, number
 from .run import Checkpoint, RunRecord, listed, mapping
 
@@ -60,8 +61,8 @@ def is_it_sound(run: RunRecord) -> Answer:
         return Answer("bad", "No", f"The weights in {newest['name']} hold NaN or infinity.")
     if run.error.get("type") == "DivergedError":
         return Answer("bad", "No", "The run diverged, and was stopped.")
-    if doubts := list(_doubts(run)):
-        return Answer("warning", "Doubtful", " ".join(doubts))
+    if reasons := list(_reasons_to_distrust(run)):
+        return Answer("warning", "Doubtful", " ".join(reasons))
     if (course := _course(run)) is None:
         return Answer("plain", "Not known", "Too few steps were recorded to tell whether the loss fell.")
     facts = [f"Loss went from {course[0]:.4g} to {course[1]:.4g}."]
@@ -93,7 +94,7 @@ def _course(run: RunRecord) -> tuple[float, float] | None:
     return (float(loss.values[:count].mean()), float(loss.values[-count:].mean())) if len(loss) > 1 else None
 
 
-def _doubts(run: RunRecord) -> Iterator[str]:
+def _reasons_to_distrust(run: RunRecord) -> Iterator[str]:
     loss = run.curve("loss").finite()
     norm = run.curve("grad_norm")
     if run.curve("loss") and not loss:
@@ -120,4 +121,6 @@ def _doubts(run: RunRecord) -> Iterator[str]:
     if (own := run.own_checkpoints()) and own[-1]["verdict"] == "damaged":
         yield f"The newest checkpoint, {own[-1]['name']}, is damaged."
     for event in run.open_findings():
-        yield f"Open finding: {str(event.get('message')).partition('. ')[0].rstrip('.')}."
+        is_refusal = event["kind"] == PREFLIGHT_EVENT and event["level"] == "error"  # Then nothing was trained so.
+        if not is_refusal:
+            yield f"Open finding {event.get('finding')}: {event.get('message')}"

@@ -8,11 +8,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ..compat.adapter import Batch, TrainerAdapter
-from ..compat.hooks import Hook, Original
-from ..compat.token_counts import Tally
-from ..engines.tensors import unwrapped
-from .plan import IGNORED
+from ...compat.adapter import Batch, TrainerAdapter
+from ...compat.hooks import Hook, Original
+from ...compat.token_counts import Tally
+from ...engines.tensors import unwrapped
+from ..pieces import IGNORED
 from .regroup import Group, Row, shared_length
 
 _COLUMNS = {"input_ids", "labels", "attention_mask", "position_ids"}
@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 64
 
 
 def rows_of(batch: Batch, slot: int) -> list[Row] | None:
-    """None unless it is plain text, padded on the right."""
+    """The rows of a micro-batch, or None unless it is plain text that is padded on the right."""
     if not isinstance(batch, Mapping) or not {"input_ids", "labels", "attention_mask"} <= batch.keys() <= _COLUMNS:
         return None
     if len({getattr(one, "shape", None) for one in batch.values()}) > 1 or getattr(batch["labels"], "ndim", 0) != 2:
@@ -59,7 +59,7 @@ def lay_out(group: Group, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], 
 
 @dataclass
 class Scores:
-    """``losses`` has one for each label, in the order of the group's rows, and ``slots`` its micro-batch."""
+    """What one pass gives: each label's loss, in the order of the group's rows, and in ``slots`` its micro-batch."""
 
     losses: torch.Tensor
     slots: torch.Tensor
@@ -68,7 +68,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Logits are computed once for each position that predicts a label, however many rows share it."""
+    """Runs the model on a group. Each position that predicts a label gets logits once, however many rows share it."""
 
     adapter: TrainerAdapter
     dtype: torch.dtype

@@ -12,7 +12,7 @@ RECOMPUTATION = 1.4  # A second forward pass adds a third to a full fine-tune, a
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """Without its padding. ``slot`` is the place of its micro-batch in the window."""
+    """One row of a step, without its padding. ``slot`` is the place of its micro-batch in the window."""
 
     ids: np.ndarray
     labels: np.ndarray
@@ -35,7 +35,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Costs:
-    """All in positions. Attention over ``attention`` positions costs as much as the rest of the model."""
+    """The cost model of a pass, all in positions. Attention over ``attention`` costs as much as all the rest."""
 
     a_pass: float
     attention: float
@@ -91,10 +91,8 @@ def _cheapest(
     rows: Sequence[Row], costs: Costs, growing: Callable[[int], Iterator[tuple[int, int]]], is_tree: bool
 ) -> list[Group]:
     """``growing`` gives the size and the span of the group that begins at a row, for each further row."""
-    best = [
-        (0.0, 0, 0),
-        *[(math.inf, 0, 0)] * len(rows),
-    ]  # The cost of so many rows, their last group's start and size.
+    # For each number of rows: their lowest cost, and the start and the size of their last group.
+    best = [(0.0, 0, 0), *[(math.inf, 0, 0)] * len(rows)]
     for start in range(len(rows)):
         for stop, (size, span) in enumerate(growing(start), start + 1):
             if size > costs.largest and stop > start + 1:

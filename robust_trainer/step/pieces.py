@@ -1,53 +1,25 @@
-"""The one planner, which turns a step's rows into passes whose gradients add up to theirs."""
+"""Cuts one micro-batch into pieces whose gradients add up to its own: to trim its padding, or to fit in memory."""
 
 import logging
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from transformers import Trainer
 
-from ..compat.adapter import Batch, TrainerAdapter
-from ..engines import Feature
+from ..compat.adapter import Batch
+from ..engines import Engine, Feature
 from ..engines.tensors import full_size
-from .regroup import Costs
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..options import Options
+from ..record.events import Events
+from ..task import Task
 
 IGNORED = -100
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # Of a joined row's sequences.
 
 
-class BatchRules:
-    """What a kind of trainer allows. By default no labels are counted and nothing is cut, as rows may be paired."""
-
-    def count_labels(self, inputs: Batch) -> torch.Tensor | None:
-        return None
-
-    def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
-        """In the user's dataset. Each row is given by its tokens, without and with its padding."""
-        return None
-
-    def why_not_by_rows(self, trainer: Trainer, inputs: Batch) -> str | None:
-        return "this trainer's batches can't be cut"
-
-    def why_not_summed(self, trainer: Trainer) -> str | None:
-        """Why the losses of a batch's pieces would not add up to its own."""
-        return None
-
-    def why_not_own_loss(self, trainer: Trainer) -> str | None:
-        """Why a cross-entropy of ours can't stand in for the trainer's loss."""
-        return "this trainer has a loss of its own"
-
-    def model_has_own_loss(self, trainer: Trainer) -> bool:
-        """A short trial may miss a term that is small, or that concerns few tokens."""
-        return False
-
-
 @dataclass(frozen=True)
-class Pass:
+class Piece:
     """Some rows of a micro-batch, trimmed to ``width``, and their shares of its labels and tokens."""
 
     rows: list[int]
@@ -71,7 +43,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Span(Pass):
+class Span(Piece):
     """Some sequences of a packed or padding-free batch: ``width`` positions from ``start``, counted over all rows."""
 
     start: int = 0
@@ -91,6 +63,7 @@ class Span(Pass):
 
 
 def is_joined(inputs: Batch) -> bool:
+    """Whether the batch's rows hold several sequences each, as under packing and ``padding_free``."""
     is_unmasked = "position_ids" in inputs and "attention_mask" not in inputs
     return is_unmasked and (len(inputs["input_ids"]) == 1 or BOUNDS[0] in inputs)
 
@@ -99,7 +72,7 @@ def count_sequences(inputs: Batch) -> int:
     return len(spans(inputs, 0)) if is_joined(inputs) else len(inputs["input_ids"])
 
 
-def spans(inputs: Batch, limit: float) -> list[Pass]:
+def spans(inputs: Batch, limit: float) -> list[Piece]:
     """Neighbouring sequences of at most ``limit`` positions, a single one being always allowed."""
     _, width = inputs["input_ids"].shape
     is_first = inputs["position_ids"].flatten() == 0
@@ -123,34 +96,39 @@ def updates_in_backward(trainer: Trainer) -> bool:
     return any(word in str(trainer.args.optim).lower() for word in ("lomo", "layerwise"))
 
 
-class StepPlanner:
-    """An empty plan means that the micro-batch goes through as stock would send it."""
+class PiecePlanner:
+    """Chooses the pieces of each micro-batch, and remembers the size that memory has run out on."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._trainer = session.trainer
+    def __init__(self, engine: Engine, task: Task, options: Options, events: Events) -> None:
+        self._engine = engine
+        self._trainer = engine.trainer
+        self._task = task
+        self._options = options
+        self._events = events
         self._pass_cost: float | None = None
-        self.trims = session.options.trim_padding  # fast_steps turns it on once that is proved harmless.
+        self.trims = options.trim_padding  # fast_steps turns it on once a trial has shown that to be harmless.
         self.failed_size = math.inf  # The fewest positions that memory has run out on.
+
+    def note_failure(self, positions: int) -> None:
+        self.failed_size = min(self.failed_size, positions)
 
     @property
     def may_cut(self) -> bool:
         return self.trims or self.failed_size < math.inf
 
     def limit(self, positions: float) -> float:
-        """For the pieces of a batch. Where each further shortage would cost a relaunch, the margin is wider."""
-        if self.failed_size < math.inf and self._session.engine.why_not(Feature.REDO):
+        """The largest piece of a batch of that size. Where a shortage costs a relaunch, the margin is wider."""
+        if self.failed_size < math.inf and self._engine.why_not(Feature.REDO):
             return self.failed_size // 4 if positions > self.failed_size // 4 else math.inf
         return self.failed_size // 2 if positions >= self.failed_size else math.inf
 
     def why_not_cut(self, inputs: Batch) -> str | None:
         trainer = self._trainer
-        rules = self._session.rules
         return (
-            self._session.engine.why_not(Feature.PIECES)
+            self._engine.why_not(Feature.PIECES)
             or ("this optimizer updates during the backward pass" if updates_in_backward(trainer) else None)
-            or rules.why_not_summed(trainer)
-            or rules.why_not_by_rows(trainer, inputs)
+            or self._task.why_not_summed(trainer)
+            or self._task.why_not_by_rows(trainer, inputs)
         )
 
     def why_not_trimmed(self) -> str | None:
@@ -163,7 +141,8 @@ class StepPlanner:
             return "this model's position embedding depends on the padded length"
         return None
 
-    def plan(self, inputs: Batch) -> list[Pass]:
+    def plan(self, inputs: Batch) -> list[Piece]:
+        """The pieces of a micro-batch, or none if it goes through as stock would send it."""
         trainer = self._trainer
         wants_trim = self.trims
         if not self.may_cut:
@@ -176,73 +155,40 @@ class StepPlanner:
         if not too_big and (why or not wants_trim):
             return self._untrimmed(why)
         if is_joined(inputs):  # It has no padding to trim.
-            passes = spans(inputs, limit) if too_big else []
-            return passes if passes and passes[0].size < inputs["input_ids"].numel() else []
+            pieces = spans(inputs, limit) if too_big else []
+            return pieces if pieces and pieces[0].size < inputs["input_ids"].numel() else []
         rows = Rows(inputs)
         if rows.left_padded and not too_big:
             return self._untrimmed("the batch is padded on the left")
         if wants_trim and self._pass_cost is None:
-            self._pass_cost = _pass_cost(trainer)
-            self.announce_dropout("fast_steps" if self._session.options.fast_steps else "trim_padding")
-        passes = rows.cut(
+            self._pass_cost = pass_cost(trainer)
+            self.announce_dropout("fast_steps" if self._options.fast_steps else "trim_padding")
+        pieces = rows.cut(
             trim=why is None,
-            multiple=_multiple(trainer),
+            multiple=width_multiple(trainer),
             limit=limit,
             cost=self._pass_cost or 1e9,
         )
-        return [] if passes[0].size == inputs["input_ids"].numel() else passes
+        return [] if pieces[0].size == inputs["input_ids"].numel() else pieces
 
     def announce_dropout(self, option: str) -> None:
         modules = list(self._trainer.model.modules())
-        rates = [one.p for one in modules if isinstance(one, torch.nn.Dropout)]
-        if any([*rates, *(vars(one).get("attention_dropout") for one in modules)]):
+        rates = [module.p for module in modules if isinstance(module, torch.nn.Dropout)]
+        if any([*rates, *(vars(module).get("attention_dropout") for module in modules)]):
             message = f"With {option}, dropout draws other masks than stock would, at the same rate."
-            self._session.events.once(option, message, logging.INFO)
+            self._events.once(option, message, logging.INFO)
 
-    def _untrimmed(self, why: str | None) -> list[Pass]:
-        if why and self._session.options.trim_padding:
-            self._session.events.once("trim_padding", f"trim_padding leaves batches as they are when {why}.")
+    def _untrimmed(self, why: str | None) -> list[Piece]:
+        if why and self._options.trim_padding:
+            self._events.once("trim_padding", f"trim_padding leaves batches as they are when {why}.")
         return []
 
-    def plan_evaluation(self, inputs: Batch) -> list[Pass]:
-        """Predictions are joined again, so the rows keep their order and their width."""
-        shape = getattr(inputs.get("input_ids"), "shape", (0, 0))
-        if math.prod(shape) < self.failed_size or self.why_not_evaluated_in_pieces(inputs):
-            return []
-        measures = Rows(inputs)
-        most = max(int(self.failed_size // 2 // shape[1]), 1)
-        return [measures.part(list(range(shape[0])[at : at + most]), shape[1]) for at in range(0, shape[0], most)]
 
-    def why_not_evaluated_in_pieces(self, inputs: Batch) -> str | None:
-        why = self._session.engine.why_not(Feature.EVALUATION_PIECES)
-        rules = self._session.rules
-        why = why or rules.why_not_summed(self._trainer) or rules.why_not_by_rows(self._trainer, inputs)
-        return why or ("its sequences are joined into one row" if is_joined(inputs) else None)
-
-
-def costs_of(trainer: Trainer) -> Costs:
-    """A layer has about twelve times its width squared in weights, and attention's backward pass costs more."""
-    adapter = TrainerAdapter(trainer)
-    config = adapter.text_config
-    reach = min(adapter.attention_reach, getattr(config, "max_position_embeddings", None) or math.inf)
-    attention = 3 * getattr(config, "hidden_size", 1024)
-    return Costs(_pass_cost(trainer), attention, largest_tree=reach, multiple=_multiple(trainer))
-
-
-def _multiple(trainer: Trainer) -> int:
+def width_multiple(trainer: Trainer) -> int:
     return getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
 
 
-def why_not_shared(adapter: TrainerAdapter) -> str | None:
-    """What a short trial might miss, or a sharded model not survive."""
-    if adapter.attention not in ("sdpa", "eager"):
-        return f"{adapter.attention} takes no tree-shaped mask (sdpa does)"
-    if any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in adapter.trainer.model.modules()):
-        return "a state-space or convolution layer ignores the attention mask"
-    return None
-
-
-def _pass_cost(trainer: Trainer) -> float:
+def pass_cost(trainer: Trainer) -> float:
     """What one more pass costs, in positions.
 
     On a GPU that is reading the weights once more (about 300 positions) and launching each layer's kernels (about
@@ -267,7 +213,7 @@ class Rows:
         self.ends, self.labels, self.tokens, starts = measures
         self.left_padded = not all(starts)
 
-    def cut(self, *, trim: bool, multiple: int = 1, limit: float = math.inf, cost: float = 1e9) -> list[Pass]:
+    def cut(self, *, trim: bool, multiple: int = 1, limit: float = math.inf, cost: float = 1e9) -> list[Piece]:
         """The cheapest length-sorted pieces of at most ``limit`` positions, a single row being always allowed."""
         widths = [min(-(-end // multiple) * multiple, self.width) if trim else self.width for end in self.ends]
         order = sorted(range(len(widths)), key=lambda row: -widths[row])
@@ -285,6 +231,6 @@ class Rows:
             best.append(min(options, key=lambda option: option[0]))
         return [self.part(rows, max(widths[rows[0]], min(2, self.width)), 1.0) for rows in best[-1][1]]
 
-    def part(self, rows: list[int], width: int, share_of_no_labels: float = 0.0) -> Pass:
+    def part(self, rows: list[int], width: int, share_of_no_labels: float = 0.0) -> Piece:
         labels = sum(self.labels[row] for row in rows) / sum(self.labels) if any(self.labels) else share_of_no_labels
-        return Pass(rows, width, labels, sum(self.tokens[row] for row in rows) / (sum(self.tokens) or 1))
+        return Piece(rows, width, labels, sum(self.tokens[row] for row in rows) / (sum(self.tokens) or 1))

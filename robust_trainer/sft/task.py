@@ -1,0 +1,88 @@
+"""``SFTTask``: what is particular to supervised fine-tuning."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+
+import torch
+from transformers import Trainer
+
+from ..compat import constructor
+from ..compat.adapter import Batch, TrainerAdapter
+from ..compat.masks import keep_masks
+from ..compat.preparation import Preparation, masks_by_position, uses_flash_attention
+from ..engines.tensors import uncompiled
+from ..step.pieces import BOUNDS, IGNORED, is_joined
+from ..task import Task
+from . import loss_rules
+from .checks import check_data
+from .source import RowFinder, Source
+
+_ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask", "seq_idx"}
+
+
+class SFTTask(Task):
+    """Next-token prediction. The loss is a mean over label tokens, to which each row adds its own."""
+
+    token_columns = ("input_ids",)
+
+    def __init__(self, given: constructor.ConstructorArgs) -> None:
+        self._given = given
+        self._source = Source(*given.source, given.settings, given.evaluation)
+        self._finder = RowFinder(self._source, prepared=None)
+        self.checks = [functools.partial(check_data, self._source)]
+
+    @contextlib.contextmanager
+    def constructing(self, adapter: TrainerAdapter) -> Iterator[None]:
+        with constructor.adapted(adapter, self._given):
+            yield
+        del self._given  # It would keep the first model alive, and go into every pickle of the trainer.
+        trainer = adapter.trainer
+        self._finder = RowFinder(self._source, trainer.train_dataset)
+        keep_masks(trainer, Preparation(trainer, self._source.settings))
+
+    def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
+        return self._finder.indices(trainer, rows)
+
+    def count_labels(self, inputs: Batch) -> torch.Tensor | None:
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+        if not isinstance(labels, torch.Tensor):
+            return None
+        is_sequence = labels.dim() > 1 and labels.shape[-1] > 1
+        predicted = labels[..., 1:] if is_sequence else labels
+        return (predicted != IGNORED).sum()
+
+    def why_not_by_rows(self, trainer: Trainer, inputs: Batch) -> str | None:
+        if not all(torch.is_tensor(inputs.get(name)) and inputs[name].dim() == 2 for name in ("input_ids", "labels")):
+            return "the batch has no input_ids and labels to cut by"
+        shape = inputs["input_ids"].shape
+        joined = is_joined(inputs)
+        if joined and (why := _why_not_by_sequences(trainer, inputs)):
+            return why
+        for name, value in inputs.items():
+            if value is None or isinstance(value, bool) or (joined and name in BOUNDS):
+                continue
+            has_rows = torch.is_tensor(value) and value.shape[:1] == shape[:1]
+            if not (has_rows and (value.shape == shape if name in _ROW_WISE else trainer.loss_is_token_mean)):
+                return f"the batch holds {name}, which can't be cut by rows (as in multimodal batches)"
+        return None
+
+    def why_not_summed(self, trainer: Trainer) -> str | None:
+        return loss_rules.why_not_summed(trainer)
+
+    def why_not_own_loss(self, trainer: Trainer) -> str | None:
+        return loss_rules.why_not_own_loss(trainer)
+
+    def model_has_own_loss(self, trainer: Trainer) -> bool:
+        return loss_rules.model_has_own_loss(trainer)
+
+
+def _why_not_by_sequences(trainer: Trainer, inputs: Batch) -> str | None:
+    if inputs["position_ids"].shape != inputs["labels"].shape:
+        return "the batch's position_ids don't show where its sequences begin"
+    if (inputs["labels"][:, 1:][inputs["position_ids"][:, 1:] == 0] != IGNORED).any():
+        return "the first token of a packed sequence is predicted from the sequence before it"
+    model = uncompiled(trainer.model)
+    if not (uses_flash_attention(model) or masks_by_position(model)):
+        return "this model lets packed sequences see each other, so cutting them apart would change the update"
+    return None
