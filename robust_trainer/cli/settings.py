@@ -57,6 +57,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# PyYAML takes 1e-6 for text, since it has no dot. With a longer exponent, a word is more likely a commit's hash.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d{1,2}$"), list("-+.0123456789")
+)
+
+
 def read_file(argv: list[str]) -> dict[str, object]:
     """The settings in ``--config``. Sets its ``env:`` block, so call it before anything imports torch."""
     parser = _Parser(add_help=False, allow_abbrev=False)
@@ -96,7 +102,7 @@ def gather(
         hints = typing.get_type_hints(group)
         for field in dataclasses.fields(group):
             if field.init and not field.name.startswith("_") and field.name not in kinds:
-                kinds[field.name] = _kinds(hints[field.name])
+                kinds[field.name] = _kinds_of_field(field, hints[field.name])
                 _add_flag(parser, field, kinds[field.name])
     namespace, left = parser.parse_known_args(argv)
     flags = {name: words for name, words in vars(namespace).items() if name != "config" and words is not None}
@@ -136,6 +142,13 @@ def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, kinds: 
         parser.add_argument(negation, dest=field.name, action="store_const", const=["false"], help=argparse.SUPPRESS)
 
 
+def _kinds_of_field(field: dataclasses.Field, hint: object) -> set[object]:
+    """The types that an option takes. One that is annotated as a float may also be a count, which is an int."""
+    kinds = _kinds(hint)
+    is_count = field.name.endswith("_steps") or type(field.default) is int
+    return kinds | {int} if float in kinds and is_count else kinds
+
+
 def _kinds(hint: object) -> set[object]:
     origin = typing.get_origin(hint)
     if origin in (typing.Union, types.UnionType):
@@ -158,7 +171,21 @@ def _label(word: _Bare) -> object:
     return word.meaning if str(word.meaning).lower() == word.lower() else str(word)
 
 
+def _number(text: str, kinds: set[object]) -> int | float | None:
+    """The number that the text spells, in a type among ``kinds``; or None. The spelling never decides the type."""
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    if int in kinds and number.is_integer():
+        with contextlib.suppress(ValueError):
+            return int(text)  # A float has too few digits for a long seed.
+        return int(number)
+    return number if float in kinds else None
+
+
 def _typed(name: str, value: object, kinds: set[object]) -> object:
+    """Converts what was written for an option to one of its ``kinds``, or raises ``ConfigError``."""
     # Some versions annotate these as text, though all of them take a mapping.
     if dict in kinds or name.endswith(("_kwargs", "_config")) or name in ("deepspeed", "run_metadata"):
         if isinstance(value, dict):  # Nothing tells the types inside, and most are settings: min_lr: 0.10 is a number.
@@ -177,15 +204,12 @@ def _typed(name: str, value: object, kinds: set[object]) -> object:
             return truth
         if text.lower() in ("none", "null") and (name == "max_length" or not kinds & {str, list, bool}):
             return None
-        with contextlib.suppress(ValueError):
-            found = float(str(meaning))
-            if kinds & {int, float} and found.is_integer():
-                return meaning if type(meaning) is int else int(found)
-            if float in kinds:
-                return found
+        if (number := _number(str(meaning), kinds)) is not None:
+            return number
         if str in kinds and (value is not True or name == "report_to"):
             return "no" if meaning is False and name.endswith(("_strategy", "report_to")) else text
         if list in kinds and not isinstance(meaning, bool):
             return [text]
-    wanted = " or ".join(word for kind, word in _WORDS.items() if kind in kinds) or "one piece of text"
+    named = kinds - {int} if float in kinds else kinds  # "A number" covers the whole ones.
+    wanted = " or ".join(word for kind, word in _WORDS.items() if kind in named) or "one piece of text"
     raise ConfigError(f"{name}={value!r} is not valid. Give {wanted}.")

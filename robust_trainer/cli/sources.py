@@ -63,7 +63,7 @@ class DataOptions:
         if self.eval_fraction is None:
             return
         if not 0 < self.eval_fraction < 1:
-            raise ConfigError(f"eval_fraction={self.eval_fraction} is not valid. Give a share between 0 and 1.")
+            raise ConfigError(f"eval_fraction={self.eval_fraction:g} is not valid. Give a share between 0 and 1.")
         if self.eval_file:
             raise ConfigError("eval_file and eval_fraction are both set. Give only one.")
         if self.streaming:

@@ -13,7 +13,7 @@ from robust_trainer import ConfigError, DataError, PreflightError, RobustSFTConf
 from robust_trainer.cli import main, settings, sft
 from robust_trainer.cli.sources import DataOptions
 from robust_trainer.compat.model_options import ModelOptions
-from tests import tiny
+from tests import faults, tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 YAML = """\
@@ -247,3 +247,47 @@ def test_check_names_a_bad_chat_template(capsys, flags, template, cause):
     assert main(["check", *argv(flags)]) == 2
     line = capsys.readouterr().err.splitlines()[-1]
     assert "chat template" in line and cause in line
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("as_flag", [True, False], ids=["flag", "yaml"])
+@pytest.mark.parametrize(
+    ("name", "written", "expected"),
+    [
+        ("adam_beta1", "0.0", 0.0),
+        ("adam_beta1", "0", 0.0),
+        ("lora_dropout", "0", 0.0),
+        ("num_train_epochs", "2", 2.0),
+        ("hang_timeout", "1e3", 1000.0),
+        ("max_steps", "1e3", 1000),
+        ("seed", "9007199254740993", 9007199254740993),
+        ("lora_alpha", "16", 16),
+        ("lora_alpha", "0.5", 0.5),
+        *((name, "2.0", 2) for name in ("logging_steps", "save_steps", "eval_steps", "warmup_steps")),
+        *((name, "0.5", 0.5) for name in ("logging_steps", "save_steps", "eval_steps", "warmup_steps")),
+    ],
+)
+def test_a_number_gets_the_type_of_its_option(as_flag, name, written, expected):
+    Path("run.yaml").write_text(f"{name}: {written}")
+    words = [f"--{name}", written] if as_flag else ["--config", "run.yaml"]
+    value = settings.gather(words, settings.read_file(words), (ModelOptions, RobustSFTConfig), [])[name]
+    assert (value, type(value)) == (expected, type(expected))
+
+
+def test_a_number_with_an_exponent_is_a_number_in_a_mapping_too():
+    words = argv(yaml="lr_scheduler_kwargs: {min_lr: 1e-6, large: 2.5e3, quoted: '1e-6', commit: 12e4567}\n")
+    given = settings.gather(words, settings.read_file(words), (ModelOptions, DataOptions, RobustSFTConfig), [])
+    assert given["lr_scheduler_kwargs"] == {"min_lr": 1e-6, "large": 2500.0, "quoted": "1e-6", "commit": "12e4567"}
+
+
+@pytest.mark.versioned
+def test_a_run_that_recorded_whole_numbers_resumes_without_a_changed_setting():
+    """The first release read every whole number as an int."""
+    numbers = {"weight_decay": 0, "max_grad_norm": 1, "num_train_epochs": 2, "warmup_ratio": 0, "chars_per_token": 3}
+    flags = "--adam_beta1 0.0 --save_steps 2 " + " ".join(f"--{name} {value}" for name, value in numbers.items())
+    first = sft.build_trainer(argv(flags), **numbers)
+    first.add_callback(Steps(fail_at=2))
+    with pytest.raises(RuntimeError, match="injected"):
+        sft.run(first)
+    assert steps_taken(flags) == [3, 4]
+    assert not faults.events(Path("out"), "setting_changed")
