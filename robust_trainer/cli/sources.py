@@ -10,13 +10,15 @@ import numpy
 
 from ..compat.arguments import unknown
 from ..compat.model_options import option
-from ..data import is_data_file, load_folder, load_sft_dataset, load_split
+from ..data import is_data_file, load_folder, load_split
 from ..errors import ConfigError, DataError
 from ..record.messages import logger
 from .outages import raise_if_outage
 from .settings import one_line
 
 _PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction")
+# With any of these, the trainer needs no column of text.
+_WITHOUT_TEXT = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"input_ids"})
 
 
 def _split(rows: datasets.Dataset, fraction: float, seed: int) -> tuple[datasets.Dataset, datasets.Dataset]:
@@ -72,31 +74,41 @@ class DataOptions:
     def load(self, output_dir: str, seed: int, evaluates: bool, text_field: str | None = None) -> tuple[Any, Any]:
         """The rows to train on, and those to evaluate on, or None."""
         name = self.dataset_name or ""
-        as_written = text_field not in (None, "text")
-        options: dict[str, Any] = {"as_written": as_written, "name": self.dataset_config}
+        if text_field == "text":  # The default, which conversations pass over.
+            text_field = None
+        options: dict[str, Any] = {"text_field": text_field, "name": self.dataset_config}
         if self.datasets:
-            train = self._mixture(self.datasets, output_dir, as_written)
+            train = self._mixture(self.datasets, output_dir, text_field)
         else:
-            train = self._one(name, output_dir, self.dataset_train_split, **options)
+            train = self._source(name, output_dir, self.dataset_train_split, **options)
         if self.eval_file:
-            return train, load_split(self.eval_file, self.dataset_test_split, output_dir, self.dataset_encoding)
+            split = self.dataset_test_split
+            return train, load_split(self.eval_file, split, output_dir, self.dataset_encoding, text_field)
         if self.eval_fraction:
             return _split(train, self.eval_fraction, seed)
         if evaluates and (self.datasets or is_data_file(name)):
             raise ConfigError("Evaluation is on, but there are no rows for it. Give eval_file or eval_fraction.")
-        held_out = self._one(name, output_dir, self.dataset_test_split, **options) if evaluates else None
+        held_out = self._source(name, output_dir, self.dataset_test_split, **options) if evaluates else None
         return train, held_out
 
-    def _one(self, path: str, output_dir: str, split: str, as_written: bool, **options: object) -> Any:
-        """``as_written`` says that the user has named columns, which a folder must then keep."""
+    def _source(
+        self,
+        path: str,
+        output_dir: str,
+        split: str,
+        text_field: str | None,
+        has_columns: bool = False,
+        **options: object,
+    ) -> Any:
+        """Loads one file, glob, folder or hub name. A folder whose columns the user has named is kept as written."""
         if is_data_file(path):
             if split != "train" or any(options.values()):
                 raise ConfigError(f"{path} names files, with no splits or configurations. Leave those options unset.")
             if self.streaming:
                 logger.info("%s is not streamed: a local file is mapped from disk.", path)
-            return load_sft_dataset(path, output_dir=output_dir, encoding=self.dataset_encoding)
+            return load_split(path, split, output_dir, self.dataset_encoding, text_field)
         path = os.path.expanduser(path)
-        if os.path.isdir(path) and not (self.streaming or as_written):
+        if os.path.isdir(path) and not (self.streaming or text_field or has_columns):
             if (rows := load_folder(path, split, output_dir, self.dataset_encoding, **options)) is not None:
                 return rows
             logger.info("%s is left to the datasets library, so its rows are not checked.", path)
@@ -114,8 +126,8 @@ class DataOptions:
             raise DataError(f"{path} has no split {split!r}, only {', '.join(splits)}. Name one, or give eval_file.")
         return splits[split]
 
-    def _mixture(self, entries: list[dict], output_dir: str, as_written: bool) -> Any:
-        parts = [self._part(entry, output_dir, as_written) for entry in entries]
+    def _mixture(self, entries: list[dict], output_dir: str, text_field: str | None) -> Any:
+        parts = [self._part(entry, output_dir, text_field) for entry in entries]
         given = [entry.get("fraction") for entry in entries]
         if any(share is not None for share in given):
             shares = [share for share in map(_number, given) if 0 <= share < math.inf]
@@ -132,7 +144,7 @@ class DataOptions:
         except ValueError as error:
             raise DataError(f"The datasets can't be joined ({one_line(error)}). Give them one shape.") from error
 
-    def _part(self, entry: object, output_dir: str, as_written: bool) -> Any:
+    def _part(self, entry: object, output_dir: str, text_field: str | None) -> Any:
         if not isinstance(entry, dict):
             raise ConfigError(f"The entry {entry!r} of datasets is not a mapping. Write `- path: {entry}`.")
         for key in entry:
@@ -141,9 +153,22 @@ class DataOptions:
         if not entry.get("path"):
             raise ConfigError("An entry of datasets has no path. Give it a file, a folder or a hub name.")
         options = {key: entry.get(key) for key in ("name", "data_dir", "data_files")}
-        as_written = as_written or bool(entry.get("columns"))
-        part = self._one(str(entry["path"]), output_dir, entry.get("split", "train"), as_written, **options)
-        try:
-            return part.select_columns(entry["columns"]) if entry.get("columns") else part
-        except ValueError as error:
-            raise DataError(f"{entry['path']}: {one_line(error)}. Mend its columns.") from error
+        path = str(entry["path"])
+        columns = entry.get("columns") or []
+        if isinstance(columns, str):
+            columns = [columns]
+        own_field = text_field if not columns or text_field in columns else None
+        part = self._source(path, output_dir, entry.get("split", "train"), own_field, bool(columns), **options)
+        is_only_text = is_data_file(path) and part.column_names == [own_field]  # The loader has dropped the others.
+        if columns and not is_only_text:
+            try:
+                part = part.select_columns(columns)
+            except ValueError as error:
+                raise DataError(f"{path}: {one_line(error)}. Mend its columns.") from error
+        present = set(part.column_names or ())  # A stream may not know its columns.
+        if text_field and present and not any(needed <= present for needed in ({text_field}, *_WITHOUT_TEXT)):
+            raise DataError(
+                f"{path} gives no column {text_field!r}, only {part.column_names}. Mend its columns, or "
+                "dataset_text_field."
+            )
+        return part

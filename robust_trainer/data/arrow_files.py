@@ -22,7 +22,7 @@ from .rows import (
     to_json,
     without_nulls,
 )
-from .shapes import COLUMNS, no_shape, shapes_in
+from .shapes import known_columns, no_shape, shapes_in
 
 _BLOCK_BYTES = 1 << 20
 _MOST_ROWS = 2048  # Parquet gives the size of its encoding, in which a repeated text takes next to nothing.
@@ -70,10 +70,10 @@ def read_columnar(file: DataFile) -> Iterator[Block]:
         raise BadFile(f"it can't be read as {file.format} ({error}). Copy or export it again.") from None
 
 
-def _wanted(names: list[str]) -> list[str]:
-    wanted = [name for name in names if column_name(name) in COLUMNS]
-    if not shapes_in(map(column_name, wanted)):
-        raise no_shape(names)
+def _wanted(names: list[str], text_column: str | None) -> list[str]:
+    wanted = [name for name in names if column_name(name) in known_columns(text_column)]
+    if not shapes_in(map(column_name, wanted), text_column):
+        raise no_shape(names, text_column)
     if len(set(wanted)) < len(wanted):
         raise BadFile(f"two of the columns {wanted} have the same name. Rename or remove one.")
     return wanted
@@ -86,7 +86,7 @@ def _parquet(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
         layout = parquet.metadata
         unpacked = sum(layout.row_group(index).total_byte_size for index in range(layout.num_row_groups))
         size = min(layout.num_rows * _BLOCK_BYTES // max(unpacked, 1) + 1, _MOST_ROWS)
-        for batch in parquet.iter_batches(size, columns=_wanted(names), use_threads=False):
+        for batch in parquet.iter_batches(size, columns=_wanted(names, file.text_column), use_threads=False):
             batch.validate(full=True)
             file.position = handle.tell()
             yield names, batch
@@ -99,7 +99,7 @@ def _arrow(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
         reader = pa.ipc.open_stream(handle) if is_stream else pa.ipc.open_file(handle)
         names = reader.schema.names
         file.position = 0
-        wanted = _wanted(names)
+        wanted = _wanted(names, file.text_column)
         for whole in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
             batch = whole.select(wanted)
             batch.validate(full=True)

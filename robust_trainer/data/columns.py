@@ -141,7 +141,7 @@ def convert_table(parsed: Parsed, shape: Shape, ignores_weights: bool) -> Parsed
     """``ignores_weights`` is for those on other turns than answers, once they have been warned of."""
     read = _Reader(parsed.table, ignores_weights)
     if shape.name == "text":
-        columns = [read.required("text")]
+        columns = [read.required(shape.reads[0])]
     elif not shape.chat:
         read.absent("system", "tools")
         columns = [read.not_turns("prompt"), read.required("completion")]

@@ -75,11 +75,11 @@ def _common_shape(files: list[DataFile]) -> tuple[Shape, list[list[str]]]:
     warnings: list[list[str]] = [[] for _ in files]
     for file, said in zip(files, warnings, strict=True):
         with contextlib.suppress(BadFile, UnicodeError):  # A full vote in each of many small shards would be slow.
-            if first and find_shape(islice(rows_of(file), _GLANCE_ROWS), []) == first[0]:
+            if first and find_shape(islice(rows_of(file), _GLANCE_ROWS), [], file.text_column) == first[0]:
                 continue
         with blamed_on(file.path):
             try:
-                shape = find_shape(rows_of(file), said)
+                shape = find_shape(rows_of(file), said, file.text_column)
             except BadFile as problem:
                 if isinstance(problem, NoRows) and (first or file is not files[-1]):
                     file.notes.add("Files without rows were skipped.")

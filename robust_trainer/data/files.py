@@ -44,6 +44,7 @@ class DataFile:
 
     path: Path
     given_encoding: str | None
+    text_column: str | None = None  # The only column to read, if the user has named one.
     encoding: str = "utf_8"
     position: int = 0
     warnings: set[str] = field(default_factory=set)

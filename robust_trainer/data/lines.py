@@ -1,6 +1,7 @@
 """Files of one row a line, cut into blocks of whole lines; and plain text, the simplest of them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy
 import pyarrow as pa
@@ -52,11 +53,15 @@ def cut_at_lines(chunks: Iterator[bytes], kind: Callable[[bytes, int], Lines]) -
 
 
 class _TextLines(Lines):
-    """Each line is a row of ``text``."""
+    """A block of plain text, in which each line is a row with one column."""
+
+    def __init__(self, data: bytes, first_line: int, column: str) -> None:
+        super().__init__(data, first_line)
+        self.column = column
 
     def row(self, index: int) -> Row | None:
         text = self.text(index)
-        return Row(self.first_line + index, text, {"text": text}) if text.strip() else None
+        return Row(self.first_line + index, text, {self.column: text}) if text.strip() else None
 
     def parse(self) -> Parsed | None:
         if len(self.data) > MAX_ROW_CHARACTERS:
@@ -64,13 +69,13 @@ class _TextLines(Lines):
         lines = self.array()
         plain = numpy.flatnonzero(pc.invert(pc.starts_with(lines, "\ufeff")))
         try:
-            return Parsed(pa.table({"text": pc.utf8_rtrim(lines.take(plain).cast(pa.string()), "\n")}), plain)
+            return Parsed(pa.table({self.column: pc.utf8_rtrim(lines.take(plain).cast(pa.string()), "\n")}), plain)
         except pa.ArrowInvalid:
             return None
 
 
 def read_text(file: DataFile) -> Iterator[Block]:
-    for lines in cut_at_lines(utf8_chunks(file), _TextLines):
+    for lines in cut_at_lines(utf8_chunks(file), partial(_TextLines, column=file.text_column or "text")):
         if lines.first_line == 1 and "\0" in lines.text(0):
             raise BadFile("it has zero bytes, so it is not text in this encoding. Save it as UTF-8.", 1)
         if lines.first_line == 1 and (first := lines.text(0).strip()).startswith('{"') and first.endswith("}"):

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,8 +22,8 @@ from ..storage.files import digest_of, replacing, write_json
 from ..storage.rows import read_rows
 from .convert import Summary, convert_files, digests, rows_of
 from .files import DataFile
-from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, printable, to_json
-from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, convert, find_shape, named_fields
+from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, column_name, printable, to_json
+from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, Shape, convert, find_shape, named_fields
 from .shards import find_files, find_splits, is_glob
 from .turn_weights import check_prompts_are_masked
 
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 # Tokens and media, which the trainer reads and no shape keeps.
 _BEYOND_TEXT = {"input_ids", "labels", "image", "images", "video", "videos", "audio", "file_name"}
+# Given as dataset_text_field, these mean the conversation or the pair that they belong to, as they do in trl.
+_PARTS_OF_A_SHAPE = ("messages", "conversations", "prompt", "completion")
 
 
 def load_sft_dataset(
@@ -50,12 +52,47 @@ def load_sft_dataset(
 
 
 def load_split(
-    path: str | os.PathLike[str], split: str, output_dir: str | os.PathLike[str] | None, encoding: str | None
+    path: str | os.PathLike[str],
+    split: str,
+    output_dir: str | os.PathLike[str] | None,
+    encoding: str | None,
+    text_field: str | None = None,
 ) -> "datasets.Dataset":
-    """``split`` is the one to take, should ``path`` be a folder with several."""
+    """``load_sft_dataset`` for the command, which may name a folder's split and the column that holds the text."""
     source = Path(os.path.abspath(os.path.expanduser(path)))
     with blamed_on(source):
-        return _load(source, split, _checked(find_files(source, split), encoding), output_dir)
+        files = _checked(find_files(source, split), encoding)
+        named = _with_text_column(source, files, column_name(text_field)) if text_field else None
+        rows = _load(source, split, named or files, output_dir)
+    return rows.rename_column("text", text_field) if named and text_field != "text" else rows
+
+
+def _with_text_column(source: Path, files: list[DataFile], column: str) -> list[DataFile] | None:
+    """The files, set to read only that column. None for conversations or pairs that have no such column of text."""
+    named = [DataFile(file.path, file.given_encoding, column) for file in files]
+    shape = _first_shape(files)
+    if shape is None or shape.name == "text":
+        return named
+    if column in _PARTS_OF_A_SHAPE and column in shape.reads:
+        return None
+    if _first_shape(named) is None:
+        logger.warning(
+            f"{source} has no column {column!r}, so it is read as {shape}. Mend or unset dataset_text_field."
+        )
+        return None
+    return named
+
+
+def _first_shape(files: list[DataFile]) -> Shape | None:
+    """The shape of the first file that has rows, or None. Faults are left for the conversion to report."""
+    for file in files:
+        try:
+            return find_shape(rows_of(replace(file, warnings=set(), notes=set())), [], file.text_column)
+        except NoRows:
+            continue
+        except (BadFile, UnicodeError, OSError):
+            break
+    return None
 
 
 def load_folder(
@@ -134,7 +171,9 @@ def _load(
 def _cache_key(files: list[DataFile]) -> str:
     """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
     code = [digest_of(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
-    contents = [(digest_of(file.path), file.format, file.codec, file.given_encoding) for file in files]
+    contents = [
+        (digest_of(file.path), file.format, file.codec, file.given_encoding, file.text_column) for file in files
+    ]
     return xxhash.xxh3_128_hexdigest(json.dumps([contents, stack_versions()["datasets"], code]).encode())
 
 

@@ -56,12 +56,15 @@ class Shape:
 
     name: str
     chat: bool
+    text_column: str | None = None  # Where the text is, if the user has named a column.
 
     def __str__(self) -> str:
         return f"{self.name} as conversations" if self.name == "prompt/completion" and self.chat else self.name
 
     @property
     def reads(self) -> tuple[str, ...]:
+        if self.text_column:
+            return (self.text_column,)
         alpaca = ("input", "history") if self.name == "Alpaca" else ()
         return (*_NEEDS[self.name], *alpaca, *(_CHAT_COLUMNS if self.chat else ()))
 
@@ -72,17 +75,27 @@ class Shape:
         return ("text",) if self.name == "text" else ("prompt", "completion")
 
 
-def shapes_in(names: Iterable[str]) -> list[str]:
+def known_columns(text_column: str | None) -> tuple[str, ...]:
+    """The columns that a shape may read."""
+    return (text_column,) if text_column else COLUMNS
+
+
+def shapes_in(names: Iterable[str], text_column: str | None) -> list[str]:
+    """The shapes that these columns fit. With a named column of text, only that one counts."""
     present = set(names)
+    if text_column:
+        return ["text"] if text_column in present else []
     found = [shape for shape, needs in _NEEDS.items() if present.issuperset(needs)]
     # Beside a richer shape, `text` is usually that shape rendered for some other model.
     return [shape for shape in found if shape != "text"] or found
 
 
-def no_shape(names: Iterable[str]) -> BadFile:
+def no_shape(names: Iterable[str], text_column: str | None) -> BadFile:
     found = ", ".join(repr(name[:40]) for name in islice(names, 12))
     if not found:
         return NoRows("it has no rows. Export it again.")
+    if text_column:
+        return NoShape(f"it has no column {text_column!r}, only {found}. Set dataset_text_field to one of those.")
     known = "; ".join(" and ".join(needs) for needs in _NEEDS.values())
     return NoShape(
         f"its columns ({found}) fit no known shape. Name them, in a header row or as the keys of top-level "
@@ -90,46 +103,47 @@ def no_shape(names: Iterable[str]) -> BadFile:
     )
 
 
-def named_fields(row: Row) -> Fields:
+def named_fields(row: Row, text_column: str | None = None) -> Fields:
     if isinstance(row.fields, BadRow):
         raise row.fields
     fields: Fields = {}
     for written, value in row.fields.items():
         name = column_name(written)
-        if name in fields and name in COLUMNS:
+        if name in fields and name in known_columns(text_column):
             raise BadRow(f"two keys are named {name!r}")
         fields[name] = value
     return fields
 
 
-def find_shape(rows: Iterable[Row], warnings: list[str]) -> Shape:
-    """By a vote of the first rows, so that one odd row is set aside instead of all the others."""
+def find_shape(rows: Iterable[Row], warnings: list[str], text_column: str | None = None) -> Shape:
+    """Finds the shape by a vote of the first rows, so that one odd row is set aside instead of all the others."""
     votes: Counter[tuple[str, ...]] = Counter()
     names: list[str] = []
     chats: list[int] = []
     unreadable = None
     for row in islice(rows, VOTING_ROWS):
         try:
-            fields = named_fields(row)
+            fields = named_fields(row, text_column)
         except BadRow as problem:
             reason = f"{problem}. It starts {row.text[:40]!r}, and no row after it can be read. Mend or remove it."
             unreadable = unreadable or BadFile(reason, row.line)
             continue
         names = names or list(fields)
-        filled = shapes_in(name for name, value in fields.items() if not _blank(value))
+        filled = shapes_in((name for name, value in fields.items() if not _blank(value)), text_column)
         # A `text` column must not stand in for answers that are missing.
-        found = shapes_in(fields) if filled in ([], ["text"]) else filled
+        found = shapes_in(fields, text_column) if filled in ([], ["text"]) else filled
         if found:
             votes[tuple(found)] += 1
-            chats += [row.line] * _is_chat(fields)
+            if _is_chat(fields):
+                chats.append(row.line)
     if not votes:
-        raise unreadable if unreadable and not names else no_shape(names)
+        raise unreadable if unreadable and not names else no_shape(names, text_column)
     winners = votes.most_common(1)[0][0]
     if len(winners) > 1:
         both = " and ".join(f"{name} ({', '.join(_NEEDS[name])})" for name in winners)
         raise NoShape(f"it is ambiguous: its columns fit {both}. Rename or remove the ones not to train on.")
     if winners[0] != "prompt/completion":
-        return Shape(winners[0], winners[0] != "text")
+        return Shape(winners[0], winners[0] != "text", text_column)
     chat = len(chats) * 100 > votes.total() * MAX_BAD_PERCENT  # Fewer can be set aside as bad rows.
     if chat and 2 * len(chats) <= votes.total():
         warnings.append(
@@ -151,7 +165,7 @@ def _is_turns(value: object) -> bool:
 
 def convert(fields: Fields, shape: Shape) -> Example:
     if shape.name == "text":
-        return {"text": _required(fields, "text")}
+        return {"text": _required(fields, shape.reads[0])}
     if not shape.chat:
         if _is_chat(fields):
             raise BadRow(

@@ -69,7 +69,7 @@ class Sieve:
         """A bad row gives none, and is written down."""
         try:
             self._note_columns([*row.fields] if isinstance(row.fields, dict) else [])
-            example = convert(named_fields(row), self.shape)
+            example = convert(named_fields(row, self.shape.text_column), self.shape)
             _check_characters(example)
             examples = self._chats(example, file, row.line) if self.shape.chat else [example]
         except BadRow as problem:

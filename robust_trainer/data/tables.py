@@ -9,7 +9,7 @@ from itertools import islice
 
 from .files import DataFile
 from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Row, check_size, column_name
-from .shapes import COLUMNS, no_shape, shapes_in
+from .shapes import known_columns, no_shape, shapes_in
 from .text import numbered_lines
 
 _SEPARATORS = ",;\t|"
@@ -59,7 +59,7 @@ class _Spans:
 
 def read_table(file: DataFile) -> Iterator[Row]:
     header_line, separator, spaced, names = _find_header(file)
-    for name in COLUMNS:
+    for name in known_columns(file.text_column):
         if names.count(name) > 1:
             raise BadFile(f"two columns are named {name!r}. Rename or remove one.", header_line)
     spans = _Spans(separator, spaced, len(names))
@@ -90,11 +90,11 @@ def _find_header(file: DataFile) -> tuple[int, str, bool, list[str]]:
         start = line[:50_000].rstrip("\n").replace("\0", "\ufffd")
         splits = {mark: next(csv.reader([start], delimiter=mark, skipinitialspace=True)) for mark in _SEPARATORS}
         tables = {mark: _names(cells) for mark, cells in splits.items()}
-        mark = max(tables, key=lambda mark: (bool(shapes_in(tables[mark])), len(splits[mark])))
+        mark = max(tables, key=lambda mark: (bool(shapes_in(tables[mark], file.text_column)), len(splits[mark])))
         names = tables[mark]
-        if found and (len(names) == 1 or not shapes_in(names)):
+        if found and (len(names) == 1 or not shapes_in(names, file.text_column)):
             break
-        if shapes_in(names):
+        if shapes_in(names, file.text_column):
             spaced = line.count(mark) == line.count(f"{mark} ") > 0
             found = number, mark if len(splits[mark]) > 1 else _NO_SEPARATOR, spaced, names
             if len(names) > 1:  # A lone word such as "Text" may yet be a title: the next line tells.
@@ -103,7 +103,7 @@ def _find_header(file: DataFile) -> tuple[int, str, bool, list[str]]:
             first_names = names
         title_lines.append(number)
     if not found:
-        raise no_shape(first_names)
+        raise no_shape(first_names, file.text_column)
     if title_lines and title_lines[0] < found[0]:
         file.notes.add(f"The header is on line {found[0]}; the lines above it were skipped.")
     return found
