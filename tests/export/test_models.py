@@ -271,10 +271,13 @@ def test_the_generation_config_stops_at_the_tokenizers_eos(adapter, trained, tmp
 
 
 @NEWER_PEFT
-def test_replicated_layers_are_refused(tmp_path):
+def test_replicated_layers_are_refused(tmp_path, capsys):
     train(tmp_path, model=base(tmp_path), peft_config=tiny.lora(layer_replication=[(0, 2), (1, 2)]))
-    assert export(tmp_path) != 0
-    assert not (tmp_path / "out").exists()
+    assert export(tmp_path) == 1
+    refusal = capsys.readouterr().err.splitlines()[-1]
+    assert f"would not be the trained model: {tmp_path / 'base'} lacks 9 of the model's weights" in refusal
+    assert "among them model.layers.2." in refusal  # The base has two layers, and the run had three.
+    assert_nothing_written(tmp_path)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
