@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 import transformers
 
 from ..record.messages import say
@@ -14,7 +15,7 @@ from .source import Request, Source, reading
 
 
 def export(request: Request) -> None:
-    """The target appears whole and checked, or not at all."""
+    """Writes the run's model to the target, which appears whole and checked, or not at all."""
     memory.return_tensors_at_once()
     with drafting(request.target) as (draft, scratch):
         folder, why = choose(request.run)
@@ -22,9 +23,9 @@ def export(request: Request) -> None:
         source = Source(folder, request, scratch)
         samples = _write_tokenizer(source, draft)
         memory.give_back()
-        reference = _write_model(source, samples.probe(), draft)
+        reference, base_dtype = _write_model(source, samples.probe(), draft)
         memory.give_back()
-        model = adapter.reload(source, draft) if source.stays_apart else models.reload(draft, source)
+        model = adapter.reload(source, draft, base_dtype) if source.stays_apart else models.reload(draft, source)
         say(reference.compare(model))
         for text in samples.answers(model, draft):
             say(text)
@@ -32,7 +33,7 @@ def export(request: Request) -> None:
 
 
 def _write_tokenizer(source: Source, draft: Path) -> Samples:
-    """From here on, the tokenizer is the one that was loaded back."""
+    """Saves the tokenizer and checks it. From here on, the source's tokenizer is the one that was loaded back."""
     with writing(source.request.target):
         source.save_tokenizer(draft)
     expected = Samples(source.run, source.tokenizer).tokens(), source.tokenizer.chat_template
@@ -44,17 +45,28 @@ def _write_tokenizer(source: Source, draft: Path) -> Samples:
     return samples
 
 
-def _write_model(source: Source, probe: list[int], draft: Path) -> Reference:
-    """The model lives only in here, so that it is gone when the export is loaded."""
+def _write_model(source: Source, probe: list[int], draft: Path) -> tuple[Reference, torch.dtype | str]:
+    """Saves the model. Returns what to compare the export with, and the dtype to load an adapter's base with.
+
+    The model lives only in here, so that it is gone when the export is loaded.
+    """
     request = source.request
-    model = adapter.load(source) if source.adapter_config else models.load_trained(source)
+    if source.adapter_config:
+        model, base_dtype = adapter.load(source)
+    else:
+        model = models.load_trained(source)
+        base_dtype = model.dtype
     reference = Reference(model, probe, request.merge)
     generation = source.generation_settings(model)
     if not source.stays_apart:
-        model = adapter.merged(model, request.dtype) if source.adapter_config else model
+        if source.adapter_config:
+            model = adapter.merged(model, request.dtype)
         models.cast(model, request.dtype)
         reference.note_weights(model)
     with writing(request.target):
-        adapter.save(model, source, draft) if source.stays_apart else models.save(model, draft)
+        if source.stays_apart:
+            adapter.save(model, source, draft)
+        else:
+            models.save(model, draft)
         (draft / transformers.utils.GENERATION_CONFIG_NAME).write_text(generation, encoding="utf-8")
-    return reference
+    return reference, base_dtype

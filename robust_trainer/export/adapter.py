@@ -29,7 +29,8 @@ def _read(source: Source) -> LazyTensors:
     return {name.replace(f".{own_name}.", f".{_NAME}."): read for name, read in stored.items()}
 
 
-def load(source: Source) -> Any:
+def load(source: Source) -> tuple[Any, torch.dtype | str]:
+    """Loads the adapter on its base. Returns the model, and the dtype that the base was loaded with."""
     if source.request.merge and source.adapter_config.is_prompt_learning:
         raise cannot_merge("it learns a prompt, and changes no weight")
     if source.request.dtype and not source.request.merge:
@@ -44,44 +45,54 @@ def load(source: Source) -> Any:
     named = source.load_options.get("dtype") or source.load_options.get("torch_dtype")
     if not source.recorded_config.get("quantization_config"):  # There it is the dtype of the few other weights.
         named = described.get("dtype") or named
-    model, possible = _assemble(source, stored, getattr(torch, str(named).removeprefix("torch."), "auto"))
+    dtype = getattr(torch, str(named).removeprefix("torch."), "auto")
+    model, possible = _assemble(source, stored, dtype)
     recorded = described.get("is_needed") and described.get("digest")  # After add_adapter it covers the adapter too.
     if recorded and possible and (recorded, torch.float32) not in possible:
         fault = f"{source.base} has other weights than the adapter was trained on"
-        # A script that loads the model itself may have rounded it, which nothing else records.
-        if rounded := [one for one in (torch.bfloat16, torch.float16) if (recorded, one) in possible]:
+        # The run may have rounded its base to 16 bits. Older manifests name no dtype, so only the digest tells.
+        if rounded := [narrow for narrow in (torch.bfloat16, torch.float16) if (recorded, narrow) in possible]:
             del model
-            model, _ = _assemble(source, stored, rounded[0])
+            dtype = rounded[0]
+            model, _ = _assemble(source, stored, dtype)
         elif source.request.base:
             logger.warning(f"{fault}. It is used as you asked.")
         else:
             raise mismatch(fault, "Give --base the right model, or this one to use it regardless.")
-    revision = f", revision {source.revision}" * bool(source.revision)
+    revision = f", revision {source.revision}" if source.revision else ""
     say(f"The base is {source.base}{revision}, in {str(model.dtype).removeprefix('torch.')}.")
-    return model
+    return model, dtype
 
 
 def _assemble(
     source: Source, stored: LazyTensors, dtype: torch.dtype | str
 ) -> tuple[Any, set[tuple[str, torch.dtype]]]:
-    """Also gives the digests that the run may have recorded of this base, or none if they can't be taken here."""
-    source.base_dtype = dtype
+    """Puts the stored weights on a new base.
+
+    Also returns the digests that the run may have recorded of that base, or none if they can't be taken here.
+    """
     base, is_altered = load_base(source, stored, dtype)
+    is_comparable = not (is_altered or source.has_other_adapters or has_shards(source.folder))
     config = copy.deepcopy(source.adapter_config)
     config.base_model_name_or_path = source.base
     config.inference_mode = False  # Its weights then require a gradient, which is how they are told from the base's.
     with reading(f"The adapter in {source.folder}", "Check that the base is the right one."):
         model = peft.get_peft_model(base, config).eval()
-        as_published = digests(model)  # The run began with these, if it thawed some weights later.
+        # The run began with these, if it thawed some weights later.
+        as_published = digests(model) if is_comparable else set()
         _fill(model, stored, source)
-    is_unknown = is_altered or source.has_other_adapters or has_shards(source.folder)
-    return model, set() if is_unknown else as_published | digests(model)
+    return model, (as_published | digests(model)) if is_comparable else set()
 
 
 def _fill(model: Any, stored: LazyTensors, source: Source) -> None:
-    """peft passes over weights that are absent, or that it can't place."""
+    """Loads the stored weights, and checks that each found its place.
+
+    peft passes over weights that are absent, or that it can't place.
+    """
     places = model.state_dict(keep_vars=True)
-    unfilled = {name for name, one in model.named_parameters() if one.requires_grad and "prompt_encoder." not in name}
+    unfilled = {
+        name for name, weight in model.named_parameters() if weight.requires_grad and "prompt_encoder." not in name
+    }
     # peft's files leave the adapter's name out. An engine's keep it, and a weight outside the adapter has none.
     as_held = [name for name in stored if name in places]
     outside = [name for name in as_held if _NAME not in name.split(".")]
@@ -139,11 +150,14 @@ def _innermost(module: Any) -> Any:
 
 
 def save(model: Any, source: Source, folder: Path) -> None:
-    """Weights outside the adapter go into its file, from where plain peft loads them."""
+    """Saves the adapter apart from its base.
+
+    Weights outside the adapter go into its file, from where plain peft loads them.
+    """
     state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     held = model.state_dict()
     state |= {name: held[name] for name in _read(source) if name in held and _NAME not in name.split(".")}
-    copies = {name: one.detach().clone(memory_format=torch.contiguous_format) for name, one in state.items()}
+    copies = {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
     save_file(copies, folder / tensors.ADAPTER_FILES[0], metadata={"format": "pt"})
     config = copy.deepcopy(source.adapter_config)
     config.inference_mode = True
@@ -152,8 +166,8 @@ def save(model: Any, source: Source, folder: Path) -> None:
     config.save_pretrained(str(folder))
 
 
-def reload(source: Source, folder: Path) -> Any:
-    """By plain peft."""
-    base, _ = load_base(source, tensors.read_adapter(folder, folder), source.base_dtype)
+def reload(source: Source, folder: Path, base_dtype: torch.dtype | str) -> Any:
+    """Loads the exported adapter by plain peft."""
+    base, _ = load_base(source, tensors.read_adapter(folder, folder), base_dtype)
     with reading("The export"):
         return peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").eval()

@@ -27,7 +27,7 @@ def _plain(name: str) -> str:
 
 
 def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) -> tuple[Any, bool]:
-    """Also says whether it was quantized or resized."""
+    """Returns the base model, and whether it was quantized or resized."""
     with source.reading_base():
         config = transformers.AutoConfig.from_pretrained(source.base, **source.base_options)
         config = source.as_trained(config, but=("vocab_size", "quantization_config"))
@@ -66,11 +66,16 @@ def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) ->
 
 
 def _widen_to_hold(base: Any, adapter: LazyTensors) -> None:
-    """A module that was trained in float32 would lose most of what it learned in a base of 16 bits."""
+    """Casts the base to float32 if the adapter's weights need that.
+
+    A module that was trained in float32 would lose most of what it learned in a base of 16 bits.
+    """
     plain = {
-        name: one for name, one in base.named_parameters(remove_duplicate=False) if type(one) is torch.nn.Parameter
+        name: weight
+        for name, weight in base.named_parameters(remove_duplicate=False)
+        if type(weight) is torch.nn.Parameter
     }
-    narrow = {name: one for name, one in plain.items() if one.dtype in (torch.bfloat16, torch.float16)}
+    narrow = {name: weight for name, weight in plain.items() if weight.dtype in (torch.bfloat16, torch.float16)}
     pairs = ((read(), narrow[_plain(name)].dtype) for name, read in adapter.items() if _plain(name) in narrow)
     if any(not torch.equal(saved, saved.to(dtype).to(saved.dtype)) for saved, dtype in pairs):
         for parameter in narrow.values():
@@ -100,7 +105,11 @@ def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
 
 def digests(model: Any) -> set[tuple[str, torch.dtype]]:
     """The manifest's digest, had the base been loaded in each dtype. Its extra weights were trained, or else frozen."""
-    frozen = [one for one in model.parameters() if not one.requires_grad]
-    bases = [one for name, one in model.named_parameters() if not one.requires_grad or "default" not in name.split(".")]
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    bases = [
+        weight
+        for name, weight in model.named_parameters()
+        if not weight.requires_grad or "default" not in name.split(".")
+    ]
     dtypes = torch.float32, torch.bfloat16, torch.float16
     return {(base_digest(held, dtype), dtype) for held in (frozen, bases) for dtype in dtypes}

@@ -1,4 +1,4 @@
-"""Whether the reloaded export is the checkpoint's model."""
+"""Checks that the reloaded export is the checkpoint's model."""
 
 from typing import Any
 
@@ -24,14 +24,14 @@ def _outputs(model: Any, probe: torch.Tensor) -> torch.Tensor:
         return model(input_ids=probe, attention_mask=torch.ones_like(probe)).logits[0]
 
 
-def _distance(ones: torch.Tensor, others: torch.Tensor) -> float:
+def _distance(expected: torch.Tensor, actual: torch.Tensor) -> float:
     """The error of the logits as a share of their spread. A shift of all of a position's logits changes nothing."""
-    error = sum((one.float() - other).std().item() for one, other in zip(ones, others, strict=True))
-    return error / (sum(one.float().std().item() for one in ones) or 1)
+    error = sum((row.float() - other_row).std().item() for row, other_row in zip(expected, actual, strict=True))
+    return error / (sum(row.float().std().item() for row in expected) or 1)
 
 
 def _digests(model: Any) -> dict[str, str]:
-    """Of the values, since transformers holds some weights in float32 whatever was saved."""
+    """A digest of each weight's values, since transformers holds some weights in float32 whatever was saved."""
     found = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         digest = xxhash.xxh3_64()
@@ -42,7 +42,10 @@ def _digests(model: Any) -> dict[str, str]:
 
 
 class Reference:
-    """What is kept of the checkpoint's model, which is gone by the time that the export is loaded."""
+    """The outputs and digests of the checkpoint's model, to compare the export with.
+
+    The model itself is gone by the time that the export is loaded.
+    """
 
     def __init__(self, model: Any, tokens: list[int], will_merge: bool) -> None:
         rows = model.get_input_embeddings().weight.shape[0]
@@ -61,11 +64,14 @@ class Reference:
                 self._adapters_effect = _distance(self._logits, _outputs(model, self._probe))
 
     def note_weights(self, model: Any) -> None:
-        """Those that are about to be saved. They must come back exactly, where outputs can only be close."""
+        """Notes the weights that are about to be saved.
+
+        They must come back exactly, where outputs can only be close.
+        """
         self._weights = _digests(model)
 
     def compare(self, model: Any) -> str:
-        """Raises on a mismatch."""
+        """Returns a sentence on how close the reloaded model is, or raises on a mismatch."""
         reloaded = _digests(model) if self._weights else {}
         if changed := [name for name, digest in self._weights.items() if reloaded.get(name) != digest]:
             raise mismatch(f"{len(changed)} weights load with other values than were saved, among them {changed[0]}")

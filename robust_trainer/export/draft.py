@@ -1,4 +1,4 @@
-"""An export is written under a hidden name, and takes its own only when it is whole."""
+"""Keeps an export under a hidden name while it is written, and gives it its own only when it is whole."""
 
 import contextlib
 import os
@@ -62,7 +62,8 @@ def _publish(draft: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if is_new:
         with contextlib.suppress(OSError):  # A mounted bucket renames no folder.
-            return os.rename(draft, target)
+            os.rename(draft, target)
+            return
     # Nothing loads without its config, so that arrives last.
     names = sorted(os.listdir(draft), key=lambda name: name in ("config.json", "adapter_config.json"))
     try:
@@ -71,7 +72,10 @@ def _publish(draft: Path, target: Path) -> None:
             shutil.move(draft / name, target / name)
     except BaseException:
         for path in (target / name for name in names):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
         if is_new:
             target.rmdir()
         raise

@@ -1,4 +1,7 @@
-"""glibc keeps the memory of tensors that were freed, and the next copy of the model would be loaded beside it."""
+"""Returns freed memory to the system.
+
+glibc keeps the memory of tensors that were freed, and the next copy of the model would be loaded beside it.
+"""
 
 import contextlib
 import ctypes
@@ -13,7 +16,7 @@ def _call(function: str, *args: int) -> None:
 
 
 def return_tensors_at_once() -> None:
-    """Each then has a mapping of its own. Quantizing otherwise leaves a heap full of holes."""
+    """Gives each large tensor a mapping of its own. Quantizing otherwise leaves a heap full of holes."""
     _call("mallopt", _M_MMAP_THRESHOLD, 256 << 10)
 
 

@@ -1,4 +1,4 @@
-"""Loading and saving whole models, so that no weight is missed and no head is tied that was trained apart."""
+"""Loads and saves whole models, so that no weight is missed and no head is tied that was trained apart."""
 
 import shutil
 import tempfile
@@ -21,7 +21,10 @@ _SHARD_BYTES = 500_000_000, 5_000_000_000
 
 
 def model_class(config: Any, names: Collection[str] = ()) -> Any:
-    """The Auto class may give only the text part of a model that also sees, under other names than were saved."""
+    """The class to load the model with.
+
+    The Auto class may give only the text part of a model that also sees, under other names than were saved.
+    """
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if is_causal and not any("language_model." in name for name in names):
         return transformers.AutoModelForCausalLM
@@ -39,7 +42,10 @@ def load(name: str | Path, kind: Any, dtype: torch.dtype | str, **options: Any) 
 def load_rewritten(
     stored: LazyTensors, kind: Any, dtype: torch.dtype, config: Any, source: Source
 ) -> tuple[Any, list[str], list[str]]:
-    """By way of small files in that dtype, which transformers maps and doesn't copy. Empties ``stored``."""
+    """Loads the weights by way of small files in that dtype, which transformers maps and doesn't copy.
+
+    Empties ``stored``.
+    """
     with writing(source.request.target):
         folder = Path(tempfile.mkdtemp(dir=source.scratch))
         tensors.write_plain(stored, folder, dtype)
@@ -69,7 +75,7 @@ def load_trained(source: Source) -> Any:
             del stored
             model, *faults = load(source.folder, kind, "auto", config=config, **source.trust)
         else:  # The config may be the base's, and an engine's master weights are wider than it says.
-            dtype = next(one.dtype for read in stored.values() if (one := read()).is_floating_point())
+            dtype = next(tensor.dtype for read in stored.values() if (tensor := read()).is_floating_point())
             model, *faults = load_rewritten(stored, kind, dtype, config, source)
     require_all(source.folder, *faults)
     return model
@@ -107,7 +113,7 @@ def save(model: Any, folder: Path) -> None:
 
 
 def reload(folder: Path, source: Source) -> Any:
-    """As a user would: nothing but the folder says what the model is."""
+    """Loads the export as a user would: nothing but the folder says what the model is."""
     with reading("The export"):
         config = transformers.AutoConfig.from_pretrained(str(folder), **source.trust)
         model, *faults = load(folder, model_class(config, tensors.read_model(folder)[0]), "auto", **source.trust)

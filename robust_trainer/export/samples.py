@@ -1,4 +1,4 @@
-"""The text that an export is tried on, and its answers."""
+"""Chooses the text that an export is tried on, and generates its answers."""
 
 import contextlib
 import itertools
@@ -28,7 +28,10 @@ def _example(run: Path) -> list[tuple[str, bool]]:
 
 
 class Samples:
-    """The prompt of a training row, where preflight has recorded it whole, and general questions."""
+    """The prompts that an export is tried on.
+
+    They are that of a training row, where preflight has recorded it whole, and general questions.
+    """
 
     def __init__(self, run: Path, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -63,7 +66,10 @@ class Samples:
         return " ".join(words[: len(words) // 2])
 
     def probe(self) -> list[int]:
-        """It ends with the last tokens of the vocabulary, which are those that a run adds."""
+        """The tokens to compare outputs on.
+
+        They end with the last of the vocabulary, which are those that a run adds.
+        """
         example = self._encode("".join(text for text, _ in self._pieces))
         tokens = [*itertools.chain(*(ids for _, ids in self._prompts)), *example]
         return [*tokens[-_PROBED_TOKENS:], *range(len(self._tokenizer))[-4:]]

@@ -1,4 +1,4 @@
-"""What belongs to a checkpoint's weights: its configs, tokenizer and base, wherever they have to be found."""
+"""Finds what belongs to a checkpoint's weights: its configs, its tokenizer and its base."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ _GIVE_BASE = "Give --base the folder or hub name of the model that the run began
 
 @dataclasses.dataclass
 class Request:
-    """The command's options."""
+    """The options of one ``export`` command."""
 
     run: Path
     target: Path
@@ -48,10 +48,10 @@ def reading(what: str, remedy: str = "", kind: type[RobustTrainerError] = Robust
 
 
 class Source:
-    """Sharded FSDP saves weights alone. The rest then comes from the manifest, the run's saved model or the base."""
+    """The folder that is exported, with its configs, tokenizer and base.
 
-    has_other_adapters = False
-    base_dtype: torch.dtype | str = "auto"  # What an adapter's base was last loaded in.
+    Sharded FSDP saves weights alone. The rest then comes from the manifest, the run's saved model or the base.
+    """
 
     def __init__(self, folder: Path, request: Request, scratch: Path) -> None:
         self.folder = folder
@@ -62,6 +62,7 @@ class Source:
         self.trust = {"trust_remote_code": request.trust_remote_code}
         self.load_options: Settings = self.settings.get("others", {}).get("model_init_kwargs") or {}
         self.described_base: Settings = self.settings.get("base") or {}
+        self.has_other_adapters = False  # _find_adapter sets it.
         with reading(f"The adapter's config in {folder}"):
             self.adapter_folder, self.adapter_config = self._find_adapter()
         self.stays_apart = bool(self.adapter_config) and not request.merge
@@ -88,7 +89,9 @@ class Source:
         """The manifest's copy of the config that has this key."""
         others = self.settings.get("others", {})
         prefix = next((name.removesuffix(key) for name in others if name.endswith(f".{key}")), None)
-        found = {name.removeprefix(prefix): one for name, one in others.items() if prefix and name.startswith(prefix)}
+        found = {
+            name.removeprefix(prefix): value for name, value in others.items() if prefix and name.startswith(prefix)
+        }
         return {name: value for name, value in found.items() if MASK not in str(value)}
 
     def _find_adapter(self) -> tuple[Path, Any]:
@@ -126,7 +129,7 @@ class Source:
             return kind.from_pretrained(self.base, **self.base_options)
 
     def model_config(self) -> Any:
-        """Of a model that was trained whole."""
+        """The config of a model that was trained whole."""
         config = self._load_beside("config.json", transformers.AutoConfig)
         return config if (self.folder / "config.json").is_file() else self.as_trained(config)
 
@@ -135,13 +138,13 @@ class Source:
         return self._recorded("model_type")
 
     def as_trained(self, config: Any, but: tuple[str, ...] = ()) -> Any:
-        """With what the script changed in it, such as the scaling of positions."""
+        """Returns the config with what the script changed in it, such as the scaling of positions."""
         stored = json.loads(config.to_json_string(use_diff=False))
         if self.recorded_config.get("model_type") != config.model_type:
             return config
-        known = {name: one for name, one in self.recorded_config.items() if name in stored and name not in but}
+        known = {name: value for name, value in self.recorded_config.items() if name in stored and name not in but}
         changed = {
-            name: stored[name] | {key: one for key, one in value.items() if key not in but}
+            name: stored[name] | {key: item for key, item in value.items() if key not in but}
             if name.endswith("_config") and value and stored[name]
             else value
             for name, value in known.items()
@@ -150,7 +153,11 @@ class Source:
         return type(config).from_dict(stored | changed) if changed else config
 
     def generation_settings(self, model: Any) -> str:
-        """As plain JSON, since transformers refuses to save settings that it has loaded without complaint."""
+        """The generation config as plain JSON, since transformers refuses to save settings that it has loaded without
+        complaint.
+
+        It stops at the tokenizer's EOS too.
+        """
         if (file := self.folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
             with reading(str(file)):
                 found = dict(json.loads(file.read_bytes()))

@@ -1,4 +1,4 @@
-"""A folder's weights, whoever wrote them, under the names that an unwrapped model has."""
+"""Reads a folder's weights, whoever wrote them, under the names that an unwrapped model has."""
 
 import contextlib
 import functools
@@ -44,7 +44,7 @@ def unwrapped(name: str) -> str:
 
 
 def read_model(folder: Path) -> tuple[LazyTensors, bool]:
-    """Also says whether ``from_pretrained`` can read them where they are."""
+    """Returns a whole model's weights, and whether ``from_pretrained`` can read them where they are."""
     file = first_file(folder, MODEL_FILES)
     stored = _read_file(file) if file else read_shards(folder)
     tensors = {unwrapped(name): read for name, read in stored.items()}
@@ -52,7 +52,7 @@ def read_model(folder: Path) -> tuple[LazyTensors, bool]:
 
 
 def read_adapter(folder: Path, adapter_folder: Path) -> LazyTensors:
-    """With the trainable weights outside it."""
+    """Returns an adapter's weights, with the trainable ones outside it."""
     file = first_file(adapter_folder, ADAPTER_FILES)
     tensors = _read_file(file) if file else {}
     if not tensors or not all(read().numel() for read in tensors.values()):  # ZeRO-3 may leave them empty.
@@ -66,7 +66,7 @@ def read_adapter(folder: Path, adapter_folder: Path) -> LazyTensors:
 
 
 def write_plain(tensors: LazyTensors, folder: Path, dtype: torch.dtype) -> None:
-    """As small shards that ``from_pretrained`` reads, holding one at a time."""
+    """Writes the tensors as small shards that ``from_pretrained`` reads, holding one at a time."""
     places: dict[str, str] = {}
     held: dict[str, torch.Tensor] = {}
     for count, (name, read) in enumerate(tensors.items(), 1):
@@ -74,7 +74,7 @@ def write_plain(tensors: LazyTensors, folder: Path, dtype: torch.dtype) -> None:
         is_matrix = tensor.is_floating_point() and tensor.dim() > 1  # Some of the rest stay in float32.
         held[name] = tensor.to(dtype if is_matrix else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
         del tensor
-        if count == len(tensors) or sum(one.numel() * one.element_size() for one in held.values()) > _SHARD_BYTES:
+        if count == len(tensors) or sum(kept.numel() * kept.element_size() for kept in held.values()) > _SHARD_BYTES:
             save_file(held, folder / f"{count}.safetensors", metadata={"format": "pt"})
             places |= dict.fromkeys(held, f"{count}.safetensors")
             held.clear()
