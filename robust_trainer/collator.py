@@ -11,7 +11,7 @@ from .record.messages import logger
 
 
 class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
-    """Gives the same batches as the collator of this name that trl removed.
+    """Pads a batch and masks all but its responses, exactly as the collator of this name that trl removed.
 
     With ``response_template`` alone, only what follows its last occurrence is trained on. With
     ``instruction_template`` too, every response is, up to the next instruction. Each is text or a list of token ids.
@@ -94,8 +94,9 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
         bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()  # The kernel takes one dimension.
         batch["cu_seq_lens_q"] = bounds
         batch["cu_seq_lens_k"] = bounds
-        batch["max_length_q"] = int(lengths.max())
-        batch["max_length_k"] = batch["max_length_q"]
+        longest = int(lengths.max())
+        batch["max_length_q"] = longest
+        batch["max_length_k"] = longest
 
 
 def _find(pattern: list[int], row: torch.Tensor) -> list[int]:

@@ -44,7 +44,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _drop_unread_output() -> None:
-    """Python replaces the exit status with 120 if its last flush meets a closed pipe."""
+    """Flushes the output, or discards it if its reader has gone.
+
+    Python replaces the exit status with 120 if its last flush meets a closed pipe.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError, ValueError):
             try:

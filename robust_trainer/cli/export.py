@@ -1,4 +1,7 @@
-"""``robust-trainer export``. Its options are read before torch is imported."""
+"""The ``export`` command, which writes a run's model as a standalone folder.
+
+Its options are read before torch is imported.
+"""
 
 import argparse
 import contextlib
@@ -14,14 +17,14 @@ from .outages import raise_if_outage
 
 
 class _Parser(argparse.ArgumentParser):
-    """Raises instead of exiting."""
+    """An argument parser that raises ``ConfigError`` where argparse would exit."""
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See {self.prog} --help.")
 
 
 class _Signalled(BaseException):
-    """No handler of errors on its way takes it for one."""
+    """Raised by a signal, to unwind the export. It is no ``Exception``, so no handler of errors takes it for one."""
 
 
 def _read(argv: list[str]) -> argparse.Namespace:
@@ -42,7 +45,10 @@ def _read(argv: list[str]) -> argparse.Namespace:
 
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """By default these end the process on the spot, and the draft would stay."""
+    """Turns the signals that end a job into ``_Signalled``.
+
+    By default these end the process on the spot, and the draft would stay.
+    """
 
     def stop(number: int, _frame: object) -> None:
         raise _Signalled(number)

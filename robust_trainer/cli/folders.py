@@ -22,7 +22,7 @@ from ..storage.remote import Remote
 
 
 class _Parser(argparse.ArgumentParser):
-    """Takes a folder, and raises instead of exiting."""
+    """The argument parser of a command that takes a run's folder. It raises where argparse would exit."""
 
     def __init__(self, command: str, description: str, folder: str = "the run's output_dir") -> None:
         super().__init__(f"robust-trainer {command}", description=description, allow_abbrev=False)
@@ -94,12 +94,16 @@ def status(argv: list[str]) -> int:
     can_resume = found["state"] not in ("running", "finished")
     mirror = found.get("mirror")
     paused = found["state"] == "interrupted" and not found.get("signal") and found.get("stopped_early")
-    cause = f" by {found['signal']}" if found.get("signal") else ": a callback paused it" if paused else ""
+    cause = ""
+    if found.get("signal"):
+        cause = f" by {found['signal']}"
+    elif paused:
+        cause = ": a callback paused it"
+    ending = " (stopped early)" if found.get("stopped_early") and not paused else ""
     lines = {
         "state": found["state"] + cause,
         "disk": found.get("disk_full") and "full when this was written. Free some space.",
-        "step": f"{found['step']} of {found.get('max_steps') or '?'}"
-        + " (stopped early)" * bool(found.get("stopped_early") and not paused),
+        "step": f"{found['step']} of {found.get('max_steps') or '?'}{ending}",
         "heartbeat": f"{time.ctime(found['heartbeat'])}, attempt {found['attempt']}",
         "last checkpoint": found.get("last_checkpoint") or "none",
         "best checkpoint": found.get("best_checkpoint"),
@@ -123,9 +127,10 @@ def verify(argv: list[str]) -> int:
     rows = _survey(given, reads=True)
     if given.json:
         say(strict_json({"checkpoints": rows}))
-    for row in [] if given.json else rows:
-        note = "no manifest, so only its structure was checked" if row["verdict"] == "plausible" else ""
-        say(f"{row['name']:20}{row['verdict']:12}{'; '.join(row['problems']) or note}".rstrip())
+    else:
+        for row in rows:
+            note = "no manifest, so only its structure was checked" if row["verdict"] == "plausible" else ""
+            say(f"{row['name']:20}{row['verdict']:12}{'; '.join(row['problems']) or note}".rstrip())
     if all(row["verdict"] == "unfinished" for row in rows):
         raise RobustTrainerError(f"{given.url or given.folder} holds no committed checkpoint.")
     return int(any(row["verdict"] == "damaged" for row in rows))

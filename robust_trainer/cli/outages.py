@@ -25,9 +25,12 @@ def _is_outage(error: BaseException) -> bool:
 
 
 def raise_if_outage(error: BaseException) -> None:
-    """The libraries wrap both kinds in the same errors, so the whole chain is read."""
+    """Raises an error that exits with 1 if this one came from an outage.
+
+    The libraries wrap both kinds in the same errors, so the whole chain is read.
+    """
     chain = list(_chain(error))
-    is_offline = any("OfflineModeIsEnabled" in f"{type(one).__name__} {one}" for one in chain)
+    is_offline = any("OfflineModeIsEnabled" in f"{type(link).__name__} {link}" for link in chain)
     if not is_offline and (cause := next(filter(_is_outage, reversed(chain)), None)):
         message = f"The hub can't be reached ({one_line(cause)}). The options may well be right: run again later."
         raise RobustTrainerError(message) from error

@@ -23,7 +23,7 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", list:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Raises ``ConfigError`` where argparse would exit."""
+    """An argument parser that raises ``ConfigError`` where argparse would exit."""
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See --help.")
@@ -36,7 +36,10 @@ class _Bare(str):
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps each word as it is written, and refuses a key that is set twice, where PyYAML would keep the last."""
+    """A YAML loader that keeps each word as it is written.
+
+    It refuses a key that is set twice, where PyYAML would keep the last.
+    """
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
         kind = node.tag.rpartition(":")[2]
@@ -91,7 +94,10 @@ def read_file(argv: list[str]) -> dict[str, object]:
 def gather(
     argv: list[str], from_file: dict[str, object], groups: Iterable[type], rivals: Iterable[tuple[str, str]]
 ) -> dict[str, Any]:
-    """Only what the user gave. A flag overrides the file's value, and the file's value of its rival."""
+    """Returns the options that the user gave, each in its type.
+
+    A flag overrides the file's value, and the file's value of its rival.
+    """
     from ..compat.arguments import unknown
 
     parser = _Parser(prog="robust-trainer sft|check", usage="%(prog)s [--config FILE] [--NAME VALUE ...]")
@@ -117,9 +123,9 @@ def gather(
         raise ConfigError(f"{left[0]} is not a flag. Write it with two dashes.")
 
     given = dict(from_file)
-    for one, other in rivals:
-        if one in flags or other in flags:
-            given = {name: value for name, value in given.items() if name not in (one, other)}
+    for option, rival in rivals:
+        if option in flags or rival in flags:
+            given = {name: value for name, value in given.items() if name not in (option, rival)}
     for name, words in flags.items():
         if not words and bool not in kinds[name]:
             raise ConfigError(f"--{name} needs a value.")

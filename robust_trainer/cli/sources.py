@@ -1,4 +1,4 @@
-"""Where the ``sft`` command's training and evaluation rows come from."""
+"""Loads the ``sft`` command's training and evaluation rows from files, folders and the hub."""
 
 import math
 import os
@@ -22,7 +22,10 @@ _WITHOUT_TEXT = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"in
 
 
 def _split(rows: datasets.Dataset, fraction: float, seed: int) -> tuple[datasets.Dataset, datasets.Dataset]:
-    """``train_test_split`` would have every rank write the same index files beside the data."""
+    """Parts the rows into those to train on and those held out.
+
+    ``train_test_split`` would have every rank write the same index files beside the data.
+    """
     order = numpy.random.default_rng(seed).permutation(len(rows))
     held = math.ceil(fraction * len(rows))
     if held >= len(rows):

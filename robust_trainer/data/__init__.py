@@ -1,4 +1,4 @@
-"""Data files as teams have them, read into the shapes that trl trains on."""
+"""Reads teams' data files into the shapes that trl trains on."""
 
 from .load import load_folder, load_sft_dataset, load_split
 from .shards import is_data_file

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a block of rows at a time."""
+"""Reads Parquet and Arrow files, a block of rows at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ _MOST_CHARACTERS_A_BYTE = 6  # As JSON has it: \u0001.
 
 @dataclass
 class _Records(Block):
-    """Rows that Arrow already holds. ``names`` are all the columns of the file."""
+    """A block of rows that Arrow already holds. ``names`` are all the columns of the file."""
 
     table: pa.Table  # Only the columns that some shape reads.
     names: list[str]
@@ -59,9 +59,10 @@ class _Records(Block):
 
 
 def read_columnar(file: DataFile) -> Iterator[Block]:
+    read_batches = _parquet if file.format == "Parquet" else _arrow
     line = 1
     try:
-        for names, batch in _parquet(file) if file.format == "Parquet" else _arrow(file):
+        for names, batch in read_batches(file):
             size = max(len(batch) * _BLOCK_BYTES // max(batch.nbytes, 1), 1)
             for start in range(0, len(batch), size):
                 yield _Records(pa.Table.from_batches([batch.slice(start, size)]), names, line + start)
@@ -100,7 +101,8 @@ def _arrow(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
         names = reader.schema.names
         file.position = 0
         wanted = _wanted(names, file.text_column)
-        for whole in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        for whole in batches:
             batch = whole.select(wanted)
             batch.validate(full=True)
             file.position += whole.nbytes

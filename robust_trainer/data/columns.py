@@ -1,4 +1,7 @@
-"""``shapes.convert`` for a whole table at once. It takes only plain rows, and leaves any other to be read singly."""
+"""Converts a whole table at once, as ``shapes.convert`` does a row.
+
+It takes only plain rows, and leaves any other to be read singly.
+"""
 
 from typing import NamedTuple
 
@@ -41,7 +44,10 @@ def _as_text(values: pa.Array) -> pa.Array:
 
 
 class _Reader:
-    """Each method reads a column, and strikes from ``plain`` the rows that need more than it does."""
+    """Reads the columns of a table as texts and turns.
+
+    Each method strikes from ``plain`` the rows that need more than it does.
+    """
 
     def __init__(self, table: pa.Table, ignores_weights: bool) -> None:
         self.ignores_weights = ignores_weights
@@ -138,7 +144,10 @@ class _Reader:
 
 
 def convert_table(parsed: Parsed, shape: Shape, ignores_weights: bool) -> Parsed:
-    """``ignores_weights`` is for those on other turns than answers, once they have been warned of."""
+    """Returns the table's plain rows in trl's spelling.
+
+    ``ignores_weights`` is for weights on other turns than answers, once they have been warned of.
+    """
     read = _Reader(parsed.table, ignores_weights)
     if shape.name == "text":
         columns = [read.required(shape.reads[0])]

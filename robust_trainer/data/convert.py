@@ -24,7 +24,10 @@ _GLANCE_ROWS = 10
 
 @dataclass
 class Summary:
-    """What converting found. It is cached with the rows, so that every load can report it."""
+    """The counts, warnings and digests of one conversion.
+
+    It is cached with the rows, so that every load can report it.
+    """
 
     shape: str
     as_json: bool
@@ -49,7 +52,10 @@ def convert_files(files: list[DataFile], entry: Path) -> Summary:
     as_json = False
     by_answer = False
     while True:
-        fresh = [replace(file, position=0, warnings=set(said)) for file, said in zip(files, warnings, strict=True)]
+        fresh = [
+            replace(file, position=0, warnings=set(file_warnings))
+            for file, file_warnings in zip(files, warnings, strict=True)
+        ]
         try:
             return _write(fresh, entry, shape, as_json, by_answer)
         except NeedsJson:
@@ -60,32 +66,39 @@ def convert_files(files: list[DataFile], entry: Path) -> Summary:
 
 def rows_of(file: DataFile) -> Iterator[Row]:
     for item in _read(file):
-        yield from item.rows() if isinstance(item, Block) else [item]
+        if isinstance(item, Block):
+            yield from item.rows()
+        else:
+            yield item
 
 
 def _read(file: DataFile) -> Iterator[Row | Block]:
     if file.format in COLUMNAR:
         return read_columnar(file)
-    return read_json(file) if file.format == "JSON" else read_table(file) if file.format == "CSV" else read_text(file)
+    if file.format == "JSON":
+        return read_json(file)
+    return read_table(file) if file.format == "CSV" else read_text(file)
 
 
 def _common_shape(files: list[DataFile]) -> tuple[Shape, list[list[str]]]:
-    """With the warnings of each file."""
+    """Returns the shape that all the files must have, and the warnings of each."""
     first: tuple[Shape, Path] | None = None
     warnings: list[list[str]] = [[] for _ in files]
-    for file, said in zip(files, warnings, strict=True):
+    for file, file_warnings in zip(files, warnings, strict=True):
         with contextlib.suppress(BadFile, UnicodeError):  # A full vote in each of many small shards would be slow.
             if first and find_shape(islice(rows_of(file), _GLANCE_ROWS), [], file.text_column) == first[0]:
                 continue
         with blamed_on(file.path):
             try:
-                shape = find_shape(rows_of(file), said, file.text_column)
+                shape = find_shape(rows_of(file), file_warnings, file.text_column)
             except BadFile as problem:
                 if isinstance(problem, NoRows) and (first or file is not files[-1]):
                     file.notes.add("Files without rows were skipped.")
                     continue
-                doubt = f" It was read as {file.encoding}; if that is wrong, pass encoding=."
-                raise BadFile(f"{problem}{doubt * (file.encoding != 'utf_8')}", problem.line) from None
+                reason = str(problem)
+                if file.encoding != "utf_8":
+                    reason += f" It was read as {file.encoding}; if that is wrong, pass encoding=."
+                raise BadFile(reason, problem.line) from None
             first = first or (shape, file.path)
             if shape != first[0]:
                 raise BadFile(
@@ -125,5 +138,14 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
     if sieve.ignored:
         notes.add(f"Columns not used: {', '.join(map(repr, sorted(sieve.ignored)))}.")
     warnings = [sorted(file.warnings) for file in files]
-    found = (sieve.good, sieve.bad, warnings, sorted(notes), sorted(writer.unused))
-    return Summary(shape.name, as_json, by_answer, *found, digests(entry))
+    return Summary(
+        shape=shape.name,
+        as_json=as_json,
+        by_answer=by_answer,
+        good=sieve.good,
+        bad=sieve.bad,
+        warnings=warnings,
+        notes=sorted(notes),
+        unused=sorted(writer.unused),
+        digests=digests(entry),
+    )

@@ -1,4 +1,4 @@
-"""One data file: its format, and its unpacked bytes."""
+"""Tells a data file's format from its name, and unpacks its bytes."""
 
 import contextlib
 import lzma
@@ -40,7 +40,10 @@ def format_of(path: Path) -> str | None:
 
 @dataclass
 class DataFile:
-    """Its readers leave here what they found on the way, and how many bytes of the disk they have passed."""
+    """One file of a dataset, and how to read it.
+
+    Its readers leave here what they found on the way, and how many bytes of the disk they have passed.
+    """
 
     path: Path
     given_encoding: str | None
@@ -49,6 +52,8 @@ class DataFile:
     position: int = 0
     warnings: set[str] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
+    format: str | None = field(init=False)
+    codec: str | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.format = format_of(self.path)

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays. The content tells which it is, not the name."""
+"""Reads JSON Lines and JSON arrays. The content tells which it is, not the name."""
 
 import contextlib
 import json
@@ -48,7 +48,7 @@ def _values(file: TextIO) -> Iterator[tuple[int, str]]:
         line += gap.group().count("\n")
         start = gap.end()
         if buffer.startswith("]" if in_array else "[", start):
-            start = start + 1
+            start += 1
             in_array = not in_array
         elif (end := _end_of_value(buffer, start, line)) is not None:
             check_size(end - start, line, _HINT)

@@ -1,4 +1,4 @@
-"""JSON Lines, parsed by pyarrow wherever it is sure to find what Python's parser would."""
+"""Reads JSON Lines, with pyarrow wherever that is sure to find what Python's parser would."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,10 @@ _THREAD_BYTES = 1 << 18
 
 
 class _JsonLines(Lines):
-    """pyarrow is given a schema, since its own guess would read text as dates and follow any depth of nesting."""
+    """A block of lines that each hold a JSON object.
+
+    pyarrow is given a schema, since its own guess would read text as dates and follow any depth of nesting.
+    """
 
     def __init__(self, data: bytes, first_line: int, known: Fields) -> None:
         super().__init__(data, first_line)
@@ -78,7 +81,9 @@ def _merged(layout: object, value: object) -> object:
             layout = [_merged(layout[0], item)]
     if layout is not None or value is None:
         return layout
-    return "" if isinstance(value, str) else value if isinstance(value, bool) else 0.0
+    if isinstance(value, str):
+        return ""
+    return value if isinstance(value, bool) else 0.0
 
 
 def _pieces(lines: pa.Array, indices: numpy.ndarray, options: pyarrow.json.ParseOptions) -> Iterator[Parsed]:

@@ -1,4 +1,4 @@
-"""Files of one row a line, cut into blocks of whole lines; and plain text, the simplest of them."""
+"""Cuts files of one row a line into blocks of whole lines, and reads plain text, the simplest of them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ _MOST_BYTES_A_CHARACTER = 4
 
 
 class Lines(Block):
-    """Whole lines of UTF-8, each with its end."""
+    """A block of whole lines of UTF-8, each with its end."""
 
     def __init__(self, data: bytes, first_line: int) -> None:
         self.data = data
@@ -44,7 +44,7 @@ def cut_at_lines(chunks: Iterator[bytes], kind: Callable[[bytes, int], Lines]) -
             lines = kind(b"".join([*unfinished, memoryview(chunk)[:end]]), line)
             if not lines.data.isspace():
                 yield lines
-            line = line + len(lines)
+            line += len(lines)
             unfinished = []
         unfinished.append(chunk[end:])
         check_size(sum(map(len, unfinished)) // _MOST_BYTES_A_CHARACTER, line)

@@ -1,4 +1,4 @@
-"""``load_sft_dataset``: convert the data once, keep the result by its content, and report on every load."""
+"""Loads data files as a dataset: converts them once, caches the result by content, and reports on every load."""
 
 import contextlib
 import io
@@ -98,7 +98,11 @@ def _first_shape(files: list[DataFile]) -> Shape | None:
 def load_folder(
     path: str, split: str, output_dir: str, encoding: str | None, **options: object
 ) -> "datasets.Dataset | None":
-    """None if the folder lacks the split, or holds more than the shapes can: then it is for the datasets library."""
+    """Loads one split of a folder with the loader's checks.
+
+    Returns None if the folder lacks the split, or holds more than the shapes can: then it is for the datasets
+    library.
+    """
     source = Path(os.path.abspath(path))
     if (source / f"{source.name}.py").is_file():  # A loading script.
         return None
@@ -169,7 +173,10 @@ def _load(
 
 
 def _cache_key(files: list[DataFile]) -> str:
-    """Covers this code too, so that an upgrade never reuses what an older reader made of the file."""
+    """A digest of the files and of how they are read.
+
+    It covers this code too, so that an upgrade never reuses what an older reader made of a file.
+    """
     code = [digest_of(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
     contents = [
         (digest_of(file.path), file.format, file.codec, file.given_encoding, file.text_column) for file in files

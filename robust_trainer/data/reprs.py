@@ -1,4 +1,4 @@
-"""A list or an object in a cell: JSON, or the repr of Python or numpy that pandas writes to CSV."""
+"""Parses a list or an object in a cell: JSON, or the repr of Python or numpy that pandas writes to CSV."""
 
 import ast
 import json

@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits on one row."""
+"""The rows, blocks and errors that all readers of data files share, and the limits on one row."""
 
 import contextlib
 import json
@@ -25,11 +25,11 @@ JSON_TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|[\[\]{}]')
 
 
 class BadRow(Exception):
-    """One row is unusable, for this reason. The others are still read."""
+    """The reason why one row is unusable. The others are still read."""
 
 
 class BadFile(Exception):
-    """Reading stops here. The loader adds the file's name and raises ``DataError``."""
+    """The reason why a file can't be read any further. The loader adds its name and raises ``DataError``."""
 
     def __init__(self, reason: str, line: int | None = None) -> None:
         super().__init__(reason)
@@ -52,7 +52,7 @@ def blamed_on(path: Path) -> Iterator[None]:
 
 @dataclass
 class Row:
-    """The line that a row starts on, its text as written, and its fields or why it has none."""
+    """One row of a file: the line that it starts on, its text as written, and its fields or why it has none."""
 
     line: int
     text: str
@@ -60,7 +60,7 @@ class Row:
 
 
 class Parsed(NamedTuple):
-    """Some rows of a block, and their places in it."""
+    """The rows of a block that pyarrow has read, and their places in it."""
 
     table: pa.Table
     indices: numpy.ndarray

@@ -1,4 +1,4 @@
-"""Which shape a file has, and each row in trl's spelling of it."""
+"""Finds a file's shape (text, messages, Alpaca and so on), and converts each row to trl's spelling of it."""
 
 import datetime
 import decimal
@@ -39,20 +39,20 @@ VOTING_ROWS = 1000
 
 
 class NoShape(BadFile):
-    """The columns fit no shape, or two."""
+    """Raised when a file's columns fit no shape, or two."""
 
 
 class NoRows(BadFile):
-    """The file is empty, as one shard among many may be."""
+    """Raised when a file is empty, as one shard among many may be."""
 
 
 class NotText(BadRow):
-    """The row is for a model that sees or hears."""
+    """Raised for a row that is meant for a model that sees or hears."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Which columns hold a file's examples, and whether those are conversations."""
+    """The layout of a file's examples: which columns hold them, and whether they are conversations."""
 
     name: str
     chat: bool

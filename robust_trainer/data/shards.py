@@ -1,4 +1,4 @@
-"""Which files a folder or a glob stands for, and in what order."""
+"""Finds the files that a folder or a glob stands for, and puts them in order."""
 
 import glob
 import json

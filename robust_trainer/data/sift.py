@@ -27,7 +27,7 @@ _IDLE_WEIGHT = (
 
 
 class NeedsSplitting(Exception):
-    """An answer has weight 0: read the data again with ``by_answer``."""
+    """Raised when an answer has weight 0, so that the data is read again with ``by_answer``."""
 
 
 @dataclass
@@ -47,11 +47,12 @@ class Sieve:
 
     def take(self, item: Row | Block, file: DataFile, shard: int) -> None:
         if isinstance(item, Row):
-            return self._write(item, file, shard)
+            self._write(item, file, shard)
+            return
         if self.by_answer or self.writer.as_json or not (parsed := item.parse()):
             for row in item.rows():
                 self._write(row, file, shard)
-            return None
+            return
         self._note_columns(parsed.table.column_names)
         table, plain = convert_table(parsed, self.shape, ignores_weights=self.has_weights)
         others = {}
@@ -59,7 +60,7 @@ class Sieve:
             if (single := item.row(index)) and (examples := self._examples(single, file, shard)):
                 (others[index],) = examples
         self.good += len(plain)
-        return self.writer.add_table(table, list(others.values()), numpy.argsort(numpy.append(plain, list(others))))
+        self.writer.add_table(table, list(others.values()), numpy.argsort(numpy.append(plain, list(others))))
 
     def _write(self, row: Row, file: DataFile, shard: int) -> None:
         for example in self._examples(row, file, shard):
@@ -110,8 +111,10 @@ class Sieve:
 
 
 def _check_characters(value: object) -> None:
-    if isinstance(value, dict | list):
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        _check_characters([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
             _check_characters(item)
     elif isinstance(value, str) and not value.isascii():
         try:

@@ -1,4 +1,4 @@
-"""Rows in an Arrow file that read back exactly as they were written.
+"""Stores converted rows in an Arrow file, so that they read back exactly as they were written.
 
 Arrow gives each object of a column the keys of all the others, in one order and with one type each, and a chat
 template would render that. So turns with more than a role and a content, and tools, are stored as JSON text and
@@ -28,7 +28,7 @@ _EXTRAS = ("tools", "chat_template_kwargs")
 
 @dataclass
 class _StandIn:
-    """What ``datasets.Json`` is, for the releases that lack it."""
+    """A substitute for ``datasets.Json``, for the releases that lack it."""
 
     decode: bool = True
     id: str | None = field(default=None, repr=False)
@@ -46,7 +46,10 @@ class _StandIn:
 
 @dataclass
 class ExactJson(getattr(datasets, "Json", _StandIn)):  # type: ignore[misc]
-    """``datasets.Json`` alone reads 0.3 back as 0.30000000000000004."""
+    """A column type for JSON text that keeps its numbers exact.
+
+    ``datasets.Json`` alone reads 0.3 back as 0.30000000000000004.
+    """
 
     _type: str = field(default="ExactJson", init=False, repr=False)
 
@@ -62,7 +65,7 @@ if _HAS_JSON_FEATURE:
 
 
 class NeedsJson(Exception):
-    """A row has more than roles and contents: write the file again with ``as_json``."""
+    """Raised when a row has more than roles and contents, so that the file is written again with ``as_json``."""
 
 
 def _features(shape: Shape, as_json: bool) -> datasets.Features:
@@ -76,7 +79,10 @@ def _features(shape: Shape, as_json: bool) -> datasets.Features:
 
 
 class RowWriter:
-    """Gathers single rows into batches, and keeps them in order with whole tables."""
+    """Writes rows to an Arrow stream.
+
+    It gathers single rows into batches, and keeps them in order with whole tables.
+    """
 
     def __init__(self, stream: pa.RecordBatchStreamWriter, schema: pa.Schema, chat: bool, as_json: bool) -> None:
         self.stream = stream

@@ -1,4 +1,4 @@
-"""CSV and TSV, one row at a time. A cell is text, whatever it looks like."""
+"""Reads CSV and TSV, one row at a time. A cell is text, whatever it looks like."""
 
 import csv
 import re
@@ -139,8 +139,8 @@ def _records(
                 taken.clear()
             return
         except csv.Error as error:
-            line = taken[0][0]
-            text = taken[0][1].removesuffix("\n")
+            line, text = taken[0]
+            text = text.removesuffix("\n")
             again.extendleft(reversed(taken[1:]))
             taken.clear()
             # Many writers of TSV never quote, so there a cell may simply start with a quotation.

@@ -1,4 +1,4 @@
-"""Bytes to text: which encoding a file has."""
+"""Finds a file's encoding, and turns its bytes into UTF-8 and lines."""
 
 import codecs
 import io
@@ -29,7 +29,7 @@ def utf8_chunks(file: DataFile) -> Iterator[bytes]:
 
 
 class _Stream(io.RawIOBase):
-    """Chunks as a file."""
+    """A readable file over an iterator of chunks."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.chunks = filter(None, chunks)
@@ -100,8 +100,9 @@ def _sample(file: io.BytesIO, line: int) -> tuple[int | None, bytes]:
     """The first line that is not ASCII, and what precedes it; or else the start."""
     offset = 0
     while (text := file.readline(4 * _CONTEXT_BYTES)) and text.isascii():
-        line = line + text.endswith(b"\n")
-        offset = offset + len(text)
+        if text.endswith(b"\n"):
+            line += 1
+        offset += len(text)
     start = file.seek(max(offset // 4 * 4 - _CONTEXT_BYTES, 0) if text else 0)
     sample = bytearray(file.read(offset + len(text) - start if text else _CONTEXT_BYTES))
     while (len(sample) % 4 or not sample[-1:].isascii()) and (more := file.read(1)):  # Never end in a character.

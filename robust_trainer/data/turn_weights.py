@@ -1,4 +1,7 @@
-"""OpenAI's ``weight: 0``. trl can mask a prompt but not one answer, so each answer to learn gets a row of its own."""
+"""Honours OpenAI's ``weight: 0`` on a turn.
+
+trl can mask a prompt but not one answer, so each answer to learn gets a row of its own.
+"""
 
 from itertools import accumulate
 from typing import cast
@@ -15,7 +18,11 @@ def take_weights(row: Example, shape: Shape) -> list[tuple[Fields, bool]]:
 def answers_in(row: Example, turns: list[tuple[Fields, bool]]) -> list[int]:
     """Where the answers to learn are. One that opens the conversation has no prompt to follow."""
     first = len(row.get("prompt", ())) or 1
-    found = [at for at, (turn, trained) in enumerate(turns) if at >= first and trained and turn["role"] == "assistant"]
+    found = [
+        index
+        for index, (turn, trained) in enumerate(turns)
+        if index >= first and trained and turn["role"] == "assistant"
+    ]
     if not found:
         raise BadRow("there is no assistant turn to learn from, after a prompt and without 'weight' 0")
     return found
@@ -25,10 +32,10 @@ def split_by_answer(row: Example, weighted: list[tuple[Fields, bool]]) -> list[E
     answers = answers_in(row, weighted)
     turns = [turn for turn, _ in weighted]
     sizes = list(accumulate(len(to_json(turn)) for turn in turns))
-    if sum(sizes[at] for at in answers) > MAX_ROW_CHARACTERS:
+    if sum(sizes[index] for index in answers) > MAX_ROW_CHARACTERS:
         raise BadRow(f"'weight' makes a row of each answer, and these come to over {MAX_ROW_CHARACTERS:,} characters")
     extras = {name: value for name, value in row.items() if name != "messages"}
-    return [{**extras, "prompt": turns[:at], "completion": [turns[at]]} for at in answers]
+    return [{**extras, "prompt": turns[:index], "completion": [turns[index]]} for index in answers]
 
 
 def check_prompts_are_masked() -> None:

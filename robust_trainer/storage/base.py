@@ -1,4 +1,4 @@
-"""What saving, resuming and rotating need from the place where checkpoints live."""
+"""The interface that saving, resuming and rotating need from the place where checkpoints live."""
 
 import re
 from collections.abc import Callable, Mapping

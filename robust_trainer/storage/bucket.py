@@ -1,4 +1,4 @@
-"""Checkpoints on a mounted bucket, where a folder can't be renamed, and a copy would be a second upload."""
+"""Stores checkpoints on a mounted bucket, where a folder can't be renamed, and a copy would be a second upload."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,10 @@ from .posix import PosixStorage
 
 
 class BucketStorage(PosixStorage):
-    """Stock writes straight into ``checkpoint-N``, and only the manifest, which comes last, makes that count."""
+    """Keeps checkpoints on a bucket without staging them.
+
+    Stock writes straight into ``checkpoint-N``, and only the manifest, which comes last, makes that count.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

@@ -1,4 +1,4 @@
-"""How single files are written so that a kill leaves them readable."""
+"""Writes, hashes, renames and removes files so that a kill leaves them readable."""
 
 import contextlib
 import errno
@@ -54,7 +54,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: object, *, durable: bool = False) -> None:
-    """``durable`` also waits for the disk."""
+    """Replaces the file in one step. ``durable`` also waits for the disk."""
     with replacing(path) as draft:
         draft.write_text(strict_json(value, indent=1) + "\n", encoding="utf-8")
         if durable:
@@ -63,7 +63,8 @@ def write_json(path: Path, value: object, *, durable: bool = False) -> None:
         sync(path.parent)
 
 
-def checksum(path: Path, progress: Callable[[], object] = int) -> FileEntry:
+def checksum(path: Path, progress: Callable[[], object] = lambda: None) -> FileEntry:
+    """Reads the file for its size and digest, calling ``progress`` after each chunk."""
     with path.open("rb", buffering=0) as file:
         return copy_and_hash(file, None, progress=lambda _: progress())
 
@@ -75,7 +76,10 @@ def digest_of(path: Path) -> str:
 def copy_and_hash(
     source: IO[bytes], target: IO[bytes] | None, progress: Callable[[int], object], chunk_bytes: int = _CHUNK_BYTES
 ) -> FileEntry:
-    """The size is that of what was read, which a network filesystem's ``stat`` may not be."""
+    """Hashes the source, and copies it if there is a target.
+
+    The size is that of what was read, which a network filesystem's ``stat`` may not be.
+    """
     digest = xxhash.xxh3_128()
     size = 0
     while chunk := source.read(chunk_bytes):
@@ -88,13 +92,16 @@ def copy_and_hash(
 
 
 def size_of(path: Path) -> int:
-    """Opening a file makes NFS ask the server, where ``stat`` may answer from when it was half written."""
+    """A file's present size.
+
+    Opening a file makes NFS ask the server, where ``stat`` may answer from when it was half written.
+    """
     with path.open("rb", buffering=0) as file:
         return os.fstat(file.fileno()).st_size
 
 
 def sizes(folder: Path, measure: Callable[[Path], int] = os.path.getsize) -> dict[str, int]:
-    """Without the files that other programs keep there for a while."""
+    """The size of each file in a folder, without those that other programs keep there for a while."""
     found = {}
     for name in files_in(folder):
         if not _is_passing(name):
@@ -117,7 +124,8 @@ def rename(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     for pause in _RENAME_PAUSES:
         try:
-            return os.replace(source, target)
+            os.replace(source, target)
+            return
         except OSError as error:
             if error.errno in (*UNSUPPORTED, errno.EMFILE):  # gcsfuse's word for a folder that it won't rename.
                 break
@@ -126,7 +134,8 @@ def rename(source: Path, target: Path) -> None:
             time.sleep(pause)
     if not source.is_dir():
         shutil.copyfile(source, target)
-        return source.unlink()
+        source.unlink()
+        return
     target.mkdir(exist_ok=True)
     # The manifest arrives last and leaves first, or a kill leaves a part that passes for committed.
     copy_files(source, target, sorted(files_in(source), key=lambda name: name == MANIFEST_FILE))
@@ -137,12 +146,18 @@ def rename(source: Path, target: Path) -> None:
 def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(*[FileNotFoundError] * _is_passing(name)):
+        try:
             shutil.copyfile(source / name, target / name)
+        except FileNotFoundError:
+            if not _is_passing(name):
+                raise
 
 
 def remove_tree(folder: Path) -> None:
-    """On a bucket a folder goes with its last file, and anywhere a neighbour's may appear. Neither is an error."""
+    """Removes a folder.
+
+    On a bucket a folder goes with its last file, and anywhere a neighbour's may appear. Neither is an error.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     for name in sizes(folder):  # What is really in the way raises here.
         (folder / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A model is written beside the one that it replaces, and swapped in only once it is whole."""
+"""Replaces a saved model safely: the new one is written beside it, and swapped in only once it is whole."""
 
 import contextlib
 import re
@@ -35,9 +35,10 @@ def _swap(draft: Path, target: Path) -> None:
     # Only the model that is being replaced goes. Weights in the other format aren't that, and stay.
     formats = [kind for kind in (_SAFETENSORS, _PICKLES) if any(map(kind.fullmatch, names))]
     earlier = [path for kind in formats for path in target.iterdir() if kind.fullmatch(path.name)]
-    for path in list(target.iterdir()) if formats == [_PICKLES] else ():
-        if _SAFETENSORS.fullmatch(path.name):  # from_pretrained would prefer these to the new ones.
-            rename(path, target / OWN_FOLDER / "earlier" / path.name)
+    if formats == [_PICKLES]:
+        for path in list(target.iterdir()):
+            if _SAFETENSORS.fullmatch(path.name):  # from_pretrained would prefer these to the new ones.
+                rename(path, target / OWN_FOLDER / "earlier" / path.name)
     # Shards can't be swapped in one step. The index leaves first and arrives last, so that no mixture ever loads.
     if any(name.endswith(".index.json") for name in names):
         for path in earlier:

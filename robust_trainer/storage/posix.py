@@ -1,4 +1,4 @@
-"""Checkpoints on a filesystem, where a rename makes a save visible."""
+"""Stores checkpoints on a filesystem, where a rename makes a save visible."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -10,7 +10,10 @@ from .files import copy_files, files_in, remove_tree, rename, sizes, sync, write
 
 
 class PosixStorage(Storage):
-    """An empty file in ``_robust/pending/`` tells a save that was cut off from a checkpoint that was damaged."""
+    """Keeps checkpoints in a folder, writing each elsewhere and renaming it into place.
+
+    An empty file in ``_robust/pending/`` tells a save that was cut off from a checkpoint that was damaged.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

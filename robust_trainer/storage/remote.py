@@ -1,4 +1,4 @@
-"""A folder behind an fsspec URL. Credentials are the driver's business."""
+"""Reads and writes a folder behind an fsspec URL. Credentials are the driver's business."""
 
 import contextlib
 import importlib.util
@@ -27,7 +27,10 @@ def _arrow_s3(url: str) -> tuple[Any, str]:
 
 
 class Remote:
-    """Names are relative to the URL. A missing one raises ``FileNotFoundError``, and other errors are the driver's."""
+    """The files of a folder behind a URL.
+
+    Names are relative to the URL. A missing one raises ``FileNotFoundError``, and other errors are the driver's.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -54,7 +57,7 @@ class Remote:
     def listing(self, folder: str) -> list[str]:
         try:
             return sorted(
-                posixpath.basename(one.rstrip("/")) for one in self._files.ls(self.path(folder), detail=False)
+                posixpath.basename(entry.rstrip("/")) for entry in self._files.ls(self.path(folder), detail=False)
             )
         except FileNotFoundError:
             return []

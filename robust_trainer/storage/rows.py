@@ -1,4 +1,4 @@
-"""Files of JSON rows, on filesystems with and without append and truncate."""
+"""Appends to, reads and cuts files of JSON rows, on filesystems with and without append and truncate."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ _rewriting = threading.Lock()  # Two threads that rewrite one file would each lo
 
 
 class RowWriter:
-    """No handle stays open, so nothing can close the file on a later writer."""
+    """Appends JSON rows to one file. No handle stays open, so nothing can close the file on a later writer."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
