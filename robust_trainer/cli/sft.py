@@ -88,7 +88,7 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
     from ..config import RobustSFTConfig
     from ..sft.conversations import template_failure
     from ..trainer import RobustSFTTrainer
-    from .sources import DataOptions
+    from .sources import DataOptions, is_taken_for_a_pair, prompt_as_text
 
     rivals = _RIVALS + [(pair.live, pair.other) for pair in PAIRS]
     given = settings.gather(argv, from_file, (ModelOptions, DataOptions, _ScriptOptions, RobustSFTConfig), rivals)
@@ -110,6 +110,10 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
     train_rows, eval_rows = data.load(
         config.output_dir, seed, evaluates=config.eval_strategy != "no", text_field=given.get("dataset_text_field")
     )
+    if config.dataset_text_field == "prompt" and is_taken_for_a_pair(train_rows):
+        train_rows = prompt_as_text(train_rows)
+        eval_rows = prompt_as_text(eval_rows)
+        config.dataset_text_field = "text"
     name = os.path.expanduser(model.model_name_or_path)
     with _as_bad_input(f"The model {name} can't be loaded; check model_name_or_path"):
         tokenizer = _tokenizer(name, config)

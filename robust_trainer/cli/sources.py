@@ -9,6 +9,7 @@ import datasets
 import numpy
 
 from ..compat.arguments import unknown
+from ..compat.fields import FOREIGN
 from ..compat.model_options import option
 from ..data import is_data_file, load_folder, load_split
 from ..errors import ConfigError, DataError
@@ -39,6 +40,17 @@ def _number(written: object) -> float:
         return float(str(written))
     except ValueError:
         return math.nan
+
+
+def is_taken_for_a_pair(rows: Any) -> bool:
+    """Whether trl would fail on these rows: where it masks prompts, it expects a completion beside any ``prompt``."""
+    columns = getattr(rows, "column_names", None) or ()
+    return "completion_only_loss" not in FOREIGN and "prompt" in columns and "completion" not in columns
+
+
+def prompt_as_text(rows: Any) -> Any:
+    """Rows whose whole text is in ``prompt``, with that column named ``text``. Others are returned as they are."""
+    return rows.select_columns("prompt").rename_column("prompt", "text") if is_taken_for_a_pair(rows) else rows
 
 
 @dataclass

@@ -102,7 +102,8 @@ def test_conversations_stay_conversations_unless_a_column_of_text_is_named():
 
 
 @pytest.mark.versioned
-def test_the_trainer_gets_the_tokens_that_a_column_named_text_gives():
-    write("named.jsonl", [{"content": text} for text in tiny.texts(20)])
-    trainer = build("--dataset_name named.jsonl --eval_file named.jsonl --dataset_text_field content")
+@pytest.mark.parametrize("field", ["content", "prompt"])
+def test_the_trainer_gets_the_tokens_that_a_column_named_text_gives(field):
+    write("named.jsonl", [{field: text} for text in tiny.texts(20)])
+    trainer = build(f"--dataset_name named.jsonl --eval_file named.jsonl --dataset_text_field {field}")
     assert tokens(trainer.train_dataset) == tokens(trainer.eval_dataset) == tokens(build().train_dataset)
