@@ -42,19 +42,38 @@ class Traffic:
 
 
 class Cutoff:
-    """There is one, as there is one main thread. ``started`` is when the call under way began."""
+    """Breaks off the main thread's call into a tracker, by a signal whose handler raises.
 
-    started: float | None = None
-    _doomed: float | None = None
-    _exit_watch: threading.Thread | None = None
-    _waits_for_uploads = True
+    There is one instance, as there is one main thread. The handler is set during ``train()``, and again from the moment
+    that the interpreter begins to exit. In between, the signal is the program's.
+    """
 
-    def install(self) -> bool:
-        if _SIGNAL is None or threading.current_thread() is not threading.main_thread():
+    def __init__(self) -> None:
+        self.started: float | None = None  # When the call under way began.
+        self._doomed: float | None = None  # When the call began that is to be broken off.
+        self._exit_watch: threading.Thread | None = None
+        self._waits_for_uploads = True
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[bool]:
+        """Handles the signal inside, unless the program does. Yields whether a call can be broken off."""
+        was_free = self._install()
+        try:
+            yield _on_main_thread() and self._handles_signal()
+        finally:
+            # A handler that the program has set meanwhile stays, and so does that of an enclosing train().
+            if _SIGNAL is not None and was_free and self._handles_signal():
+                signal.signal(_SIGNAL, signal.SIG_DFL)
+
+    def _install(self) -> bool:
+        """Takes the signal if it has no handler. Returns whether it did so."""
+        if _SIGNAL is None or not _on_main_thread() or signal.getsignal(_SIGNAL) is not signal.SIG_DFL:
             return False
-        if signal.getsignal(_SIGNAL) is signal.SIG_DFL:
-            signal.signal(_SIGNAL, self._interrupt)
-        return signal.getsignal(_SIGNAL) == self._interrupt
+        signal.signal(_SIGNAL, self._interrupt)
+        return True
+
+    def _handles_signal(self) -> bool:
+        return _SIGNAL is not None and signal.getsignal(_SIGNAL) == self._interrupt
 
     def _interrupt(self, _number: int, _frame: FrameType | None) -> None:
         if self.started is not None and self.started == self._doomed:  # Or the call has returned meanwhile.
@@ -62,7 +81,7 @@ class Cutoff:
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+        if not _on_main_thread():
             yield
             return
         try:
@@ -79,7 +98,7 @@ class Cutoff:
 
     def cut(self, started: float) -> None:
         self._doomed = started
-        if _SIGNAL is not None and signal.getsignal(_SIGNAL) == self._interrupt:
+        if _SIGNAL is not None and self._handles_signal():
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
     def bound_exit_hooks(self, waits_for_uploads: bool) -> None:
@@ -88,9 +107,14 @@ class Cutoff:
         if self._exit_watch is None or not self._exit_watch.is_alive():
             exiting = threading.Event()
             # Unlike atexit's hooks, these run before the interpreter waits for the trackers' threads.
-            threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # noqa: SLF001
+            threading._register_atexit(self._begin_exit, exiting)  # type: ignore[attr-defined]  # noqa: SLF001
             self._exit_watch = threading.Thread(target=self._watch_exit, args=(exiting,), daemon=True)
             self._exit_watch.start()
+
+    def _begin_exit(self, exiting: threading.Event) -> None:
+        """Takes the signal again, which ``train()`` gave back. Only the main thread can, and it runs this hook."""
+        self._install()
+        exiting.set()
 
     def _watch_exit(self, exiting: threading.Event) -> None:
         exiting.wait()
@@ -104,6 +128,10 @@ class Cutoff:
                 logger.warning(f"{package} holds up the exit, and is broken off. trainer_log.jsonl has every row.")
                 self.started = time.monotonic()
                 self.cut(self.started)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _holding_the_exit() -> str | None:

@@ -64,12 +64,15 @@ class Trackers(Guard):
         self._traffic = None
         self._held_up = 0.0
         self._runs = {}
-        is_installed = any(kinds) and CUTOFF.install()
-        try:
+        if not any(kinds):
             yield
-        finally:
-            if is_installed and any(names and "TensorBoardCallback" not in names for names in kinds):
-                CUTOFF.bound_exit_hooks(waits_for_uploads=not self._is_hurried())
+            return
+        with CUTOFF.installed() as can_cut:
+            try:
+                yield
+            finally:
+                if can_cut and any(names and "TensorBoardCallback" not in names for names in kinds):
+                    CUTOFF.bound_exit_hooks(waits_for_uploads=not self._is_hurried())
 
     def on_train_end(self) -> None:
         self._traffic = Traffic() if self._open else None

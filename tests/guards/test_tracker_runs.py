@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from transformers import TrainerCallback
 from transformers.integrations import TensorBoardCallback
 
 from robust_trainer.guards import trackers
@@ -162,6 +163,82 @@ def test_a_stuck_call_is_broken_off(tmp_path, event, fails, code, state):
     assert processes.run(meet_a_stuck_tracker, tmp_path, event, fails) == code
     assert faults.status(tmp_path)["state"] == state
     assert "broken off after" in faults.events(tmp_path, "tracker_error")[0]["message"]
+
+
+class Remote(TrainerCallback):
+    """Counts as a tracker with a service behind it, as all but TensorBoard do."""
+
+    __module__ = "transformers.integrations.remote"
+
+
+def signal_handlers():
+    return {number: signal.getsignal(number) for number in signal.Signals}
+
+
+def train_and_compare_handlers(folder, tracker, ending):
+    actions = {"returns": lambda **_: None, "raises": faults.boom, "is stopped": faults.send(signal.SIGTERM)}
+    callbacks = [board(folder) if tracker == "tensorboard" else Remote(), faults.At("on_step_end", 1, actions[ending])]
+    trainer = tiny.ours(folder, max_steps=2, callbacks=callbacks)
+    before = signal_handlers()
+    with contextlib.suppress(faults.Boom, SystemExit):
+        trainer.train()
+    assert signal_handlers() == before
+
+
+@pytest.mark.parametrize("ending", ["returns", "raises", "is stopped"])
+@pytest.mark.parametrize("tracker", ["tensorboard", "remote"])
+def test_train_leaves_every_signal_handler_as_it_was(tmp_path, tracker, ending):
+    assert processes.run(train_and_compare_handlers, tmp_path, tracker, ending) == 0
+    states = {"returns": "finished", "raises": "failed", "is stopped": "interrupted"}
+    assert faults.status(tmp_path)["state"] == states[ending]
+
+
+def keep_own_handler(folder, is_set_in_mid_run):
+    def own(*_):
+        pass
+
+    def install(**_):
+        signal.signal(signal.SIGURG, own)
+
+    if not is_set_in_mid_run:
+        install()
+    setter = faults.At("on_step_end", 1 if is_set_in_mid_run else (), install)
+    tiny.ours(folder, max_steps=2, callbacks=[Remote(), setter]).train()
+    assert signal.getsignal(signal.SIGURG) is own
+
+
+@pytest.mark.parametrize("is_set_in_mid_run", [False, True])
+def test_the_programs_own_handler_of_sigurg_stays(tmp_path, is_set_in_mid_run):
+    assert processes.run(keep_own_handler, tmp_path, is_set_in_mid_run) == 0
+
+
+HELD_EXIT = """
+import atexit, signal, sys, threading, time
+from tests import conftest, faults, tiny
+from tests.guards.test_tracker_runs import Remote
+from robust_trainer.guards import tracker_timeout
+
+tracker_timeout.EXIT_HOOK_SECONDS = 0.5
+try:
+    tiny.ours(sys.argv[1], callbacks=[Remote(), faults.At("on_step_end", 1, faults.boom)]).train()
+except faults.Boom:
+    print("restored:", signal.getsignal(signal.SIGURG) is signal.SIG_DFL)
+
+def waiting_in(package):
+    return eval("lambda: time.sleep(600)", {"__name__": package, "time": time})
+
+threading.Thread(target=waiting_in("neptune")).start()
+atexit.register(waiting_in("comet_ml"))
+"""
+
+
+def test_a_trackers_thread_and_exit_hook_are_broken_off_though_train_left_no_handler(tmp_path):
+    command = [sys.executable, "-c", HELD_EXIT, tmp_path]
+    job = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
+    assert job.returncode == 0, job.stderr
+    assert "restored: True" in job.stdout
+    assert "neptune holds up the exit" in job.stderr
+    assert "comet_ml holds up the exit" in job.stderr
 
 
 FROZEN_WANDB = """
