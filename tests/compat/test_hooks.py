@@ -22,7 +22,8 @@ def test_every_hook_is_there_or_excused(tmp_path):
     adapter = session_of(tiny.trained(tiny.ours(tmp_path))).adapter
     hooks = [hook for hook in Hook if hook.owner is not Owner.GIVEN and hook is not Hook.OLD_DEVICE]
     absent = {hook for hook in hooks if not adapter.require(hook)}
-    assert all(hook.absent_when for hook in absent)
+    # require() raises for a hook that is absent without an excuse. An excuse for one that is there would hide its loss.
+    assert absent == {hook for hook in hooks if hook.absent_when}
     assert bool(absent) == (tiny.TRANSFORMERS < (5, 15))
 
 
