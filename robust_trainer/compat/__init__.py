@@ -1,1 +1,4 @@
-"""The only code that knows a version of transformers, trl, accelerate or an engine."""
+"""Adapts the package to the installed versions of transformers, trl, accelerate and the engines.
+
+No other code knows a version.
+"""

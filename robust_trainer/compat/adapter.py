@@ -1,4 +1,4 @@
-"""The only reader of the private names of upstream's trainer and of the objects that it holds."""
+"""Reads and sets the private names of upstream's trainer and of the objects that it holds, for all other code."""
 
 import contextlib
 import traceback
@@ -8,6 +8,7 @@ from typing import Any
 
 import datasets
 import torch
+from transformers import Trainer
 
 from ..formats import Part
 from .attacher import Attacher
@@ -21,9 +22,15 @@ _TRAINER_COUNTERS = ("current_flos", "_globalstep_last_logged")
 
 
 class TrainerAdapter(Attacher):
-    """Calls go through the instance, and so through the user's overrides and our hooks."""
+    """Gives the guards one interface to a trainer of any supported version.
 
-    logged_names: tuple[str, ...] = ()  # What trl's compute_loss adds to its metrics, once a trial has shown that.
+    Calls go through the instance, and so through the user's overrides and our hooks.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        # What trl's compute_loss adds to its metrics, once a trial has shown that.
+        self.logged_names: tuple[str, ...] = ()
 
     def run_dir(self, trial: object) -> Path:
         return Path(self.trainer._get_output_dir(trial))
@@ -43,7 +50,7 @@ class TrainerAdapter(Attacher):
         self.trainer._load_optimizer_and_scheduler(str(checkpoint))
 
     def loadable_device(self) -> contextlib.AbstractContextManager[None]:
-        """CPU ranks get the device ``cpu:0``, to which ``torch.load`` can't map an optimizer."""
+        """Inside, the device is one that ``torch.load`` can map an optimizer to, which a CPU rank's ``cpu:0`` isn't."""
         args = self.trainer.args
         if args.device.type != "cpu" or args.device.index is None:
             return contextlib.nullcontext()
@@ -51,11 +58,11 @@ class TrainerAdapter(Attacher):
         return self.assign(cache, torch.device("cpu"))
 
     def keep_batch_size(self) -> None:
-        """Old stacks silently take the checkpoint's."""
+        """Keeps the config's batch size on a resume. Old stacks silently take the checkpoint's."""
         self.trainer._train_batch_size = self.trainer.args.train_batch_size
 
     def start_counting_steps(self) -> None:
-        """After a resume, when upstream has found its place and ``global_step`` can be a plain number again."""
+        """Makes ``global_step`` a plain number again after a resume, once upstream has found its place."""
         state = self.trainer.state
         state.global_step = int(state.global_step)
         state.train_batch_size = self.trainer._train_batch_size
@@ -67,7 +74,7 @@ class TrainerAdapter(Attacher):
         return self.trainer.state.global_step - self.trainer._globalstep_last_logged
 
     def counters(self) -> tuple[Part, Part]:
-        """Those of the state, and those of the trainer."""
+        """The counters of the state, and those of the trainer."""
         state = self.trainer.state
         found = {name: getattr(state, name) for name in _STATE_COUNTERS if hasattr(state, name)}
         return found, {name: getattr(self.trainer, name) for name in _TRAINER_COUNTERS}
@@ -91,43 +98,49 @@ class TrainerAdapter(Attacher):
         self._metric_lists(mode).update({name: list(values) for name, values in saved["lists"].items()})
 
     def _metric_lists(self, mode: str) -> dict[str, list[float]]:
-        """trl 0.15 keeps training's and evaluation's together."""
+        """trl's lists of metrics, by name. trl 0.15 keeps training's and evaluation's together."""
         metrics = getattr(self.trainer, "_metrics", {})
         return metrics.get(mode, metrics)
 
     def forget_unscaling(self) -> None:
-        """The fp16 scaler remembers having unscaled a gradient, which is now thrown away."""
+        """Makes the fp16 scaler forget having unscaled a gradient, which is now thrown away."""
         if self.trainer.accelerator.scaler is not None:
             self.trainer.accelerator.scaler._per_optimizer_states.clear()
             self.trainer.optimizer._is_overflow = False
 
     def evaluation_workers(self) -> list[str]:
+        """The keys of the evaluation loaders whose persistent workers are running."""
         loaders = getattr(self.trainer, "_eval_dataloaders", {}).items()
         return [
-            key for key, one in loaders if getattr(getattr(one, "base_dataloader", one), "_iterator", None) is not None
+            key
+            for key, loader in loaders
+            if getattr(getattr(loader, "base_dataloader", loader), "_iterator", None) is not None
         ]
 
     def start_evaluation_workers(self, keys: list[str]) -> None:
         sets = self.trainer.eval_dataset
-        for key in keys if self.trainer.args.dataloader_persistent_workers and sets is not None else ():
-            if key in sets if isinstance(sets, dict) else key == "eval":
+        if not self.trainer.args.dataloader_persistent_workers or sets is None:
+            return
+        known_keys = sets if isinstance(sets, dict) else ("eval",)
+        for key in keys:
+            if key in known_keys:
                 loader = self.trainer.get_eval_dataloader(key if isinstance(sets, dict) else None)
                 iter(getattr(loader, "base_dataloader", loader))
 
     def callbacks_not_reached(self, error: BaseException) -> list[object]:
-        """Those after the one that raised, as the frame of upstream's dispatch shows it; or else all."""
+        """The callbacks after the one that raised, as the frame of upstream's dispatch shows it; or else all."""
         callbacks = self.trainer.callback_handler.callbacks
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "call_event"]
         raiser = frames[0].f_locals.get("callback") if frames else None
-        return callbacks[next((place + 1 for place, one in enumerate(callbacks) if one is raiser), 0) :]
+        return callbacks[next((place + 1 for place, callback in enumerate(callbacks) if callback is raiser), 0) :]
 
     @property
     def batch_size(self) -> int:
-        """As ``auto_find_batch_size`` has left it."""
+        """The training batch size, as ``auto_find_batch_size`` has left it."""
         return self.trainer._train_batch_size
 
     def end_workers(self, loader: Any) -> None:
-        """Left to the cycle collector, each persistent worker would hold it up for five seconds."""
+        """Ends a loader's persistent workers. Left to the cycle collector, each would hold it up for five seconds."""
         loader = getattr(loader, "base_dataloader", loader)
         if getattr(loader, "_iterator", None) is not None:
             loader._iterator._shutdown_workers()
@@ -158,7 +171,10 @@ class TrainerAdapter(Attacher):
         return getattr(config, "sp_backend", None) == "deepspeed" and getattr(config, "sp_enabled", False)
 
     def forget_offloaded(self) -> None:
-        """trl's offloader keeps a failed pass's activations. A new one would add its hooks to the model again."""
+        """Drops the activations that trl's offloader keeps of a failed pass.
+
+        A new offloader would add its hooks to the model again.
+        """
         offloader = getattr(self.trainer, "maybe_activation_offload_context", None)
         if hasattr(offloader, "tracker"):
             for name in ("tracker", "fwd_stash", "bwd_tensor_stash", "bwd_ev_stash"):
@@ -193,7 +209,7 @@ class TrainerAdapter(Attacher):
         limits = [getattr(config, name, None) for name in ("attention_chunk_size", "window_size")]
         if getattr(config, "use_sliding_window", True):
             limits.append(getattr(config, "sliding_window", None))
-        return min((one for one in limits if isinstance(one, int) and one > 0), default=float("inf"))
+        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=float("inf"))
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -201,11 +217,11 @@ class TrainerAdapter(Attacher):
         precision = self.trainer.accelerator.mixed_precision
         if args.bf16 or args.fp16 or precision != "no":
             return torch.float16 if args.fp16 or precision == "fp16" else torch.bfloat16
-        dtypes = {one.dtype for one in self.trainer.model.parameters() if one.is_floating_point()}
+        dtypes = {parameter.dtype for parameter in self.trainer.model.parameters() if parameter.is_floating_point()}
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     def add_metrics(self, batches: list[dict[str, float]], tokens: int) -> None:
-        """As trl's ``compute_loss`` does for each micro-batch."""
+        """Adds to trl's running metrics, as its ``compute_loss`` does for each micro-batch."""
         lists = self._metric_lists("train")
         for metrics in batches:
             for name in metrics.keys() & self.logged_names:
@@ -228,5 +244,5 @@ class TrainerAdapter(Attacher):
 
 
 def row_order(dataset: datasets.Dataset) -> Any:
-    """A filtered or shuffled ``Dataset`` is a list of indices into the table that it came from."""
+    """The indices of a filtered or shuffled ``Dataset``'s rows in the table that it came from."""
     return slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()

@@ -44,6 +44,14 @@ def _is_grouped(strategy: str) -> bool:
     return strategy == "group_by_length"
 
 
+def _ratio_as_steps(ratio: float) -> float:
+    return min(ratio, math.nextafter(1, 0))  # warmup_steps=1.0 would be one step, not the whole run.
+
+
+def _steps_as_ratio(steps: float) -> float:
+    return steps if steps < 1 else type(steps)(0)  # A number of steps leaves the ratio at zero.
+
+
 PAIRS = [
     _pair("evaluation_strategy", "eval_strategy", transformers.IntervalStrategy, transformers.IntervalStrategy),
     _pair(
@@ -60,8 +68,7 @@ PAIRS = [
 # Early transformers 5 still has the field, but only copies it to warmup_steps.
 _STEPS_TAKE_A_RATIO = "warmup_ratio" in FOREIGN or default("warmup_ratio") is None
 if _STEPS_TAKE_A_RATIO:
-    # warmup_steps=1.0 would be one step, not the whole run.
-    PAIRS.append(_pair("warmup_ratio", "warmup_steps", lambda r: min(r, math.nextafter(1, 0)), lambda n: n * (n < 1)))
+    PAIRS.append(_pair("warmup_ratio", "warmup_steps", _ratio_as_steps, _steps_as_ratio))
 
 # Retired fields, and the field that now takes their value: as it is, replaced, or under a key.
 _MOVED: dict[str, tuple[str, Convert | str | None]] = {
@@ -110,7 +117,8 @@ def unsupported(name: str, value: object, version: str, instead: str = "") -> Co
 
 
 def unknown(name: str, known: Iterable[str], where: str) -> ConfigError:
-    nearest = difflib.get_close_matches(name, [one for one in known if not one.startswith("_")], n=1, cutoff=0)[0]
+    public = [choice for choice in known if not choice.startswith("_")]
+    nearest = difflib.get_close_matches(name, public, n=1, cutoff=0)[0]
     return ConfigError(f"{name!r} is not {where}. Did you mean {nearest!r}?")
 
 
@@ -182,7 +190,16 @@ def settle_new(args: Any) -> None:
 
 def settle_built(args: Any) -> None:
     """Honour what was set on a config of any class after it was built."""
-    for pair in () if hasattr(args, "_spellings") else PAIRS:
+    if not hasattr(args, "_spellings"):  # Our own config keeps its spellings in step.
+        _reconcile_spellings(args)
+    strategy = getattr(args, PAIRS[0].live)
+    if strategy == "steps" and not args.eval_steps:
+        args.eval_steps = args.logging_steps
+    _settle_rest(args)
+
+
+def _reconcile_spellings(args: Any) -> None:
+    for pair in PAIRS:
         live = read(args, pair.live)
         other = read(args, pair.other)
         if other == default(pair.other) or pair.to_live(other) == live:
@@ -194,10 +211,6 @@ def settle_built(args: Any) -> None:
                 "%s=%r and %s=%r are one setting, and %s holds. Set that one, or use RobustSFTConfig, which keeps "
                 "them in step.", pair.other, other, pair.live, live, pair.live,
             )  # fmt: skip
-    strategy = getattr(args, PAIRS[0].live)
-    if strategy == "steps" and not args.eval_steps:
-        args.eval_steps = args.logging_steps
-    _settle_rest(args)
 
 
 def _settle_rest(args: Any) -> None:
@@ -220,13 +233,13 @@ def _settle_rest(args: Any) -> None:
 
 
 def _move(args: Any, name: str, value: object) -> None:
-    target, how = _MOVED[name]
-    if not isinstance(how, str):
-        setattr(args, target, how(value) if how else value)
+    target, conversion_or_key = _MOVED[name]
+    if not isinstance(conversion_or_key, str):
+        setattr(args, target, conversion_or_key(value) if conversion_or_key else value)
     elif dataclasses.is_dataclass(held := getattr(args, target)):
-        setattr(held, how, value)
+        setattr(held, conversion_or_key, value)
     else:
-        setattr(args, target, {**mapping(target, held or {}), how: value})
+        setattr(args, target, {**mapping(target, held or {}), conversion_or_key: value})
     setattr(args, name, default(name))
 
 

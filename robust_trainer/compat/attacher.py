@@ -1,4 +1,7 @@
-"""The only way to attach a row of the hook table, and the checks that make a lost one an error."""
+"""Attaches the rows of the hook table to a trainer's objects, and makes a lost hook an error.
+
+A few changes to upstream's objects don't go through ``Attacher``. ``hooks.py`` lists them.
+"""
 
 import contextlib
 import copy
@@ -15,7 +18,10 @@ from .versions import installed
 
 
 class Wrapper:
-    """Stands in an instance's ``__dict__``, and so outside every override. The last handler is the outermost."""
+    """Stands in for a hooked method, and passes each call through its handlers.
+
+    It is kept in an instance's ``__dict__``, and so outside every override. The last handler is the outermost.
+    """
 
     def __init__(self, hook: Hook, original: Original, fired: set[Hook], was_assigned: bool) -> None:
         functools.update_wrapper(self, original)
@@ -48,7 +54,7 @@ class Wrapper:
 
 @contextlib.contextmanager
 def assigned(owner: object, name: str, value: object) -> Iterator[None]:
-    """For our own attributes. Upstream's go through ``Attacher.assign``."""
+    """Inside, the attribute has this value. Unlike ``Attacher.assign``, this needs no row in the hook table."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -58,7 +64,10 @@ def assigned(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 class Attacher:
-    """``base`` is the upstream class that the trainer derives from."""
+    """Attaches hooks to one trainer, and checks that upstream has them and calls them.
+
+    ``base`` is the upstream class that the trainer derives from.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -107,7 +116,10 @@ class Attacher:
         return lambda: any(names.get(name) is not value for names, name, value in places)
 
     def attach_lasting(self, hook: Hook, handler: Handler) -> None:
-        """Such a hook also follows the callback handler, which upstream builds late and users may replace."""
+        """Attaches a hook that outlasts ``train()``.
+
+        It also follows the callback handler, which upstream builds late and users may replace.
+        """
         if hook.owner is Owner.CALLBACKS:
             self._on_callbacks.append((hook, handler))
         if hook.owner is not Owner.CALLBACKS or hook.owner.value in vars(self.trainer):
@@ -123,7 +135,7 @@ class Attacher:
             self.attach(hook, handler)
 
     def state_replaced(self, state: TrainerState) -> None:
-        """There to be hooked: upstream replaces its state just before it works out where to resume."""
+        """Does nothing but take hooks. Upstream replaces its state just before it works out where to resume."""
 
     def assign(self, hook: Hook, value: object, on: object = None) -> contextlib.AbstractContextManager[None]:
         """Inside, the attribute has this value."""
@@ -131,7 +143,7 @@ class Attacher:
         return assigned(self._owner(hook, on), hook.attribute, value)
 
     def register(self, hook: Hook, function: Callable[..., object], on: object) -> Any:
-        """For the rows that have a way of their own to take a function. Returns their handle."""
+        """Hands a function to a row that has its own way to take one, and returns the handle."""
         self.require(hook, on)
         return getattr(on, hook.attribute)(function)
 
@@ -163,7 +175,7 @@ class Attacher:
 
 
 def unhooked(owner: object) -> dict[str, Any]:
-    """Its attributes, as they would be without us."""
+    """An object's attributes, as they would be without our hooks."""
     found = {}
     for name, value in vars(owner).items():
         while isinstance(value, Wrapper) and value.was_assigned:
@@ -174,12 +186,16 @@ def unhooked(owner: object) -> dict[str, Any]:
 
 
 def _detach(owner: object, wrapper: Wrapper, handler: Handler) -> None:
-    """If the user has since put something in the wrapper's place, theirs stays, and the wrapper passes calls on."""
+    """Removes a handler, and the wrapper with its last one.
+
+    If the user has since put something in the wrapper's place, theirs stays, and the wrapper passes calls on.
+    """
     if handler in wrapper.handlers:
         wrapper.handlers.remove(handler)
     if not wrapper.handlers and vars(owner).get(wrapper.hook.attribute) is wrapper:
         del vars(owner)[wrapper.hook.attribute]
-        vars(owner).update({wrapper.hook.attribute: wrapper.original} if wrapper.was_assigned else {})
+        if wrapper.was_assigned:
+            vars(owner)[wrapper.hook.attribute] = wrapper.original
 
 
 class Watched:

@@ -27,7 +27,10 @@ def chat_text(tokenizer: Any, row: Row, add_generation_prompt: bool = False) -> 
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every message the keys of all the others, and templates test for a key's presence."""
+    """Drops the keys whose value is None.
+
+    Arrow gives every message the keys of all the others, and templates test for a key's presence.
+    """
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

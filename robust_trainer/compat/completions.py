@@ -1,4 +1,4 @@
-"""``completion_only_loss`` and ``pad_token`` for the trl releases that lack it."""
+"""Supplies ``completion_only_loss`` and ``pad_token`` on the trl releases that lack them."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def labelled_completion(tokenizer: Any, length: int | None, row: Row) -> Row:
         trained = row["completion_mask"]
     else:
         prompt = row["prompt"]
-        whole = row["prompt"] + row["completion"]
+        whole = prompt + row["completion"]
         if is_chat := not isinstance(prompt, str):
             prompt = chat_text(tokenizer, {**row, "messages": prompt}, add_generation_prompt=True)
             whole = chat_text(tokenizer, {**row, "messages": whole})
@@ -40,6 +40,6 @@ class PaddingCollator:
         labels = [torch.as_tensor(row.get("labels", row["input_ids"])) for row in rows]
         return {
             "input_ids": pad_sequence(ids, True, self.pad_token_id),
-            "attention_mask": pad_sequence([torch.ones_like(one) for one in ids], True, 0),
+            "attention_mask": pad_sequence([torch.ones_like(row_ids) for row_ids in ids], True, 0),
             "labels": pad_sequence(labels, True, IGNORED),
         }

@@ -34,7 +34,10 @@ _KNOWN = {*TAKES, *_SETTINGS, *_ONLY_ON, "infinite", "processing_class", "quanti
 
 @dataclass
 class ConstructorArgs:
-    """``kwargs`` are for the installed ``SFTTrainer.__init__``, and ``config`` is the config in them."""
+    """A constructor call, translated for the installed trl.
+
+    ``kwargs`` are for the installed ``SFTTrainer.__init__``, and ``config`` is the config in them.
+    """
 
     kwargs: dict[str, Any]
     config: transformers.TrainingArguments
@@ -51,7 +54,8 @@ class ConstructorArgs:
 def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> ConstructorArgs:
     given = _by_name(args, kwargs)
     from_2024 = any(given.get(name) is not None for name in ("tokenizer", *_SETTINGS) if name != "max_length")
-    tokenizers = [one for one in (given.pop("tokenizer", None), given.pop("processing_class", None)) if one is not None]
+    spellings = (given.pop("tokenizer", None), given.pop("processing_class", None))
+    tokenizers = [tokenizer for tokenizer in spellings if tokenizer is not None]
     if len(tokenizers) == 2 and tokenizers[0] is not tokenizers[1]:
         raise ConfigError("tokenizer and processing_class are one argument, and they differ. Give only one.")
     given[TOKENIZER] = tokenizers[0] if tokenizers else None
@@ -61,16 +65,16 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     call = _configured(given, overrides)
     _load_options(call)
     _missing_arguments(call)
-    data = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
+    formatter = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
     raw = given.get("train_dataset")
     evaluation = given.get("eval_dataset")
     call.evaluation = dict(evaluation) if isinstance(evaluation, dict) else evaluation
-    data.adapt()
-    call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else data.function)
-    call.is_prepared = data.is_prepared
-    call.cut_to = data.cut_to
-    call.hides_limit = data.hides_limit
-    call.attributes.update(data.attributes)
+    formatter.adapt()
+    call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else formatter.function)
+    call.is_prepared = formatter.is_prepared
+    call.cut_to = formatter.cut_to
+    call.hides_limit = formatter.hides_limit
+    call.attributes.update(formatter.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
         for name in set(TAKES) & set(_SETTINGS) - {"dataset_text_field", "neftune_noise_alpha"}:
             given.setdefault(name, read(call.settings, name))

@@ -88,14 +88,17 @@ class _Yielding(dataclasses.Field):
             frame = frame.f_back
         parser = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         kinds = getattr(parser, "dataclass_types", ()) if isinstance(parser, argparse.ArgumentParser) else ()
-        others = (one for kind in kinds for one in dataclasses.fields(kind) if type(one) is not _Yielding and one.init)
-        return _flags(self).isdisjoint(flag for one in others for flag in _flags(one))
+        fields = (field for kind in kinds for field in dataclasses.fields(kind))
+        others = (field for field in fields if type(field) is not _Yielding and field.init)
+        return _flags(self).isdisjoint(flag for field in others for flag in _flags(field))
 
 
 def _flags(field: dataclasses.Field) -> set[str]:
     aliases = field.metadata.get("aliases", ())
     names = [field.name, *([aliases] if isinstance(aliases, str) else aliases)]
-    return {name.lstrip("-").replace("-", "_") for name in names + [f"no_{field.name}"] * (field.default is True)}
+    if field.default is True:
+        names.append(f"no_{field.name}")
+    return {name.lstrip("-").replace("-", "_") for name in names}
 
 
 def added_field(default: object, text: str) -> object:

@@ -37,7 +37,10 @@ PADDING_FREE_REFUSES_A_LIMIT = "`max_length` is not enforced" in str(trl.SFTTrai
 
 @dataclass
 class Formatter:
-    """Edits ``given``, the constructor's arguments. What stock would handle itself is left as it is."""
+    """Prepares the datasets and the formatting function of a constructor call for the installed trl.
+
+    It edits ``given``, the constructor's arguments. What stock would handle itself is left as it is.
+    """
 
     given: dict[str, Any]
     settings: Any
@@ -152,11 +155,10 @@ class Formatter:
 
     def _for_batched_trl(self) -> None:
         columns = _columns(self.data)
-        field_wins = self.field_wins
-        if "input_ids" in columns and not (OLDEST_TRL and (self.function or field_wins) and len(columns) > 1):
+        if "input_ids" in columns and not (OLDEST_TRL and (self.function or self.field_wins) and len(columns) > 1):
             self.is_prepared = _is_tokenized if OLDEST_TRL else None
             return
-        if self.function is None and not field_wins:
+        if self.function is None and not self.field_wins:
             self.function = self._chat_function(columns)
         if self.function is not None:
             per_row, batched = _calling_styles(self.function, self.data)
@@ -171,7 +173,7 @@ class Formatter:
             if self.packing and OLDEST_TRL:
                 raise ConfigError("This trl can't pack a stream; trl 0.12 can. Install that, or set packing=False.")
             if not self.packing:
-                self._tokenize(None if field_wins else self.function)
+                self._tokenize(None if self.field_wins else self.function)
                 self.is_prepared = _is_tokenized
 
     def _chat_function(self, columns: list[str]) -> Callable[[Row], object] | None:
@@ -208,7 +210,8 @@ class Formatter:
         on_batches = partial(_on_each_row, self.function) if per_row else self.function
         plain_text = self.text_field in columns and (self.function is None or "dataset_text_field" in self.overrides)
         if self.function is not None:  # today's evaluate() formats a dataset that it is given
-            self.attributes["_formatting_func"] = _on_one_row(self.function) if batched > per_row else self.function
+            needs_batches = batched and not per_row
+            self.attributes["_formatting_func"] = _on_one_row(self.function) if needs_batches else self.function
         as_in_2024 = (self.from_2024 and self.masks_prompts) or (
             self.overrides.get("dataset_kwargs", {}).get("add_special_tokens") is False
         )

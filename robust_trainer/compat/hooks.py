@@ -1,4 +1,15 @@
-"""The table of everything that we attach to upstream. No module or class is patched, only a trainer's own objects."""
+"""The table of hooks: the methods and attributes of upstream's objects that ``Attacher`` stands in for.
+
+No module or class is patched, only a trainer's own objects. These files change such an object without a row here, so
+that nothing checks that the change takes effect:
+
+- ``checkpoints/reloadable.py`` takes the ``torch.compile`` wrappers off the model for a save or a load.
+- ``compat/tracker_runs.py`` stands in for a tracker's client while that opens its run.
+- ``compat/masks.py`` wraps the trainer's collator.
+- ``step/fast/memory_model.py`` adds forward hooks to measure a pass, and turns gradient checkpointing off.
+
+Plain values, such as a counter or a config's field, are also set without a row.
+"""
 
 from collections.abc import Callable
 from enum import Enum, IntEnum, unique
@@ -40,7 +51,11 @@ _PIECES = ("memory", "trim_padding")
 
 @unique
 class Hook(Enum):
-    """``needed_by`` is for the rows that are attached in passing. The session knows who asked for the others."""
+    """A method or attribute of upstream's that we attach to: its owner, its name, and by when it must be called.
+
+    ``needed_by`` is for the rows that are attached in passing. The session knows who asked for the others.
+    ``absent_when`` is the quirk that excuses a missing target.
+    """
 
     # The points of the loop, at which the session calls the guards.
     TRAIN_BEGIN = Owner.CALLBACKS, "on_train_begin", Due.TRAIN_BEGIN

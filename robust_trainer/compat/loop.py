@@ -60,7 +60,10 @@ def step_boundaries_survive_resume(trainer: Trainer, batches: int) -> bool:
 
 @contextlib.contextmanager
 def empty_epoch_expected(adapter: Attacher) -> Iterator[None]:
-    """A run saved after an epoch's last batch re-enters that epoch only to end it, which upstream warns about."""
+    """Silences upstream's warning of an empty epoch.
+
+    A run saved after an epoch's last batch re-enters that epoch only to end it.
+    """
 
     def keep(record: logging.LogRecord) -> bool:
         return "single sample in your epoch_iterator" not in str(record.msg)

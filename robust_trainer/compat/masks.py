@@ -1,4 +1,4 @@
-"""transformers' language-modelling collator, on rows to which trl or the user has given labels or masks."""
+"""Makes transformers' language-modelling collator keep the labels and masks that trl or the user gave to rows."""
 
 import contextlib
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ from .preparation import MASK_COLUMNS, Preparation, Row, evaluation_sets
 
 
 class MaskKeepingCollator:
-    """That collator can't pad such columns, and where the rows are of one length it overwrites them."""
+    """Wraps a language-modelling collator, and applies each row's labels and masks to the batch that it makes.
+
+    That collator can't pad such columns, and where the rows are of one length it overwrites them.
+    """
 
     def __init__(self, collator: DataCollatorForLanguageModeling, masks: Mapping[str, int]) -> None:
         vars(self).update(collator=collator, masks=masks)
@@ -32,7 +35,9 @@ class MaskKeepingCollator:
             with contextlib.suppress(ValueError):
                 return self.collator(rows, *args, **kwargs)
         batch = self.collator([paddable(row) for row in rows], *args, **kwargs)
-        for row, labels in () if is_subclass else zip(rows, batch["labels"], strict=True):
+        if is_subclass:
+            return batch
+        for row, labels in zip(rows, batch["labels"], strict=True):
             width = len(row["input_ids"])
             own = labels[len(labels) - width :] if self.tokenizer.padding_side == "left" else labels[:width]
             for name in self.masks.keys() & row.keys():
@@ -50,17 +55,17 @@ def paddable(row: Any) -> Any:
     return kept
 
 
-def keep_masks(trainer: Trainer, how: Preparation) -> None:
-    """Leaves the collator as it is where the rows are known to have no such column."""
+def keep_masks(trainer: Trainer, preparation: Preparation) -> None:
+    """Wraps the trainer's collator in a ``MaskKeepingCollator``, unless the rows are known to have no such column."""
     collator = trainer.data_collator
     if not isinstance(collator, DataCollatorForLanguageModeling) or collator.mlm or collator.return_tensors != "pt":
         return
     if type(collator).__module__.startswith(("trl.", "robust_trainer.")):
         return
-    data = [trainer.train_dataset, *evaluation_sets(trainer.eval_dataset).values()]
-    columns = [getattr(one, "column_names", None) or MASK_COLUMNS for one in data if one is not None]
+    datasets = [trainer.train_dataset, *evaluation_sets(trainer.eval_dataset).values()]
+    columns = [getattr(dataset, "column_names", None) or MASK_COLUMNS for dataset in datasets if dataset is not None]
     if any(name in names for names in columns for name in MASK_COLUMNS):
-        unwanted = ["completion_mask"] * how.trains_prompts
+        unwanted = ["completion_mask"] if preparation.trains_prompts else []
         trainer.data_collator = MaskKeepingCollator(
             collator, {name: masked for name, masked in MASK_COLUMNS.items() if name not in unwanted}
         )

@@ -96,8 +96,8 @@ def installed_parameters(base: type, method: str) -> tuple[str, ...]:
     """What upstream takes, seen through the classes that only forward ``*args, **kwargs``."""
     for cls in base.__mro__:
         found = _parameters_of(vars(cls)[method])[1:] if method in vars(cls) else None
-        if found is not None and all(one.kind is not one.VAR_POSITIONAL for one in found):
-            return tuple(one.name for one in found)
+        if found is not None and all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in found):
+            return tuple(parameter.name for parameter in found)
     return ()
 
 
@@ -152,27 +152,31 @@ class Overrides:
         left = call.values
         if len(call.args) > len(union):
             return call  # The user's own call, to parameters of their own.
-        names = {one.name for one in takes}
+        names = {parameter.name for parameter in takes}
         args: list[object] = []
         kwargs: dict[str, object] = {}
-        for index, one in enumerate(takes):
-            if one.kind is one.VAR_POSITIONAL:
+        for index, parameter in enumerate(takes):
+            if parameter.kind is parameter.VAR_POSITIONAL:
                 args += [left.pop(name) for name in union[: len(call.args)] if name in left and name not in names]
-            elif one.kind is one.VAR_KEYWORD:
+            elif parameter.kind is parameter.VAR_KEYWORD:
                 kwargs.update(left)
             else:
-                renamed = one.kind is not one.KEYWORD_ONLY and index < len(call.args) and union[index] not in names
-                source = union[index] if renamed and one.name not in union else one.name
+                renamed = (
+                    parameter.kind is not parameter.KEYWORD_ONLY
+                    and index < len(call.args)
+                    and union[index] not in names
+                )
+                source = union[index] if renamed and parameter.name not in union else parameter.name
                 if source in left:
                     value = left.pop(source)
-                elif one.name in union:
-                    value = self._stand_in(call.method, one)
-                elif one.default is not one.empty:
-                    value = one.default
+                elif parameter.name in union:
+                    value = self._stand_in(call.method, parameter)
+                elif parameter.default is not parameter.empty:
+                    value = parameter.default
                 else:
                     return call  # Python's own TypeError says it best.
-                if one.kind is one.KEYWORD_ONLY:
-                    kwargs[one.name] = value
+                if parameter.kind is parameter.KEYWORD_ONLY:
+                    kwargs[parameter.name] = value
                 else:
                     args.append(value)
         return Call(call.method, tuple(args), kwargs | {name: left[name] for name in left if name not in union})

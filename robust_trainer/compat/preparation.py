@@ -35,7 +35,9 @@ OWN_METRICS_RANK = "log" in vars(SFTTrainer) and "update" in SFTTrainer.log.__co
 
 
 def evaluation_sets(given: Any) -> dict[Any, Any]:
-    return given if isinstance(given, dict) else {} if given is None else {"": given}
+    if given is None:
+        return {}
+    return given if isinstance(given, dict) else {"": given}
 
 
 class Preparation:
@@ -114,9 +116,12 @@ class Preparation:
         if turns:
             text = self.render(turns, row)
             roles = [turn.get("role") for turn in turns]
-            first = roles.index("assistant") if "assistant" in roles else 0
-            if first := len(row["prompt"]) if isinstance(row.get("prompt"), list) else first:
-                prompt = self.render(turns[:first], row, add_generation_prompt=True)
+            if isinstance(row.get("prompt"), list):
+                first_answer = len(row["prompt"])
+            else:
+                first_answer = roles.index("assistant") if "assistant" in roles else 0
+            if first_answer:
+                prompt = self.render(turns[:first_answer], row, add_generation_prompt=True)
         elif formatting_func:
             text = self._formatted(row, formatting_func)
         elif "prompt" in row and "completion" in row and not batched:
@@ -156,8 +161,8 @@ def stream_sources(stream: Any) -> Iterator[Any]:
     inner = inner or getattr(stream, "ex_iterables", [])
     if not inner:
         yield getattr(stream, "generate_tables_fn", None) or getattr(stream, "generate_examples_fn", None)
-    for one in inner:
-        yield from stream_sources(one)
+    for source in inner:
+        yield from stream_sources(source)
 
 
 def text_config(model: PreTrainedModel) -> Any:
@@ -222,8 +227,9 @@ def built_in_metrics() -> list[str]:
 
 
 def generation_config_as_saved(model: PreTrainedModel) -> GenerationConfig:
-    """A copy, with the settings that a save would first move over from ``model.config``."""
+    """A copy of the generation config, with the settings that a save would first move over from ``model.config``."""
     config = copy.deepcopy(model.generation_config)
-    for name, value in getattr(model.config, "_get_non_default_generation_parameters", dict)().items():
-        setattr(config, name, value)
+    if hasattr(model.config, "_get_non_default_generation_parameters"):
+        for name, value in model.config._get_non_default_generation_parameters().items():
+            setattr(config, name, value)
     return config

@@ -1,4 +1,4 @@
-"""The counts that trl gathers inside ``compute_loss``."""
+"""Handles the counts that trl gathers inside ``compute_loss``, when a batch runs in other passes than stock's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -41,11 +41,18 @@ def counted_on_device(
 class Tally(IntEnum):
     """The sums over a micro-batch that trl's metrics are made of."""
 
-    LABELS, CORRECT, LABEL_ENTROPY, TOKENS, TOKEN_ENTROPY = range(5)
+    LABELS = 0
+    CORRECT = 1
+    LABEL_ENTROPY = 2
+    TOKENS = 3
+    TOKEN_ENTROPY = 4
 
 
 def _gathered(adapter: TrainerAdapter, tally: torch.Tensor) -> torch.Tensor:
-    """By rank, column and micro-batch. As in trl, an epoch's last step may leave out ranks that only repeat rows."""
+    """Collective. The tallies by rank, column and micro-batch.
+
+    As in trl, an epoch's last step may leave out ranks that only repeat rows.
+    """
     return adapter.trainer.accelerator.gather_for_metrics(tally.T[None].contiguous()).cpu().double()
 
 
@@ -55,15 +62,19 @@ def _metrics(sums: torch.Tensor, of_all_tokens: bool) -> list[dict[str, float]]:
     parts = pooled if _FLOATS_ARE_SUMS else sums
     entropies = (parts[:, entropy] / parts[:, count].clamp(min=1)).mean(0).tolist()
     accuracies = (pooled[0, Tally.CORRECT] / pooled[0, Tally.LABELS].clamp(min=1)).tolist()
-    return [{"entropy": one, "mean_token_accuracy": other} for one, other in zip(entropies, accuracies, strict=True)]
+    return [
+        {"entropy": mean_entropy, "mean_token_accuracy": accuracy}
+        for mean_entropy, accuracy in zip(entropies, accuracies, strict=True)
+    ]
 
 
 def logged_metrics(adapter: TrainerAdapter, tally: torch.Tensor, of_all_tokens: bool) -> list[dict[str, float]]:
-    """What trl would log for each micro-batch. A collective."""
+    """Collective. What trl would log for each micro-batch."""
     return _metrics(_gathered(adapter, tally), of_all_tokens)
 
 
 def log_tally(adapter: TrainerAdapter, tally: torch.Tensor, of_all_tokens: bool) -> None:
+    """Collective. Adds the tally to trl's running metrics, on a release that keeps any."""
     if adapter.collects_metrics:
         sums = _gathered(adapter, tally)
         adapter.add_metrics(_metrics(sums, of_all_tokens), int(sums[:, Tally.TOKENS].sum()))
@@ -86,7 +97,7 @@ class Gathers:
 
     @contextlib.contextmanager
     def label_count_shared(self, whole: Batch, share: float) -> Iterator[None]:
-        """transformers 4.57 counts and gathers an evaluation batch's labels. A piece gets its share of that count."""
+        """Gives a piece its share of an evaluation batch's label count, which transformers 4.57 counts and gathers."""
 
         def count(call: Original, _piece: Batch, device: torch.device) -> object:
             if not self._counted:

@@ -40,18 +40,21 @@ class _Traced(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             given = [*args, *(kwargs or {}).values()]
-            flat = [item for one in given for item in (one if isinstance(one, list | tuple) else [one])]
-            tensors = [one for one in flat if isinstance(one, torch.Tensor)]
-            traced = [one for one in tensors if isinstance(one, _Traced)]
+            flat: list[Any] = []
+            for argument in given:
+                flat.extend(argument if isinstance(argument, list | tuple) else [argument])
+            tensors = [item for item in flat if isinstance(item, torch.Tensor)]
+            traced = [tensor for tensor in tensors if isinstance(tensor, _Traced)]
             if not traced or func == _BASE:
                 return result
             usage = traced[0].usage
-            from_count = any(not one.requires_grad for one in traced)
+            from_count = any(not tensor.requires_grad for tensor in traced)
             name = getattr(func, "__name__", "")
             operation = name.strip("_") if name.startswith("__") else name
             is_cast = name in ("float", "int")
             usage.used |= from_count and operation in _DIVIDES_OR_ESCAPES and not is_cast
-            usage.mixed |= operation in _ADDS and any(one.requires_grad and not is_traced(one) for one in tensors)
+            if operation in _ADDS:
+                usage.mixed |= any(tensor.requires_grad and not is_traced(tensor) for tensor in tensors)
             if type(result) is torch.Tensor and (result.requires_grad or from_count):
                 return trace(result, usage)
             return result

@@ -27,7 +27,10 @@ class _Amended:
 
 
 class TrackerRun:
-    """``id`` is what the next attempt reopens. It is None if the run isn't ours to choose."""
+    """One tracker's run, which a later attempt reopens and fills in. A subclass for each tracker says how.
+
+    ``id`` is what the next attempt reopens. It is None if the run isn't ours to choose.
+    """
 
     name = ""
 
@@ -41,11 +44,14 @@ class TrackerRun:
 
     @classmethod
     def is_opened(cls, tracker: Any) -> bool:
-        """For a tracker that opens its run while the trainer is built. It is asked before that."""
+        """Whether the tracker has a run open.
+
+        One that opens its own while the trainer is built is asked before that.
+        """
         return False
 
     def opening(self) -> contextlib.AbstractContextManager[None]:
-        """Around the tracker's ``on_train_begin``."""
+        """Held around the tracker's ``on_train_begin``, so that it opens the known run."""
         raise NotImplementedError
 
     def has(self, step: int, logs: Mapping[str, object]) -> bool:
@@ -53,7 +59,7 @@ class TrackerRun:
         return False
 
     def lacks(self, step: int, logs: Mapping[str, object]) -> bool:
-        """The same for a row from before the checkpoint, which would otherwise leave a gap."""
+        """Whether the tracker lacks this row from before the checkpoint, which would leave a gap."""
         return self._is_emptied
 
     def fill_gaps(self, log: Callable[[TrainerState, dict[str, object]], object]) -> None:
@@ -67,15 +73,21 @@ class TrackerRun:
 
 
 class _MLflow(TrackerRun):
-    """It logs in the background, so a kill loses rows, and it keeps both values of a step that is logged twice."""
+    """A run in MLflow.
+
+    MLflow logs in the background, so a kill loses rows, and it keeps both values of a step that is logged twice.
+    """
 
     name = "MLflowCallback"
-    _points: set[tuple[str, int]] | None = None
+
+    def __init__(self, tracker: Any, trainer: Trainer, known: str | None, was_opened_by_user: bool) -> None:
+        super().__init__(tracker, trainer, known, was_opened_by_user)
+        self._points: set[tuple[str, int]] | None = None  # The loss curves' keys and steps that a known run has.
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:
         tracker = self._tracker
-        mlflow = self._tracker._ml_flow
+        mlflow = tracker._ml_flow
         known = self.id
         logged: dict[str, str] = {}
 
@@ -89,7 +101,7 @@ class _MLflow(TrackerRun):
 
         def log_params(params: dict[str, object], **options: object) -> object:
             """One parameter that has changed, such as the dated ``logging_dir``, would fail its whole batch."""
-            return mlflow.log_params({name: one for name, one in params.items() if name not in logged}, **options)
+            return mlflow.log_params({name: value for name, value in params.items() if name not in logged}, **options)
 
         if os.environ.get("MLFLOW_RUN_ID"):
             self.id = None
@@ -122,7 +134,7 @@ class _MLflow(TrackerRun):
 
 
 class _Wandb(TrackerRun):
-    """Its charts go by ``train/global_step``, so a step that is logged twice only overlaps."""
+    """A run in W&B. Its charts go by ``train/global_step``, so a step that is logged twice only overlaps."""
 
     name = "WandbCallback"
 
@@ -144,7 +156,7 @@ class _Wandb(TrackerRun):
 
 
 class _Aim(TrackerRun):
-    """It overwrites a step that is logged twice."""
+    """A run in Aim, which overwrites a step that is logged twice."""
 
     name = "AimCallback"
 
@@ -167,7 +179,7 @@ class _Aim(TrackerRun):
         from aim.sdk.errors import MissingRunError
 
         tracker = self._tracker
-        spare = self._tracker._run
+        spare = tracker._run
         options = {"system_tracking_interval": tracker._system_tracking_interval}
         options["capture_terminal_logs"] = tracker._capture_terminal_logs
         try:  # A killed attempt still holds the run's lock.
@@ -183,7 +195,8 @@ class _Aim(TrackerRun):
         if spare is None:
             return
         # The callback opens a run when the trainer is built, and the script may have put something in it.
-        if spare[...].keys() - {"__system_params"} or any(not one.name.startswith("__") for one in spare.metrics()):
+        own_parameters = spare[...].keys() - {"__system_params"}
+        if own_parameters or any(not metric.name.startswith("__") for metric in spare.metrics()):
             spare.archived = True
         else:
             spare.close()
@@ -191,7 +204,10 @@ class _Aim(TrackerRun):
 
 
 class _TensorBoard(TrackerRun):
-    """A run is a folder. Its readers drop the steps that a new writer announces to write again."""
+    """A run in TensorBoard, which is a folder.
+
+    Its readers drop the steps that a new writer announces to write again.
+    """
 
     name = "TensorBoardCallback"
 

@@ -37,7 +37,10 @@ def newer_than_tested() -> list[str]:
 
 @dataclass(frozen=True)
 class Quirk:
-    """True when the installed ``package`` lies in ``[since, until)``. ``test`` fails if that is ignored."""
+    """A behaviour that only some releases of a package have.
+
+    It is true when the installed ``package`` lies in ``[since, until)``. ``test`` fails if that is ignored.
+    """
 
     package: str
     since: str

@@ -1,4 +1,4 @@
-"""The only code that knows an engine: one process, DDP, FSDP or DeepSpeed."""
+"""Hides what differs between the engines: one process, DDP, FSDP and DeepSpeed. No other code knows an engine."""
 
 from ..compat.adapter import TrainerAdapter
 from .base import Engine, Feature, ShardedEngine
@@ -10,8 +10,10 @@ __all__ = ["Engine", "Feature", "engine_of"]
 
 
 def engine_of(adapter: TrainerAdapter) -> Engine:
-    """Chosen from the config. It looks at the model only when it is used, by when that is wrapped."""
+    """The engine that the config chooses. It looks at the model only when it is used, by when that is wrapped."""
     trainer = adapter.trainer
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        return DeepSpeed(adapter) if trainer.is_deepspeed_enabled else Fsdp(adapter)
+    if trainer.is_deepspeed_enabled:
+        return DeepSpeed(adapter)
+    if trainer.is_fsdp_enabled:
+        return Fsdp(adapter)
     return ShardedEngine(adapter) if adapter.splits_model else Ddp(adapter)

@@ -43,7 +43,12 @@ class Update(Enum):
 
 
 class Engine:
-    """``name`` is stored in manifests. ``plain`` is one process or DDP, whose checkpoints are interchangeable."""
+    """Runs passes, intercepts the update, saves and loads for the guards, as one process does.
+
+    The other engines override what differs.
+
+    ``name`` is stored in manifests. ``plain`` is one process or DDP, whose checkpoints are interchangeable.
+    """
 
     name = "plain"
     lacks: frozenset[Feature] = frozenset()
@@ -71,7 +76,7 @@ class Engine:
         return contextlib.nullcontext()
 
     def finish_failed_pass(self, token_pass: Callable[[], object]) -> None:
-        """Complete the collectives that the other ranks wait in, if need be with a pass over almost nothing."""
+        """Collective. Completes what the other ranks wait in, if need be with a pass over almost nothing."""
 
     def unsynchronised(self) -> Block:
         return contextlib.nullcontext()
@@ -111,10 +116,15 @@ class Engine:
         return scaler.get_scale() if scaler is not None and bad_parameters() else None
 
     def non_finite_gradients(self, unclipped: Mapping[torch.Tensor, torch.Tensor] | None) -> list[str]:
-        """Their parameters' names on this rank, judged by the norms from before clipping if those were kept."""
+        """The names of this rank's parameters whose gradient is not finite.
+
+        It goes by the norms from before clipping, if those were kept.
+        """
         names = []
-        for name, one in self.trainer.model.named_parameters():
-            values = (unclipped.get(one) if unclipped else one.grad) if one.requires_grad else None
+        for name, parameter in self.trainer.model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            values = unclipped.get(parameter) if unclipped else parameter.grad
             if values is not None and not local(values).isfinite().all():
                 names.append(plain_name(name))
         return names
@@ -122,7 +132,10 @@ class Engine:
     # Saving and loading.
 
     def saving(self) -> Block:
-        """transformers 5 writes weights on global rank 0 alone, whatever ``save_on_each_node`` says."""
+        """Held around a save, so that every node writes its weights if it should.
+
+        transformers 5 writes weights on global rank 0 alone, whatever ``save_on_each_node`` says.
+        """
         model = self.trainer.args.save_on_each_node and self.trainer.accelerator.unwrap_model(self.trainer.model)
         if not isinstance(model, PreTrainedModel):
             return contextlib.nullcontext()
@@ -137,15 +150,21 @@ class Engine:
         return [(hook, None) for hook in (*hooks, Hook.SAVE_STATE)]
 
     def rejoin_save(self, error: BaseException, args: tuple[object, ...]) -> None:
-        """Attend the collectives that a writer with these arguments left out when it failed."""
+        """Collective. Attends the collectives that a writer with these arguments left out when it failed."""
 
     def leaves_a_collective(self, error: BaseException) -> bool:
-        """Gathering shards for a save takes memory, and a rank that runs short there can't rejoin the others."""
+        """Whether this error of a save leaves the other ranks waiting.
+
+        Gathering shards for a save takes memory, and a rank that runs short there can't rejoin the others.
+        """
         return self.is_sharded and is_out_of_memory(error)
 
     @contextlib.contextmanager
     def write_errors_postponed(self, kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
-        """A save has collectives between its writes, which a rank whose write failed still has to attend."""
+        """Holds back a write's error until the save has ended.
+
+        A save has collectives between its writes, which a rank whose write failed still has to attend.
+        """
         errors: list[BaseException] = []
 
         def postpone(write: Original, /, *args: object, **kwargs: object) -> None:
@@ -158,8 +177,9 @@ class Engine:
                 self.rejoin_save(error, args)
 
         with contextlib.ExitStack() as stack:
-            for hook, owner in self.writers() if self.trainer.args.world_size > 1 else ():
-                stack.enter_context(self.adapter.attach(hook, postpone, owner))
+            if self.trainer.args.world_size > 1:
+                for hook, owner in self.writers():
+                    stack.enter_context(self.adapter.attach(hook, postpone, owner))
             yield
         if errors:
             raise errors[0]
@@ -170,9 +190,10 @@ class Engine:
 
     @contextlib.contextmanager
     def loading_adapter(self, checkpoint: Path) -> Iterator[None]:
-        """peft would replace a half-precision adapter's parameters with float32 ones.
+        """Held around a load, so that the adapter comes back as it was trained.
 
-        And where there are subfolders with adapters, stock loads those instead of the one that was trained.
+        peft would replace a half-precision adapter's parameters with float32 ones. And where there are subfolders
+        with adapters, stock loads those instead of the one that was trained.
         """
         model = self.trainer.model
         loaded = []
@@ -209,7 +230,10 @@ class Engine:
         return contextlib.nullcontext()
 
     def loading_optimizer(self) -> Block:
-        """torch casts all state to its parameter's dtype, though some optimizers keep float32 for bf16 weights."""
+        """Held around the optimizer's load, so that its state keeps its dtype.
+
+        torch casts all state to its parameter's dtype, though some optimizers keep float32 for bf16 weights.
+        """
         optimizer = innermost(self.trainer.optimizer)
 
         def load_state_dict(load: Original, saved: Part) -> None:
@@ -233,7 +257,10 @@ class Engine:
 
 
 class ShardedEngine(Engine):
-    """What FSDP and DeepSpeed share. By itself it stands for tensor parallelism."""
+    """An engine whose ranks each hold a part of the state.
+
+    FSDP and DeepSpeed derive from it, and by itself it stands for tensor parallelism.
+    """
 
     name = "tensor-parallel"
     lacks = frozenset(Feature) - {Feature.STATE_MATCH}

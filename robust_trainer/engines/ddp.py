@@ -1,4 +1,4 @@
-"""DDP: a batch may take several passes, as long as the other ranks see the collectives of one."""
+"""The engine for DDP, where a batch may take several passes as long as the other ranks see the collectives of one."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
 from .base import Block, Engine, Feature
 from .tensors import uncompiled
 
 
 class Ddp(Engine):
-    """While the model isn't wrapped in DDP, this is the engine of one process."""
+    """The engine of replicas that all-reduce their gradients.
 
-    # How far this rank has come in the collectives of one micro-batch.
-    _forward_begun = False
-    _reduction: "_Reduction | None" = None
+    While the model isn't wrapped in DDP, this is the engine of one process.
+    """
+
+    def __init__(self, adapter: TrainerAdapter) -> None:
+        super().__init__(adapter)
+        # How far this rank has come in the collectives of one micro-batch.
+        self._forward_begun = False
+        self._reduction: _Reduction | None = None
 
     @property
     def _ddp(self) -> DistributedDataParallel | None:
@@ -83,20 +89,25 @@ class _Reduction:
 
     def __init__(self, ddp: DistributedDataParallel, loss: torch.Tensor) -> None:
         self._loss = loss if ddp.find_unused_parameters else None  # On old torch its grad_fn dies without it.
-        trainable = [one for one in ddp.parameters() if one.requires_grad]
-        self._before = [(one, one.grad, getattr(one.grad, "_version", 0)) for one in trainable]
+        trainable = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+        self._before = [(parameter, parameter.grad, getattr(parameter.grad, "_version", 0)) for parameter in trainable]
 
     def finish(self) -> None:
-        """Feed zeros to every parameter whose gradient never arrived. The sum is wrong, and must be thrown away."""
+        """Collective. Feeds zeros to every parameter whose gradient never arrived.
+
+        The sum is wrong, and must be thrown away.
+        """
         waiting = [
-            one for one, grad, version in self._before if one.grad is grad and getattr(grad, "_version", 0) == version
+            parameter
+            for parameter, grad, version in self._before
+            if parameter.grad is grad and getattr(grad, "_version", 0) == version
         ]
         if self._loss is not None:  # DDP has already excused the parameters outside the graph.
             used = _leaves(self._loss.grad_fn)
-            waiting = [one for one in waiting if id(one) in used]
+            waiting = [parameter for parameter in waiting if id(parameter) in used]
             self._loss = None
         if waiting:
-            torch.stack([one.sum().float() for one in waiting]).sum().mul(0).backward()
+            torch.stack([parameter.sum().float() for parameter in waiting]).sum().mul(0).backward()
 
 
 def _leaves(root: Any) -> set[int]:

@@ -1,4 +1,4 @@
-"""DeepSpeed, which steps inside the last backward call and keeps the gradient apart from the parameters."""
+"""The engine for DeepSpeed, which steps inside the last backward call and keeps gradients apart from parameters."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _ON_DEVICE = (None, "none")
 
 
 class DeepSpeed(ShardedEngine):
-    """Any ZeRO stage. Its engine is the trainer's ``model_wrapped``."""
+    """The engine for any ZeRO stage. DeepSpeed's own engine object is the trainer's ``model_wrapped``."""
 
     lacks = frozenset(Feature) - {Feature.PIECES, Feature.ROLLBACK}
     updates_in_backward = True
@@ -97,12 +97,15 @@ class DeepSpeed(ShardedEngine):
             return [torch.as_tensor(norm).reshape(1).float() for norm in zero.norm_for_param_grads.values()]
         held = [part for parts in getattr(zero, "averaged_gradients", {}).values() for part in parts or ()]
         held = held or list(getattr(zero, "fp32_groups_gradients_flat", ()))
-        return [part for part in held or [one.grad for one in engine.parameters()] if part is not None]
+        return [part for part in held or [parameter.grad for parameter in engine.parameters()] if part is not None]
 
     def squared_grad_norm(self) -> torch.Tensor:
-        return super().squared_grad_norm() / (self.overflowed_scale(list) or 1) ** 2
+        return super().squared_grad_norm() / (self._loss_scale() or 1) ** 2
 
     def overflowed_scale(self, bad_parameters: Callable[[], list[str]]) -> float | None:
+        return self._loss_scale()
+
+    def _loss_scale(self) -> float | None:
         engine = self.trainer.model_wrapped
         if not engine.fp16_enabled():
             return None

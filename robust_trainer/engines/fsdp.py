@@ -1,4 +1,4 @@
-"""FSDP1 and FSDP2, with full or sharded state dicts."""
+"""The engine for FSDP1 and FSDP2, with full or sharded state dicts."""
 
 import contextlib
 import functools
@@ -25,12 +25,15 @@ _SHARD_FOLDERS = ("pytorch_model_fsdp_0", "optimizer_0")
 
 @functools.cache
 def _background_groups(_world: object) -> list[Any]:
-    """Each write has collectives, which must mix neither with training's nor with the other write's."""
+    """Collective. Makes a process group for each background write.
+
+    Each write has collectives, which must mix neither with training's nor with the other write's.
+    """
     return [dist.new_group(backend="gloo") for _ in _SHARD_FOLDERS]
 
 
 class Fsdp(ShardedEngine):
-    """It adds up the gradients of further passes by itself."""
+    """The engine for a model under FSDP, which adds up the gradients of further passes by itself."""
 
     lacks = frozenset({Feature.REDO, Feature.EVALUATION_PIECES, Feature.MID_STEP_SAVE})
     keeps_master_weights = True
@@ -75,19 +78,25 @@ class Fsdp(ShardedEngine):
         return self.adapter.attach(Hook.SAVE_OPTIMIZER, save)
 
     def _target(self, folder: Path) -> dict[str, Any]:
-        """torch's default stager fails on FSDP1's tensors, and the writer's own doesn't."""
+        """The arguments that tell ``async_save`` where to write.
+
+        torch's default stager fails on FSDP1's tensors, and the writer's own doesn't.
+        """
         is_old = is_flattened(self.trainer.model)
         return {"storage_writer": dcp.FileSystemWriter(folder)} if is_old else {"checkpoint_id": folder}
 
     def _shards(self) -> list[dict[str, Any]]:
+        """Collective. This rank's shards of the model and of the optimizer."""
         from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
 
         model = self.trainer.model
         optimizer = self.trainer.optimizer
         plugin = self._plugin
         if not is_flattened(model):
-            states = get_model_state_dict(model), get_optimizer_state_dict(model, innermost(optimizer))
-            return [{"model": states[0]}, {"optimizer": states[1]}]
+            return [
+                {"model": get_model_state_dict(model)},
+                {"optimizer": get_optimizer_state_dict(model, innermost(optimizer))},
+            ]
         layout = plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config
         with FullyShardedDataParallel.state_dict_type(model, *layout):
             return [
@@ -106,7 +115,10 @@ class Fsdp(ShardedEngine):
             save_fsdp_optimizer(self._plugin, trainer.accelerator, trainer.optimizer, trainer.model, args[0])
 
     def loading_weights(self, trainable_names: set[str]) -> Block:
-        """Under FSDP1, recent peft mistranslates an adapter's keys and loads none."""
+        """Gives an adapter's keys the model's names.
+
+        Under FSDP1, recent peft mistranslates an adapter's keys and loads none.
+        """
         model = self.trainer.model
 
         def load_state_dict(load: Original, saved: dict[str, torch.Tensor], *args: object, **kwargs: object) -> object:
@@ -121,7 +133,10 @@ class Fsdp(ShardedEngine):
         return self.adapter.attach(Hook.LOAD_STATE_DICT, load_state_dict) if is_affected else contextlib.nullcontext()
 
     def loading_optimizer(self) -> Block:
-        """A sharded load fills only the state that its template names, and accelerate's is empty, or numbered."""
+        """Gives a sharded load a template that names all state.
+
+        It fills only what is named, and accelerate's template is empty, or numbered.
+        """
         if self.name != "fsdp-sharded":
             return contextlib.nullcontext()
         optimizer = self.trainer.optimizer
@@ -148,7 +163,7 @@ def _create_state(inner: torch.optim.Optimizer) -> None:
         return
     rates = [group["lr"] for group in inner.param_groups]
     for group in inner.param_groups:
-        group["lr"] = group["lr"] * 0
+        group["lr"] = group["lr"] * 0  # Not in place: a rate may be a tensor, which is put back below.
         for parameter in group["params"]:
             if parameter.requires_grad and parameter.numel():
                 parameter.grad = torch.zeros_like(parameter)

@@ -19,11 +19,11 @@ LazyTensors = dict[str, Callable[[], torch.Tensor]]
 
 def read_pickle(path: Path) -> LazyTensors:
     mapped: dict[str, Any] = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
-    return {name: one.detach for name, one in torch.load(path, "cpu", weights_only=True, **mapped).items()}
+    return {name: tensor.detach for name, tensor in torch.load(path, "cpu", weights_only=True, **mapped).items()}
 
 
 def read_shards(checkpoint: Path) -> LazyTensors:
-    """Empty if no engine wrote there."""
+    """The weights that FSDP or ZeRO wrote in a checkpoint. Empty if neither wrote there."""
     if (folder := checkpoint / "pytorch_model_fsdp_0").is_dir():
         entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         return {
@@ -55,4 +55,4 @@ def read_zero(checkpoint: Path) -> LazyTensors:
     lazily = {"lazy_mode": True} if "lazy_mode" in inspect.signature(consolidate).parameters else {}
     with DeepSpeed.unpickling():
         state = consolidate(str(checkpoint), shards[0].parent.name, **lazily)
-    return {name: one.contiguous for name, one in state.items()}
+    return {name: tensor.contiguous for name, tensor in state.items()}

@@ -50,7 +50,7 @@ def steps_on_its_gradient(parameter: torch.Tensor) -> bool:
 
 
 def is_flattened(model: torch.nn.Module) -> bool:
-    """FSDP1 hides the names and sizes of the parameters that it has wrapped."""
+    """Whether FSDP1 has wrapped the model, which hides the names and sizes of its parameters."""
     return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
 
 
@@ -59,7 +59,10 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """Unlike accelerate's function, this changes nothing."""
+    """The model inside the wrappers of DDP, FSDP1 and ``torch.compile``.
+
+    Unlike accelerate's function, this changes nothing.
+    """
     while isinstance(model := uncompiled(model), FullyShardedDataParallel | torch.nn.parallel.DistributedDataParallel):
         model = model.module
     return model
@@ -73,12 +76,15 @@ def compiled_children(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str
 
 def is_compiled(model: torch.nn.Module) -> bool:
     modules = model.named_modules()
-    return any(name.endswith(COMPILED) or getattr(one, "_compiled_call_impl", None) for name, one in modules)
+    return any(name.endswith(COMPILED) or getattr(module, "_compiled_call_impl", None) for name, module in modules)
 
 
 @contextlib.contextmanager
 def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    """Each module gets its own mode back, as a script may keep some in eval mode while it trains."""
+    """Inside, the model is in eval mode.
+
+    Each module gets its own mode back, as a script may keep some in eval mode while it trains.
+    """
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
@@ -106,5 +112,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def active_adapters(model: Any) -> list[str]:
-    """For a learned prompt, older peft hands out transformers' method of that name."""
+    """The names of a peft model's active adapters.
+
+    For a learned prompt, older peft hands out transformers' method of that name.
+    """
     return list(active) if isinstance(active := model.active_adapters, list) else [model.active_adapter]
