@@ -14,21 +14,29 @@ _VERSIONS = {
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """psutil sees the whole node, though a container or a Slurm job may be limited at any level above our group."""
-    return min([psutil.virtual_memory().available, *_rooms(root), *_own_rooms()])
+    """The least that the node, the control groups and this process's own limits leave free.
+
+    psutil sees the whole node, though a container or a Slurm job may be limited at any level above our group.
+    """
+    return min([psutil.virtual_memory().available, *_free_in_groups(root), *_free_under_own_limits()])
 
 
-def _own_rooms() -> Iterator[int]:
-    """Under ``ulimit -v`` or ``-d``."""
+def _free_under_own_limits() -> Iterator[int]:
+    """The bytes that ``ulimit -v`` and ``-d`` each leave free."""
+    if not psutil.LINUX:
+        return
     process = psutil.Process()
-    for limit, used in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")) if psutil.LINUX else ():
+    for limit, used in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")):
         if (most := process.rlimit(getattr(psutil, limit))[0]) != psutil.RLIM_INFINITY:
             yield most - getattr(process.memory_info(), used)
 
 
-def _rooms(root: Path) -> Iterator[int]:
+def _free_in_groups(root: Path) -> Iterator[int]:
+    """The bytes that this process's control group, and each one above it, leaves free."""
     memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.is_file() else ():
+    if not memberships.is_file():
+        return
+    for line in memberships.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         for mount, limit, held in [_VERSIONS[name] for name in controllers.split(",") if name in _VERSIONS]:
             for level in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):

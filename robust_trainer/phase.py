@@ -4,7 +4,10 @@ from enum import Enum, auto
 
 
 class Phase(Enum):
-    """An exception leaves the phase as it was, which tells the ending what can still be saved."""
+    """The part of ``train()`` that is under way.
+
+    An exception leaves the phase as it was, which tells the ending what can still be saved.
+    """
 
     IDLE = auto()
     PREPARING = auto()  # In train(), before upstream's is called.

@@ -21,7 +21,7 @@ def _accelerators() -> dict[str, ModuleType]:
     found = {}
     for name in ("cuda", "xpu", "npu", "mlu", "musa", "hpu"):
         module = vars(torch).get(name)
-        if module is not None and getattr(module, "is_initialized", bool)():
+        if module is not None and hasattr(module, "is_initialized") and module.is_initialized():
             found[name] = module
     if torch.backends.mps.is_available():
         found["mps"] = torch.mps
@@ -29,7 +29,7 @@ def _accelerators() -> dict[str, ModuleType]:
 
 
 def _generators(holder: object, depth: int = 2) -> Iterator[Any]:
-    """Those that an object keeps in its attributes, or a function in its closure."""
+    """The generators that an object keeps in its attributes, or a function in its closure."""
     held = list(getattr(holder, "__dict__", {}).values())
     with contextlib.suppress(ValueError):  # An empty cell.
         held += [cell.cell_contents for cell in getattr(holder, "__closure__", None) or ()]
@@ -58,19 +58,22 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def capture(collator: object = None) -> RandomState:
-    """Takes microseconds, and synchronises with no device.
+    """The state of every generator. It takes microseconds, and synchronises with no device.
 
     A collator's own generators are included because evaluation advances them too, which no replay would repeat.
     """
     legacy: Any = np.random.get_state()
     kind, keys, *rest = legacy
     state = {"python": random.getstate(), "numpy": (kind, keys.tobytes().hex(), *rest), "cpu": torch.get_rng_state()}
-    state["collator"] = [(type(one).__name__, _state_of(one)) for one in _generators(collator)]
+    state["collator"] = [(type(generator).__name__, _state_of(generator)) for generator in _generators(collator)]
     return state | {name: _device_state(module) for name, module in _accelerators().items()}
 
 
 def _device_state(module: ModuleType) -> object:
-    """A rank has one device, while a lone process may spread its model over all of them."""
+    """The state of a device module's generators.
+
+    A rank has one device, while a lone process may spread its model over all of them.
+    """
     is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
     return module.get_rng_state() if is_rank or not hasattr(module, "get_rng_state_all") else module.get_rng_state_all()
 

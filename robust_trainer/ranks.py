@@ -1,4 +1,8 @@
-"""How ranks agree. Every collective of ours is here, and each is trivial in one process."""
+"""How ranks agree: by collectives, each of which is trivial in one process, and by notes in a store.
+
+Our collectives go through ``Ranks``, with two exceptions. ``compat/token_counts.py`` gathers trl's metrics through
+accelerate, as trl does. ``engines/`` takes part in those of the engines themselves, in a failed pass and in a save.
+"""
 
 import contextlib
 import json
@@ -76,7 +80,9 @@ class RankStore:
 
     def erase(self, prefix: str, own_keys: list[str]) -> None:
         self._local = {key: value for key, value in list(self._local.items()) if not key.startswith(prefix)}
-        for key in own_keys if self._is_shared else ():
+        if not self._is_shared:
+            return
+        for key in own_keys:
             with self._may_be_lost():
                 self._store.delete_key(key + _POSTED)
                 self._store.delete_key(key)
@@ -109,9 +115,10 @@ class SharedProgress:
 
 
 class Ranks:
-    """One ``train()`` call's view of the job. Building it is a collective."""
+    """One ``train()`` call's view of the job: this rank's place in it, and the collectives."""
 
     def __init__(self, args: TrainingArguments) -> None:
+        """Collective. Learns each rank's owner, and a token for this attempt."""
         together = dist.is_available() and dist.is_initialized() and args.world_size > 1
         self.rank: int = args.process_index if together else 0
         self.size: int = args.world_size if together else 1
@@ -133,7 +140,7 @@ class Ranks:
         return self.rank == self.owner
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Every rank's value, in rank order. For saves and faults, never for a healthy step."""
+        """Collective. Every rank's value, in rank order. For saves and faults, never for a healthy step."""
         if self.size == 1:
             return [value]
         values = [value] * self.size
@@ -141,11 +148,11 @@ class Ranks:
         return values
 
     def first(self, value: _Value) -> _Value | None:
-        """The lowest rank's value that isn't empty."""
+        """Collective. The lowest rank's value that isn't empty."""
         return next(filter(None, self.gather(value)), None)
 
     def total(self, values: Mapping[str, torch.Tensor | float]) -> dict[str, float]:
-        """Sum numbers and scalar tensors over the ranks, in one small collective and one device synchronisation.
+        """Collective. Sums numbers and scalar tensors over the ranks, in one all-reduce and one device synchronisation.
 
         A name must be a tensor on every rank or on none.
         """
@@ -160,15 +167,18 @@ class Ranks:
         return dict(zip([*tensors, *numbers], packed.tolist(), strict=True))
 
     def most(self, count: int) -> int:
+        """Collective. The largest of the ranks' counts."""
         largest = torch.tensor(count, device=self._device)
         if self.size > 1:
             dist.all_reduce(largest, dist.ReduceOp.MAX)
         return int(largest)
 
     def collectives_started(self) -> int:
-        """In a hang, the rank with the fewest is the one that the others wait for."""
+        """How many collectives this rank has started. In a hang, the others wait for the rank with the fewest."""
+        if self.size == 1:
+            return 0
         count = 0
-        for group in list(dist.distributed_c10d._world.pg_map) if self.size > 1 else ():
+        for group in list(dist.distributed_c10d._world.pg_map):
             with contextlib.suppress(RuntimeError, AttributeError):
                 count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         return count
