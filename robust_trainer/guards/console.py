@@ -1,4 +1,4 @@
-"""A run outlives the reader of its output: a ``tee`` that the same signal killed, or a terminal that was closed."""
+"""Lets a run outlive the reader of its output: a ``tee`` that the same signal killed, or a closed terminal."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""Every logged row reaches ``trainer_log.jsonl``, whatever becomes of the callbacks."""
+"""Writes every logged row to ``trainer_log.jsonl``, whatever becomes of the callbacks."""
 
 from transformers import TrainerState
 
@@ -8,7 +8,7 @@ from .base import Guard
 
 
 class LogRows(Guard):
-    """Feeds the session's ``LogFile``."""
+    """Hands each logged row to the session's ``LogFile``, before any callback sees it."""
 
     name = "log_file"
     lasting = True
@@ -23,12 +23,12 @@ class LogRows(Guard):
         state: TrainerState,
         control: object,
         logs: dict[str, object],
-        **kw: object,
+        **kwargs: object,
     ) -> object:
         self.session.log_file.write(state.global_step, state.max_steps, logs)
         if self.session.phase is Phase.IDLE:
             self.session.log_file.flush()
-        return on_log(args, state, control, logs, **kw)
+        return on_log(args, state, control, logs, **kwargs)
 
     def on_train_begin(self) -> None:
         state = self.trainer.state

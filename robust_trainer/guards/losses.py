@@ -1,7 +1,8 @@
-"""The logged loss and ``train_loss`` are means over the steps that happened, in every attempt."""
+"""Keeps the logged loss and ``train_loss`` the means over the steps that happened, in every attempt."""
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,18 +10,27 @@ from ..formats import Part
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 
+if TYPE_CHECKING:
+    from ..session import Session
+
 
 class Losses(Guard):
-    """Upstream makes up a loss for a NaN, and forgets its sums at a resume. Its figures stand where they are right."""
+    """Sums the steps' losses, and corrects upstream's logged means from those sums.
+
+    Upstream makes up a loss for a NaN, and forgets its sums at a resume. Its figures stand where they are right.
+    """
 
     name = "losses"
     serves = ("steps", "memory", "checkpoints")
-    _window: Sequence[float] = (0.0, 0)  # A sum and a count, since the last log.
-    _total: Sequence[float] = (0.0, 0)
-    _skipped = 0
-    _window_differs = False
-    _total_differs = False
-    _being_logged: torch.Tensor | None = None
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._window: Sequence[float] = (0.0, 0)  # A sum and a count, since the last log.
+        self._total: Sequence[float] = (0.0, 0)  # The same, since step 1.
+        self._skipped = 0
+        self._window_differs = False  # From upstream's sum.
+        self._total_differs = False
+        self._being_logged: torch.Tensor | None = None
 
     def state_dict(self) -> Part:
         if self._being_logged is not None and not self.adapter.steps_since_log:  # A save that follows the log.
@@ -44,7 +54,8 @@ class Losses(Guard):
         if skip:
             self._skipped += 1
         else:
-            self._window, self._total = ((sums[0] + stats.loss, sums[1] + 1) for sums in (self._window, self._total))
+            self._window = _added(self._window, stats.loss)
+            self._total = _added(self._total, stats.loss)
         if skip or stats.redone:
             self._window_differs = True
             self._total_differs = True
@@ -71,6 +82,10 @@ class Losses(Guard):
 
     def mean(self, upstream: float) -> float:
         return _mean(self._total) if self._total_differs else upstream
+
+
+def _added(sums: Sequence[float], loss: float) -> Sequence[float]:
+    return sums[0] + loss, sums[1] + 1
 
 
 def _mean(sums: Sequence[float]) -> float:

@@ -1,6 +1,7 @@
-"""Gradients and optimizer state match their parameter's dtype and device at every step."""
+"""Keeps gradients and optimizer state in their parameter's dtype and on its device, at every step."""
 
 import contextlib
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -12,11 +13,14 @@ from ..engines.tensors import innermost
 from ..step.runner import Skip, StepStats
 from .base import Guard
 
+if TYPE_CHECKING:
+    from ..session import Session
+
 _SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 
 
 def _mirrors_parameters(optimizer: torch.optim.Optimizer) -> bool:
-    """Only these are known to want a match. Others may keep 8-bit moments or master weights on purpose."""
+    """Whether the optimizer is known to want a match. Others may keep 8-bit moments or master weights on purpose."""
     home = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
     # torch gives every subclass its own profiled copy of step, which names the module that it came from.
     module = vars(home)["step"].__module__
@@ -36,11 +40,14 @@ class SynchronisedSteps(Guard):
 
 
 class OptimizerState(Guard):
-    """Converts what differs, whatever the cause."""
+    """Converts a gradient or a state tensor that differs from its parameter before each update, whatever the cause."""
 
     name = "optimizer_state"
     lasting = True
-    _armed: RemovableHandle | None = None
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._armed: RemovableHandle | None = None
 
     def inactive_reason(self) -> str | None:
         return self.session.engine.why_not(Feature.STATE_MATCH)
@@ -62,7 +69,8 @@ class OptimizerState(Guard):
         if not self.session.options.enabled(self.name):  # It was disabled after it had been armed.
             return
         repaired = []
-        for parameter in [one for group in optimizer.param_groups for one in group["params"]]:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter in parameters:
             if (grad := parameter.grad) is None:
                 continue
             dtype = parameter.dtype

@@ -1,4 +1,4 @@
-"""Preemption signals set a flag. The run stops at a step that every rank agrees on."""
+"""Stops the run on a preemption signal, at a step that every rank agrees on. The handler only sets a flag."""
 
 import contextlib
 import os
@@ -6,12 +6,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import agreed
 from ..phase import Phase
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
+
+if TYPE_CHECKING:
+    from ..session import Session
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
@@ -21,12 +24,17 @@ class StopRequested(BaseException):
 
 
 class Signals(Guard):
-    """``received`` is this rank's signal, and ``agreed`` the one that all ranks know of."""
+    """Handles the stop signals during ``train()``, and ends the run once all ranks know of one."""
 
     name = "signals"
-    received: signal.Signals | None = None
-    agreed: signal.Signals | None = None
-    impatient = False
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self.received: signal.Signals | None = None  # This rank's signal.
+        self.agreed: signal.Signals | None = None  # The one that all ranks know of.
+        self.impatient = False  # Whether Ctrl-C followed it.
+        self._pid = os.getpid()
+        self._earlier: dict[int, Any] = {}  # The handlers to put back.
 
     def inactive_reason(self) -> str | None:
         is_main = threading.current_thread() is threading.main_thread()
@@ -34,8 +42,6 @@ class Signals(Guard):
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        self._pid = os.getpid()
-        self._earlier: dict[int, Any] = {}
         if not self.inactive_reason():
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) is not signal.SIG_IGN:
@@ -66,7 +72,7 @@ class Signals(Guard):
         return {number.name: number is received for number in STOP_SIGNALS}
 
     def agree(self, flags: dict[str, float] | None = None) -> None:
-        """Outside a step, that takes an all-reduce of its own."""
+        """Collective. Learns of any rank's signal, from a step's flags or else by an all-reduce of its own."""
         flags = flags or self.session.ranks.total(self.flags())
         self.agreed = self.agreed or next((number for number in STOP_SIGNALS if flags[number.name]), None)
 

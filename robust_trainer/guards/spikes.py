@@ -3,11 +3,15 @@
 import logging
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..formats import Part
 from ..step.runner import Skip, StepStats
 from .base import Guard
 from .steps import RECENT_STEPS, Steps
+
+if TYPE_CHECKING:
+    from ..session import Session
 
 WARM_UP = 10
 # Against the window's 90th percentile, so that a noisy run has a high bar and one spike doesn't hide the next.
@@ -25,8 +29,11 @@ class Spikes(Guard):
 
     name = "spikes"
     part = "steps"
-    _losses: Sequence[float] = ()
-    _norms: Sequence[float] = ()
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._losses: Sequence[float] = ()
+        self._norms: Sequence[float] = ()
 
     def _is_high(self, loss: float) -> bool:
         usual = _high(self._losses)
@@ -59,7 +66,8 @@ class Spikes(Guard):
             if steps := self.session.guard(Steps):
                 steps.note_applied_spike(stats.step)
         self._losses = [*self._losses, stats.loss][-RECENT_STEPS:]
-        self._norms = self._norms if norm is None else [*self._norms, norm][-RECENT_STEPS:]
+        if norm is not None:
+            self._norms = [*self._norms, norm][-RECENT_STEPS:]
         return None
 
     def state_dict(self) -> Part:

@@ -8,11 +8,15 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import TextIO
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
 from ..formats import OWN_FOLDER, Failure
 from .base import Guard
 from .checkpoints import Checkpoints
+
+if TYPE_CHECKING:
+    from ..session import Session
 
 REPORT_AFTER_SECONDS = 600.0
 _ROLL_CALL_SECONDS = 2.5
@@ -20,22 +24,31 @@ _LAST_RESORT_SECONDS = 6.0
 
 
 class Stalls(Guard):
-    """Armed from ``on_train_begin`` to ``on_train_end``."""
+    """Reports a job in which no rank makes progress, and with ``hang_timeout`` ends it.
+
+    It is armed from ``on_train_begin`` to ``on_train_end``.
+    """
 
     name = "stalls"
-    _armed = False
-    _reported = False
-    _stacks: TextIO | None = None
-    _seen_here: object = None
-    _seen_anywhere = 0
-    _saved_bytes = 0
-    _since = 0.0
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._timeout = session.options.hang_timeout
+        self._timer_lock = threading.Lock()
+        self._armed = False
+        self._reported = False
+        self._stacks: TextIO | None = None
+        self._seen_here: object = None  # This rank's progress at the last poll.
+        self._seen_anywhere = 0  # That of all ranks.
+        self._saved_bytes = 0
+        self._since = 0.0  # When any rank last made progress.
+
+    @property
+    def _folder(self) -> Path:
+        return self.session.storage.path / OWN_FOLDER
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        self._timer_lock = threading.Lock()
-        self._folder = self.session.storage.path / OWN_FOLDER
-        self._timeout = self.session.options.hang_timeout
         try:
             yield
         finally:
@@ -59,7 +72,7 @@ class Stalls(Guard):
     on_prediction_step = on_micro_batch
 
     def on_train_end(self) -> None:
-        """Uploads follow, whose progress we can't see."""
+        """Disarms the watch. Uploads follow, whose progress we can't see."""
         with self._timer_lock:
             self._armed = False
         if self._timeout:
@@ -86,7 +99,10 @@ class Stalls(Guard):
             self._report(seconds, anywhere)
 
     def _measure_save(self) -> int:
-        """That walks the checkpoint, on the very disk that the save waits for. So one rank does it, and seldom."""
+        """The bytes that the save has written.
+
+        Counting them walks the checkpoint, on the very disk that the save waits for. So one rank does it, and seldom.
+        """
         checkpoints = self.session.guard(Checkpoints)
         quiet = time.monotonic() - self._since
         is_due = self._armed and quiet >= (self._timeout or REPORT_AFTER_SECONDS) / 3
@@ -104,7 +120,7 @@ class Stalls(Guard):
         return self._stacks
 
     def _reset_last_resort(self) -> None:
-        """A hang that holds the GIL stops this thread too. faulthandler's timer needs no GIL."""
+        """Restarts faulthandler's timer, which needs no GIL. A hang that holds the GIL stops this thread too."""
         with self._timer_lock:
             if self._armed and self._timeout:
                 seconds = self._timeout + _LAST_RESORT_SECONDS

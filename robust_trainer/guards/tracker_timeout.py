@@ -20,7 +20,7 @@ _MOVING_BYTES = 1 << 20
 
 
 class _Cut(BaseException):
-    """No ``Exception``, so that the tracker's own retries don't swallow it."""
+    """Raised in a call to break it off. It is no ``Exception``, so that the tracker's own retries don't swallow it."""
 
 
 class Traffic:
@@ -84,9 +84,9 @@ class Cutoff:
         if not _on_main_thread():
             yield
             return
+        started = time.monotonic()
         try:
             try:
-                started = time.monotonic()
                 self.started = started
                 yield
             finally:
@@ -102,7 +102,7 @@ class Cutoff:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
     def bound_exit_hooks(self, waits_for_uploads: bool) -> None:
-        """Trackers wait again when the interpreter exits, for as long as their service is down."""
+        """Limits how long trackers hold up the interpreter's exit, where they wait as long as their service is down."""
         self._waits_for_uploads = waits_for_uploads
         if self._exit_watch is None or not self._exit_watch.is_alive():
             exiting = threading.Event()
@@ -122,7 +122,9 @@ class Cutoff:
         traffic = Traffic()
         while True:
             time.sleep(0.5)
-            waited += 0.5 * bool(package := _holding_the_exit())
+            package = _holding_the_exit()
+            if package:
+                waited += 0.5
             quiet = traffic.quiet_seconds() if self._waits_for_uploads else waited
             if package and min(waited, quiet) > EXIT_HOOK_SECONDS:
                 logger.warning(f"{package} holds up the exit, and is broken off. trainer_log.jsonl has every row.")
@@ -141,10 +143,11 @@ def _holding_the_exit() -> str | None:
     def modules(thread: threading.Thread) -> list[str]:
         frame = frames.get(thread.ident or 0)
         stack = traceback.walk_stack(frame) if frame else ()
-        return [one.f_globals.get("__name__", "").partition(".")[0] for one, _ in stack]
+        return [caller.f_globals.get("__name__", "").partition(".")[0] for caller, _ in stack]
 
     main = modules(threading.main_thread())
-    waited_for = [one for one in threading.enumerate() if not one.daemon] if main[-1:] == ["threading"] else []
+    is_joining = main[-1:] == ["threading"]
+    waited_for = [thread for thread in threading.enumerate() if not thread.daemon] if is_joining else []
     return next((name for names in (main, *map(modules, waited_for)) for name in names if name in _PACKAGES), None)
 
 

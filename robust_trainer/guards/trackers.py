@@ -1,4 +1,4 @@
-"""A reporting callback can fail without harming the run. Any other callback's error propagates."""
+"""Keeps a tracker's failure from harming the run. Any other callback's error propagates."""
 
 import contextlib
 import copy
@@ -43,7 +43,7 @@ class _Outage:
 
 
 class Trackers(Guard):
-    """Stands between upstream's dispatch and each tracker."""
+    """Stands between upstream's dispatch and each tracker, to catch its errors, retry it and reopen its run."""
 
     name = "trackers"
     lasting = True
@@ -60,7 +60,7 @@ class Trackers(Guard):
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        kinds = [reporting.kinds_of(one) for one in self.trainer.callback_handler.callbacks]
+        kinds = [reporting.kinds_of(callback) for callback in self.trainer.callback_handler.callbacks]
         self._traffic = None
         self._held_up = 0.0
         self._runs = {}
@@ -82,14 +82,17 @@ class Trackers(Guard):
         return self.session.phase is Phase.ENDING or bool(signals and signals.received)
 
     def on_poll(self) -> None:
-        """After a normal end an upload that is moving, as of the model, is waited for."""
+        """Breaks off a call that holds up the run's end.
+
+        After a normal end an upload that is moving, as of the model, is waited for.
+        """
         started = CUTOFF.started
         now = time.monotonic()
-        last = self._polled_at
+        last_poll = self._polled_at
         self._polled_at = now
         if started is None or not (self._is_hurried() or self._traffic):
             return
-        self._held_up += now - max(started, last)
+        self._held_up += now - max(started, last_poll)
         if self._traffic and not self._is_hurried():
             is_due = min(self._held_up, self._traffic.quiet_seconds()) > FINISHING_SECONDS
         else:
@@ -143,7 +146,7 @@ class Trackers(Guard):
             return self._attempt(tracker, event, begin)
         unstarted = (id(tracker), "on_train_begin")
         if event == "on_train_end":
-            self._open = [one for one in self._open if one is not tracker]
+            self._open = [other for other in self._open if other is not tracker]
         elif unstarted in self._outages:
             self._attempt(tracker, "on_train_begin", begin)
         run = self._runs.get(id(tracker))
@@ -153,15 +156,19 @@ class Trackers(Guard):
 
     @contextlib.contextmanager
     def _run_continued(self, tracker: TrainerCallback, state: TrainerState) -> Iterator[TrackerRun | None]:
-        """The run's id is kept with the lineage, and so in the status and in every checkpoint."""
+        """Inside, the tracker reopens an earlier attempt's run.
+
+        The run's id is kept with the lineage, and so in the status and in every checkpoint.
+        """
         checkpoints = self.session.guard(Checkpoints)
         kind = kind_of_run(tracker)
         if not (checkpoints and kind and state.is_world_process_zero) or self.session.trial is not None:
             yield None
             return
         lineage = checkpoints.saver.lineage
-        twins = [one for one in self._open if kind_of_run(one) is kind]
-        key = kind.name + "+" * next(place for place, one in enumerate([*twins, tracker]) if one is tracker)
+        twins = [other for other in self._open if kind_of_run(other) is kind]
+        earlier_twins = next(place for place, twin in enumerate([*twins, tracker]) if twin is tracker)
+        key = kind.name + "+" * earlier_twins
         is_users = self._opened_by_user.setdefault(id(tracker), kind.is_opened(tracker))
         run = kind(tracker, self.trainer, lineage.trackers.get(key), is_users)
         self._runs[id(tracker)] = run
@@ -188,12 +195,14 @@ class Trackers(Guard):
             seconds = time.monotonic() - started
             pause = min(2.0 ** min(outage.failures, 20) - 1, _LONGEST_PAUSE_SECONDS)
             outage.retry_at = time.monotonic() + max(pause, _PAUSE_PER_SECOND_LOST * seconds)
-            outage.failures = outage.failures + 1
-            outage.missed = outage.missed + 1
+            outage.failures += 1
+            outage.missed += 1
             self._outages[key] = outage
             if outage.failures == 1:
-                outcome = "The run goes on, and the tracker is tried again after growing pauses."
-                outcome = "It may lack the run's end." if event in ("closing", "on_train_end") else outcome
+                if event in ("closing", "on_train_end"):
+                    outcome = "It may lack the run's end."
+                else:
+                    outcome = "The run goes on, and the tracker is tried again after growing pauses."
                 message = (
                     f"{name} failed in {event}: {type(error).__name__}: {error}. {outcome} Check its service; "
                     "trainer_log.jsonl has every row."
@@ -206,7 +215,10 @@ class Trackers(Guard):
         return result
 
     def after_failure(self, interrupted: bool) -> None:
-        """Upstream tells callbacks only of a normal end, which leaves a dead run showing as alive."""
+        """Closes the open trackers.
+
+        Upstream tells callbacks only of a normal end, which leaves a dead run showing as alive.
+        """
         opened = self._open
         self._open = []
         for tracker in opened:

@@ -1,11 +1,11 @@
-"""Logged values become plain JSON before a callback or the trainer state sees them."""
+"""Turns logged values into plain JSON before a callback or the trainer state sees them."""
 
 import enum
 import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,16 +13,19 @@ import torch
 from ..compat.hooks import Handler, Hook, Original, ignore
 from .base import Boundary, Guard
 
+if TYPE_CHECKING:
+    from ..session import Session
+
 MAX_DEPTH = 32
 MAX_ELEMENTS = 100_000
 
 
 class _Unconvertible(Exception):
-    """Says why, where the type alone doesn't."""
+    """A value that has no JSON form. Its message says why, where the type alone doesn't."""
 
 
 def plain_json(value: object, replaced: Callable[[str], None], within: tuple[int, ...] = ()) -> object:
-    """``replaced`` is told of each part that had to become a description of itself."""
+    """The value as plain JSON. ``replaced`` is told of each part that had to become a description of itself."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     try:
@@ -77,12 +80,15 @@ _SCALARS: tuple[tuple[type, Callable[..., object]], ...] = (
 
 
 class Values(Guard):
-    """Everything here can be applied twice."""
+    """Converts the logs, the metrics and the state's history to plain JSON. Each conversion can be applied twice."""
 
     name = "values"
     lasting = True
-    _history: Sequence[dict[str, object]] = ()
-    _cleaned = 0
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._history: Sequence[dict[str, object]] = ()
+        self._cleaned = 0  # How many of its entries have been converted.
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.EVALUATION_LOOP: self._evaluation, Hook.ON_LOG: self._on_log, Hook.SAVE_CHECKPOINT: self._save}
@@ -91,7 +97,10 @@ class Values(Guard):
         boundary.call = boundary.call.changed("grad_norm", self.grad_norm(boundary.call.values["grad_norm"]))
 
     def grad_norm(self, norm: object) -> object:
-        """Reading it waits for the device, so it stays a tensor on the steps that don't log it."""
+        """The norm as a number, on a step that logs it.
+
+        Reading it waits for the device, so on the other steps it stays a tensor.
+        """
         return plain_json(norm, ignore) if self.trainer.control.should_log else norm
 
     def _on_log(
@@ -106,7 +115,7 @@ class Values(Guard):
         return save_checkpoint(*args, **kwargs)
 
     def clean(self, logs: dict[str, object]) -> None:
-        """In place, because upstream hands the same mapping to callbacks and returns it to the caller."""
+        """Converts in place, because upstream hands the same mapping to callbacks and returns it to the caller."""
         for name in list(logs):
             if type(name) is not str or type(logs[name]) not in (bool, int, float, str):
                 value = logs.pop(name) if type(name) is not str else logs[name]
@@ -121,7 +130,7 @@ class Values(Guard):
         )
 
     def clean_state(self) -> None:
-        """Also covers entries that a subclass or callback appended to the history itself."""
+        """Converts the state's history, with the entries that a subclass or callback appended itself."""
         state = self.trainer.state
         if state.log_history is not self._history:
             self._history = state.log_history

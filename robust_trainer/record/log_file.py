@@ -1,4 +1,4 @@
-"""``trainer_log.jsonl``, in LLaMA-Factory's row format."""
+"""Writes ``trainer_log.jsonl``, in LLaMA-Factory's row format."""
 
 import contextlib
 import time
@@ -21,7 +21,7 @@ def _clock(seconds: float) -> str:
 
 
 class LogFile:
-    """Holds each step once, however often the run restarts."""
+    """Writes a run's log rows, and cuts them back on a resume, so that the file holds each step once."""
 
     def __init__(self, run_dir: Path, events: Events) -> None:
         self.run_dir = run_dir
@@ -57,13 +57,15 @@ class LogFile:
 
     def _append(self, rows: Iterable[Mapping[str, object]]) -> None:
         self._writer.path = self._path
+        if not self.writes:
+            return
         with self._may_fail():
-            for row in rows if self.writes else ():
+            for row in rows:
                 self._writer.append(row)
                 self._size = self._writer.size
 
     def flush(self) -> None:
-        """On a bucket, rows of a large file wait for this."""
+        """Writes out the rows that wait, as those of a large file on a bucket do."""
         with self._may_fail():
             self._writer.flush()
 

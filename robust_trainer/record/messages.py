@@ -1,4 +1,4 @@
-"""The ``robust_trainer`` logger."""
+"""The ``robust_trainer`` logger, and how its messages reach the terminal."""
 
 import contextlib
 import logging
@@ -30,8 +30,8 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         handlers = [*logger.handlers, *(logging.getLogger().handlers if logger.propagate else ())]
-        theirs = [one for one in handlers if one is not self]
-        streams = [getattr(one, "stream", None) for one in theirs if one.level <= record.levelno]
+        theirs = [handler for handler in handlers if handler is not self]
+        streams = [getattr(handler, "stream", None) for handler in theirs if handler.level <= record.levelno]
         if theirs and sys.stderr not in streams and sys.stdout not in streams:
             return
         bars = _bars()

@@ -73,7 +73,7 @@ def masked_values(value: _Value, name: str = "") -> _Value:
 
 
 def masked_command(words: Sequence[str]) -> list[str]:
-    return [masked(head) + MASK * bool(secret) for head, secret in _split(words)]
+    return [masked(head) + (MASK if secret else "") for head, secret in _split(words)]
 
 
 def _words(name: str) -> str:
@@ -116,7 +116,12 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             continue
         if words in _EVERYDAY and not (is_flag or in_query or _RANDOM.match(text, found.end())):
             continue
-        bare = _IN_QUERY if in_query else _IN_HEADER if words.endswith(("authorization", "cookie")) else _BARE
+        if in_query:
+            bare = _IN_QUERY
+        elif words.endswith(("authorization", "cookie")):
+            bare = _IN_HEADER
+        else:
+            bare = _BARE
         if value := _ENCLOSED.match(text, found.end()) or bare.match(text, found.end()):
             start = value.start(value.lastindex or 0)
             secret = value[value.lastindex or 0]

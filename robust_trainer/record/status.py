@@ -1,4 +1,4 @@
-"""``_robust/status.json``: where a run stands."""
+"""Reads and writes ``_robust/status.json``, which says where a run stands."""
 
 import contextlib
 import errno
@@ -74,14 +74,17 @@ def describe_error(error: BaseException, rank: int) -> Failure:
 
 
 def _overwrite(path: Path, status: Status, disk_full: bool) -> None:
-    """For when there is no room for a draft: the blocks that the file already has can still be written."""
-    versions = [strict_json({**one, "disk_full": disk_full}).encode() for one in _ever_shorter(status)]
+    """Writes the status in place, when there is no room for a draft.
+
+    The blocks that the file already has can still be written.
+    """
+    versions = [strict_json({**version, "disk_full": disk_full}).encode() for version in _ever_shorter(status)]
     with path.open("r+b", buffering=0) as file:
         room = file.seek(0, os.SEEK_END)
         with contextlib.suppress(OSError):  # Spaces find out how far it can grow, and leave it valid meanwhile.
             while room < len(versions[0]) and (added := file.write(b" " * (_SECTOR_BYTES - room % _SECTOR_BYTES))):
                 room += added
-        if fitting := [one for one in versions if len(one) <= room]:
+        if fitting := [version for version in versions if len(version) <= room]:
             file.seek(0)
             file.write(fitting[0].ljust(room))
 
@@ -99,7 +102,7 @@ def _ever_shorter(status: Status) -> Iterator[Status]:
 
 
 class StatusFile:
-    """Its writer, shared by the training thread and the background ones. Only a folder's owner writes."""
+    """Writes a run's status, for the training thread and the background ones. Only a folder's owner writes."""
 
     def __init__(self, run_dir: Path, writes: bool) -> None:
         self._path = run_dir / STATUS_FILE

@@ -24,7 +24,10 @@ def require_plotting() -> None:
 def write_report(
     run_dir: Path, checkpoints: Sequence[Mapping[str, object]], target: Path | None = None, url: str | None = None
 ) -> Path:
-    """Each checkpoint has the keys of ``formats.Checkpoint``. With ``url``, the folder holds a mirror's records."""
+    """Writes the page, and returns its path.
+
+    Each checkpoint has the keys of ``formats.Checkpoint``. With ``url``, the folder holds a mirror's records.
+    """
     run = read_run(run_dir, checkpoints)
     run.url = url
     try:

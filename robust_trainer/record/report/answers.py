@@ -1,4 +1,4 @@
-"""The four answers at the top of the page."""
+"""Words the answers at the top of the report: whether the run finished, what happened, and what to do next."""
 
 import shlex
 from pathlib import PurePath
@@ -16,7 +16,10 @@ def duration(seconds: float) -> str:
 
 
 def _counted(count: int, name: str) -> str:
-    return f"1 {name}" if count == 1 else f"{count:,} {name.removesuffix('y')}{'ies' if name.endswith('y') else 's'}"
+    if count == 1:
+        return f"1 {name}"
+    plural = f"{name.removesuffix('y')}ies" if name.endswith("y") else f"{name}s"
+    return f"{count:,} {plural}"
 
 
 def did_it_finish(run: RunRecord) -> Answer:
@@ -57,9 +60,10 @@ def what_next(run: RunRecord) -> Answer:
 
     since = dead_since(run)
     good = [
-        one
-        for one in usable(run)
-        if one["weights_finite"] is not False and (one["weights_finite"] or since is None or one["step"] < since)
+        checkpoint
+        for checkpoint in usable(run)
+        if checkpoint["weights_finite"] is not False
+        and (checkpoint["weights_finite"] or since is None or checkpoint["step"] < since)
     ]
     words = [str(word) for word in listed(run.status.get("command"))]
     by_command = any(PurePath(word).stem in ("robust-trainer", "robust_trainer") for word in words[:4])

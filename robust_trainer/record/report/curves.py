@@ -46,7 +46,8 @@ class Curve:
         return self[sorted(keep)]
 
     def medians(self, stretches: int) -> "Curve":
-        steps, values = ([np.median(part) for part in np.array_split(a, stretches)] for a in (self.steps, self.values))
+        steps = [np.median(part) for part in np.array_split(self.steps, stretches)]
+        values = [np.median(part) for part in np.array_split(self.values, stretches)]
         return Curve(np.array(steps), np.array(values))
 
 
@@ -66,7 +67,7 @@ def read_history(history: list[object], null_is_nan: bool) -> dict[str, Curve]:
 
 
 def _by_arrow(block: bytes, null_is_nan: bool) -> dict[str, Curve] | None:
-    """Twice as fast as ``json``, but it refuses the whole block for one odd line."""
+    """A block's curves as Arrow reads them: twice as fast as ``json``, but None if the block has one odd line."""
     if not block.startswith(b"{"):
         return None
     # Arrow can't tell null from absent, so null travels as a number that no float32 can be.
@@ -98,8 +99,9 @@ def _by_row(rows: list[dict[str, object]], step_key: str, null_is_nan: bool) -> 
     curves = {}
     for key in set().union(*rows):
         if key in _KEYS or (key.startswith("eval_") and key.endswith("loss")):
-            some = [row for row in rows if key in row and (null_is_nan or row[key] is not None)]
-            curves[key] = Curve(_floats([row.get(step_key) for row in some]), _floats([row[key] for row in some]))
+            having_key = [row for row in rows if key in row and (null_is_nan or row[key] is not None)]
+            steps = _floats([row.get(step_key) for row in having_key])
+            curves[key] = Curve(steps, _floats([row[key] for row in having_key]))
     return curves
 
 
@@ -129,7 +131,7 @@ def number(value: object, default: float = 0.0) -> float:
 
 
 def _standing(curve: Curve) -> Curve:
-    """Without the rows that a restart from an earlier step superseded."""
+    """The curve without the rows that a restart from an earlier step superseded."""
     curve = curve[np.abs(curve.steps) < 1e15]
     least_later = np.append(np.minimum.accumulate(curve.steps[::-1])[::-1], np.inf)[1:]
     return curve[curve.steps < least_later]

@@ -1,4 +1,4 @@
-"""Curves with their events. Uses ``Figure`` alone, so pyplot's figures and backend stay the user's."""
+"""Draws the curves with their events. It uses ``Figure`` alone, so pyplot's figures and backend stay the user's."""
 
 import base64
 import io
@@ -42,7 +42,7 @@ def _panels(run: RunRecord) -> dict[str, dict[str, Curve]]:
         "Gradient norm": ["grad_norm"],
         "Learning rate": ["learning_rate"],
     }
-    return {title: {key: run.curves[key] for key in some if key in run.curves} for title, some in keys.items()}
+    return {title: {key: run.curves[key] for key in wanted if key in run.curves} for title, wanted in keys.items()}
 
 
 def _saved(figure: Figure, kind: str) -> bytes:
@@ -52,7 +52,7 @@ def _saved(figure: Figure, kind: str) -> bytes:
 
 
 def draw(run: RunRecord, curves: dict[str, Curve], title: str | None = None) -> Figure:
-    """With a ``title`` the figure stands alone; without, the page gives it a title and a legend."""
+    """Draws one panel. With a ``title`` the figure stands alone; without, the page gives it a title and a legend."""
     figure = Figure(figsize=(7.2, 4.2) if title else (5.8, 2.5))
     axes = figure.add_axes((0.1, 0.2, 0.87, 0.71) if title else (0.11, 0.11, 0.86, 0.84), facecolor="white")
     marks = mark_steps(run)
@@ -68,7 +68,10 @@ def draw(run: RunRecord, curves: dict[str, Curve], title: str | None = None) -> 
     if "learning_rate" in curves or not values.size:
         axes.yaxis.set_major_formatter("{x:.5g}")
     elif values.max() > 30 * (typical := np.median(np.abs(values))) > 0:  # One spike must not flatten the rest.
-        axes.set_yscale("log") if values.min() > 0 else axes.set_yscale("symlog", linthresh=typical)
+        if values.min() > 0:
+            axes.set_yscale("log")
+        else:
+            axes.set_yscale("symlog", linthresh=typical)
         axes.yaxis.set_major_formatter("{x:.5g}")
         axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=True))
     axes.margins(y=0.18)
@@ -83,7 +86,7 @@ def draw(run: RunRecord, curves: dict[str, Curve], title: str | None = None) -> 
         axes.set_title(f"{title} by step", loc="left", color="#111827")
         legend = axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), ncol=5, frameon=False, fontsize=8)
     elif len(curves) > 1:
-        legend = axes.legend(handles=[one for one in axes.lines if one.get_label() in curves], fontsize=8)
+        legend = axes.legend(handles=[line for line in axes.lines if line.get_label() in curves], fontsize=8)
     else:
         return figure
     for text in legend.get_texts():
