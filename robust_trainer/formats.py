@@ -9,6 +9,7 @@ STATUS_FILE = f"{OWN_FOLDER}/status.json"
 EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
 MANIFEST_FILE = "robust_manifest.json"
 UNFINISHED_FILE = "robust_unfinished"  # In a checkpoint that is written in place, until it is whole.
+ELISION = " ... "  # Stands for text that is left out of the example in the ``preflight`` event.
 
 # Mappings whose keys upstream, a library or a guard chooses.
 Settings = dict[str, Any]
@@ -136,7 +137,7 @@ class Course(TypedDict):
 
 
 class MirrorStatus(TypedDict):
-    """``error`` is set for as long as an outage lasts."""
+    """Where the mirror stands. ``error`` is set for as long as an outage lasts."""
 
     url: str
     last_checkpoint: str | None
@@ -144,7 +145,7 @@ class MirrorStatus(TypedDict):
 
 
 class Status(TypedDict, total=False):
-    """``status.json``."""
+    """Where a run stands, as ``status.json`` has it."""
 
     format_version: int
     state: str

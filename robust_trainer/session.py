@@ -1,7 +1,6 @@
 """``Session``: a trainer's guards, and all that they share. It decides nothing."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from . import randomness
 from .checkpoints.weights import WeightIndex
 from .compat.adapter import TrainerAdapter
 from .compat.overrides import Overrides
+from .compat.reporting import call_only
 from .engines import Engine, engine_of
 from .engines.tensors import is_flattened, uncompiled
 from .errors import ConfigError
@@ -201,9 +201,3 @@ class Session:
                 raise
             message = f"A callback's {method} failed while the run was ending: {error!r}. Mend the callback."
             self.events.report("callback_error", message, this_rank=True)
-
-
-def call_only(handler: Any, callbacks: list[Any]) -> Any:
-    view = copy.copy(handler)
-    view.callbacks = callbacks
-    return partial(type(handler).call_event, view)

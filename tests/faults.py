@@ -122,5 +122,5 @@ def checkpoints(folder):
 
 def findings(folder):
     """The messages of the warnings that preflight and training recorded, by name."""
-    rows = [*events(folder, "preflight_finding"), *events(folder, "finding")]
+    rows = [row for row in json_lines(Path(folder) / "_robust/events.jsonl") if "finding" in row]
     return {row["finding"]: row["message"] for row in rows if row["level"] != "info"}

@@ -1,6 +1,7 @@
 """The rules of plain code that a linter can't hold, checked on the package's syntax trees."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -60,3 +61,25 @@ def test_the_package_keeps_the_rule(rule):
             line = getattr(getattr(node, "iter", node), "lineno", 1)
             breaches.append(f"{path.relative_to(PACKAGE)}:{line}")
     assert not breaches, "\n".join(breaches)
+
+
+def imported_files(path):
+    """The package's files that this one imports, at the top, in a function, or only for their types."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            home = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                inner = home / alias.name
+                places = [
+                    inner.with_suffix(".py"),
+                    inner / "__init__.py",
+                    home.with_suffix(".py"),
+                    home / "__init__.py",
+                ]
+                yield next(place for place in places if place.is_file())
+
+
+def test_only_the_session_and_the_base_of_the_guards_import_each_other():
+    imports = {path: set(imported_files(path)) for path in PACKAGE.rglob("*.py")}
+    imports[PACKAGE / "session.py"].remove(PACKAGE / "guards/base.py")
+    graphlib.TopologicalSorter(imports).prepare()  # Raises for a circle.

@@ -67,7 +67,7 @@ def test_signatures():
 
 def test_config_fields_and_guard_names():
     defaults = {field.name: field.default for field in dataclasses.fields(RobustSFTConfig)}
-    unset = dict.fromkeys(["run_metadata", "save_every_minutes", "hang_timeout", "disabled_guards"])
+    unset = dict.fromkeys(["run_metadata", "save_every_minutes", "hang_timeout", "disabled_guards", "accept_findings"])
     off = dict.fromkeys(["skip_spikes", "background_save", "trim_padding", "plot_loss", "fast_steps"], False)
     assert {**unset, **off, "max_bad_steps": 10, "max_rollbacks": 0}.items() <= defaults.items()
     promised = "checkpoints log_file loss_scaling memory optimizer_state preflight replay signals spikes stalls steps"
@@ -78,7 +78,7 @@ TRAINING_FLAGS = """config model_name_or_path model_revision dtype torch_dtype a
 lora_alpha lora_dropout lora_target_modules lora_target_parameters lora_modules_to_save lora_task_type use_rslora
 use_dora load_in_4bit load_in_8bit bnb_4bit_quant_type use_bnb_nested_quant bnb_4bit_quant_storage dataset_name
 dataset_encoding dataset_config dataset_train_split dataset_test_split dataset_streaming eval_file eval_fraction
-test_split_size resume_from_checkpoint overwrite_output_dir max_length max_seq_length hang_timeout"""
+test_split_size resume_from_checkpoint overwrite_output_dir max_length max_seq_length hang_timeout accept_findings"""
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,10 @@ def masks_by_position(model: PreTrainedModel) -> bool:
 
 @functools.cache
 def _masks_by_position(kind: Any) -> bool:
-    source = inspect.getsource(kind.forward)
+    try:
+        source = inspect.getsource(kind.forward)
+    except (OSError, TypeError):  # It was typed at a prompt. The model that it wraps is asked too.
+        return False
     calls = re.findall(r"create_(?:causal_mask|masks_for_generate)\((.*?)\)\n", source, re.DOTALL)
     return any("position_ids" in call or ("**" in call and '"position_ids":' in source) for call in calls)
 

@@ -1,10 +1,13 @@
 """Which callbacks are trackers, and how to tell each one what upstream doesn't."""
 
+import copy
 import functools
 
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from ..storage.files import strict_json
+from .hooks import Original
 
 _HOMES = ("transformers.integrations.", "aim.")
 
@@ -73,3 +76,10 @@ def close(tracker: TrainerCallback, trainer: Trainer, interrupted: bool) -> None
             tracker._run.add_tag(outcome)
         tracker.on_train_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
     # The others may publish the model in on_train_end, so they are left to notice that the process is gone.
+
+
+def call_only(handler: CallbackHandler, callbacks: list[TrainerCallback]) -> Original:
+    """Upstream's own dispatch, over a view of the handler that has these callbacks."""
+    view = copy.copy(handler)
+    view.callbacks = callbacks
+    return functools.partial(type(handler).call_event, view)

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 import transformers
 
-from ..formats import EVENTS_FILE
+from ..formats import ELISION, EVENTS_FILE
 from ..storage.rows import read_rows
 
 _QUESTIONS = ("What is the capital of Spain?", "Name three colours.", "Say hello in one sentence.")
-_ELISION = " ... "
 _PROBED_TOKENS = 48
 _ANSWER_TOKENS = 64
 _SHOWN_CHARACTERS = 160
@@ -37,7 +36,7 @@ class Samples:
         self._tokenizer = tokenizer
         self._pieces = _example(run)
         prompt = self._trained_prompt()
-        own = [(prompt, self._encode(prompt))] if prompt.strip() and _ELISION not in prompt else []
+        own = [(prompt, self._encode(prompt))] if prompt.strip() and ELISION not in prompt else []
         self._prompts = [*own, *((question, self._ask(question)) for question in _QUESTIONS)][: len(_QUESTIONS)]
 
     def _encode(self, text: str) -> list[int]:
@@ -58,7 +57,7 @@ class Samples:
         prompt = "".join(text for text, _ in itertools.takewhile(lambda piece: not piece[1], self._pieces))
         if len(self._encode(prompt)) > 1:
             return prompt
-        text = "".join(text for text, _ in self._pieces).split(_ELISION)[0]
+        text = "".join(text for text, _ in self._pieces).split(ELISION)[0]
         if self._tokenizer.chat_template:
             opening = self._render("?").removeprefix(self._render("?", opens_answer=False))
             return text[: text.index(opening) + len(opening)] if opening in text else ""
@@ -95,5 +94,5 @@ class Samples:
             has_stopped = answer[-1] in stops
             ending = f"stopped after {len(answer)} tokens" if has_stopped else f"did not stop in {len(answer)} tokens"
             known = [token for token in answer[: -1 if has_stopped else None] if token < len(self._tokenizer)]
-            shown = text if len(text) <= _SHOWN_CHARACTERS else _ELISION + text[-_SHOWN_CHARACTERS:]
+            shown = text if len(text) <= _SHOWN_CHARACTERS else ELISION + text[-_SHOWN_CHARACTERS:]
             yield f"\nPrompt: {shown!r}\nAnswer: {self._tokenizer.decode(known)!r} ({ending})"

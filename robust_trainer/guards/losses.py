@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from ..formats import Part
+from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 class Losses(Guard):
@@ -23,7 +20,7 @@ class Losses(Guard):
     name = "losses"
     serves = ("steps", "memory", "checkpoints")
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._window: Sequence[float] = (0.0, 0)  # A sum and a count, since the last log.
         self._total: Sequence[float] = (0.0, 0)  # The same, since step 1.

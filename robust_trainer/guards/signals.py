@@ -6,15 +6,13 @@ import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import agreed
 from ..phase import Phase
+from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
@@ -28,7 +26,7 @@ class Signals(Guard):
 
     name = "signals"
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.received: signal.Signals | None = None  # This rank's signal.
         self.agreed: signal.Signals | None = None  # The one that all ranks know of.

@@ -3,15 +3,12 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ..formats import Part
+from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Guard
 from .steps import RECENT_STEPS, Steps
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 WARM_UP = 10
 # Against the window's 90th percentile, so that a noisy run has a high bar and one spike doesn't hide the next.
@@ -30,7 +27,7 @@ class Spikes(Guard):
     name = "spikes"
     part = "steps"
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._losses: Sequence[float] = ()
         self._norms: Sequence[float] = ()

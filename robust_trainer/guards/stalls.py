@@ -9,14 +9,12 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from ..formats import OWN_FOLDER, Failure
+from ..session import Session
 from .base import Guard
 from .checkpoints import Checkpoints
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 REPORT_AFTER_SECONDS = 600.0
 _ROLL_CALL_SECONDS = 2.5
@@ -31,7 +29,7 @@ class Stalls(Guard):
 
     name = "stalls"
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._timeout = session.options.hang_timeout
         self._timer_lock = threading.Lock()

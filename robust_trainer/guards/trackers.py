@@ -1,29 +1,25 @@
 """Keeps a tracker's failure from harming the run. Any other callback's error propagates."""
 
 import contextlib
-import copy
 import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from transformers import TrainerCallback, TrainerState
-from transformers.trainer_callback import CallbackHandler
 
 from ..compat import reporting
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import handles
 from ..compat.tracker_runs import TrackerRun, kind_of_run
 from ..phase import Phase
+from ..session import Session
 from .base import Guard
 from .checkpoints import Checkpoints
 from .signals import Signals
 from .tracker_timeout import CUTOFF, Traffic
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 _LONGEST_PAUSE_SECONDS = 600.0
 # What all tracker calls together may take once the run is to end, early or normally, and then each further call.
@@ -48,7 +44,7 @@ class Trackers(Guard):
     name = "trackers"
     lasting = True
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._outages: dict[tuple[int, str], _Outage] = {}
         self._open: list[TrainerCallback] = []
@@ -107,7 +103,9 @@ class Trackers(Guard):
         handler = self.trainer.callback_handler
         if not any(reporting.is_tracker(callback) for callback in handler.callbacks):
             return call_event(*args, **kwargs)
-        return call_only(handler, [self.shielded(callback) for callback in handler.callbacks])(*args, **kwargs)
+        return reporting.call_only(handler, [self.shielded(callback) for callback in handler.callbacks])(
+            *args, **kwargs
+        )
 
     def shielded(self, callback: TrainerCallback) -> TrainerCallback:
         return _Shielded(functools.partial(self._deliver, callback)) if reporting.is_tracker(callback) else callback
@@ -223,13 +221,6 @@ class Trackers(Guard):
         self._open = []
         for tracker in opened:
             self._attempt(tracker, "closing", functools.partial(reporting.close, tracker, self.trainer, interrupted))
-
-
-def call_only(handler: CallbackHandler, callbacks: list[TrainerCallback]) -> Original:
-    """Upstream's own dispatch, over a view of the handler that has these callbacks."""
-    view = copy.copy(handler)
-    view.callbacks = callbacks
-    return functools.partial(type(handler).call_event, view)
 
 
 class _Shielded:

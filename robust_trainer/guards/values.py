@@ -5,16 +5,14 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..compat.hooks import Handler, Hook, Original, ignore
+from ..session import Session
 from .base import Boundary, Guard
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 MAX_DEPTH = 32
 MAX_ELEMENTS = 100_000
@@ -85,7 +83,7 @@ class Values(Guard):
     name = "values"
     lasting = True
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._history: Sequence[dict[str, object]] = ()
         self._cleaned = 0  # How many of its entries have been converted.

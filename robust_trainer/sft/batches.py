@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, Trainer
 
 from ..compat import preparation as upstream
 from ..compat.overrides import overrides
+from ..formats import ELISION
 from ..preflight.result import CannotJudge, PreflightResult
 from ..step.pieces import IGNORED
 from .conversations import template_failure
@@ -75,8 +76,8 @@ def summarise(result: PreflightResult, data: Examined, sample: Sample) -> None:
     known = len(tokenizer)
     for is_trained, run in itertools.groupby(zip(ids.tolist(), trained.tolist(), strict=True), lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in run if 0 <= token < known])
-        pieces.append([text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}", is_trained])
-    result.summary["example"] = pieces if len(pieces) <= 12 else [*pieces[:8], [" ... ", False], *pieces[-3:]]
+        pieces.append([text if len(text) <= 300 else f"{text[:150]}{ELISION}{text[-150:]}", is_trained])
+    result.summary["example"] = pieces if len(pieces) <= 12 else [*pieces[:8], [ELISION, False], *pieces[-3:]]
 
 
 def check_labels(result: PreflightResult, data: Examined, sample: Sample) -> None:

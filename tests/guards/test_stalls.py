@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from robust_trainer.guards import stalls
+from robust_trainer.guards import GUARDS, stalls
+from robust_trainer.guards.base import Guard
 from tests import faults, processes, tiny
 
 
@@ -63,3 +64,17 @@ def train_slowly(folder):
 def test_long_evaluations_and_saves_are_not_hangs(tmp_path):
     assert processes.run(train_slowly, tmp_path) == 0
     assert not list(tmp_path.glob("_robust/stacks*"))
+
+
+def test_a_poll_that_raises_ends_no_other(tmp_path, monkeypatch):
+    class Faulty(Guard):
+        name = "faulty"
+
+        def on_poll(self):
+            raise faults.Boom("injected")
+
+    monkeypatch.setattr("robust_trainer.mixin.GUARDS", (Faulty, *GUARDS))
+    monkeypatch.setattr(stalls, "REPORT_AFTER_SECONDS", 0.2)
+    tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 2, lambda **_: time.sleep(2.5))]).train()
+    assert faults.events(tmp_path, "stall")
+    assert len(faults.events(tmp_path, "poll_failed")) == 1

@@ -164,3 +164,20 @@ def test_create_optimizer_arms_the_match_by_itself(tmp_path):
         spoil_one_moment(optimizer)
     optimizer.step()
     assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ("Values", "LogRows"),
+        ("Values", "Trackers"),
+        ("Stalls", "Trackers"),
+        ("FastSteps", "Memory"),
+        ("Steps", "Spikes"),
+        ("Rollbacks", "Checkpoints"),
+        ("Checkpoints", "Signals"),
+    ],
+)
+def test_the_order_that_the_list_of_guards_gives_reasons_for(earlier, later):
+    names = [guard.__name__ for guard in GUARDS]
+    assert names.index(earlier) < names.index(later)

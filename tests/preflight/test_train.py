@@ -14,9 +14,7 @@ from .test_isolation import OwnGenerators, closure, module_state, uncopyable
 from .test_model import BEST
 from .test_ordinary import ORDINARY, vision_data, vision_language
 
-pytestmark = pytest.mark.versioned
-
-pytestmark = pytest.mark.filterwarnings("always")  # see the test of the generation config
+pytestmark = [pytest.mark.versioned, pytest.mark.filterwarnings("always")]  # see the test of the generation config
 
 
 def unsavable():

@@ -96,3 +96,18 @@ def test_a_shortage_names_the_rows_of_its_batch(tmp_path):
     trainer.train()
     (event,) = faults.events(tmp_path, "out_of_memory")
     assert len(event["rows"]) == 2 and 7 in event["rows"]
+
+
+@pytest.mark.skipif("padding_free" not in tiny.STOCK_FIELDS, reason="this trl has no padding_free")
+def test_a_bad_step_is_skipped_in_a_model_class_without_source(tmp_path):
+    typed = {"Llama": type(tiny.model()), "__name__": __name__}
+    exec(
+        "class Mine(Llama):\n def forward(self, input_ids, labels, **k):\n"
+        "  return super().forward(input_ids, labels=labels, **k)",
+        typed,
+    )
+    options = {"padding_free": True, "max_length": None, **tiny.WHOLE_LOGITS}
+    trainer = tiny.ours(tmp_path, model=typed["Mine"](tiny.model().config), **options)
+    faults.poison_loss(trainer, [2]).train()
+    assert len(faults.events(tmp_path, "step_skipped")) == 1
+    assert "did not check" not in str(faults.events(tmp_path, "preflight_finding"))
