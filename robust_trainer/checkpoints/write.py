@@ -188,7 +188,9 @@ class Writer:
                 stack.enter_context(self._best.corrected(save.name, save.scheduled))
                 writes_all = self._ranks.is_owner and not self._engine.is_sharded
                 if self._snapshot is not None and writes_all and self._may_defer(self._snapshot):
-                    stack.enter_context(self._snapshot.deferring(staging / save.name, save.jobs))
+                    stack.enter_context(
+                        self._snapshot.deferring(staging / save.name, save.jobs, self._announce_foreground)
+                    )
                 write_checkpoint()
 
         self._adapter.fired.discard(Hook.OUTPUT_DIR)
@@ -208,8 +210,11 @@ class Writer:
         else:
             obstacle = snapshot.obstacle(self.estimate())
         if obstacle:
-            self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
+            self._announce_foreground(obstacle)
         return obstacle is None
+
+    def _announce_foreground(self, obstacle: str) -> None:
+        self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
 
     def holds_own_state(self, save: Save | None) -> bool:
         """Whether the user's code may have saved something of its own, which we can't set back to the last step."""

@@ -1,7 +1,10 @@
 """``background_save`` keeps every promise of a foreground save."""
 
+import collections
+import dataclasses
 import threading
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -87,3 +90,93 @@ def test_it_falls_back_and_says_so_once(tmp_path, monkeypatch, reason):
     (notice,) = faults.events(tmp_path, "background_save")
     assert reason in notice["message"]
     assert set(verdicts(tmp_path).values()) == {"verified"}
+
+
+Pair = collections.namedtuple("Pair", ["fast", "slow"])
+
+
+class Averages(list):
+    """A list of a class of its own."""
+
+
+class Tagged(torch.Tensor):
+    """A tensor of a class of its own."""
+
+
+@dataclasses.dataclass
+class Moments:
+    """An object that holds a tensor."""
+
+    first: torch.Tensor
+
+
+class KeepsEverything(torch.optim.SGD):
+    """Keeps its number of steps in every kind of container, and updates each in place."""
+
+    def __init__(self, parameters, extra=None):
+        super().__init__(parameters, lr=0.1)
+        self.counters = [torch.zeros(2) for _ in range(8)]
+        tagged = self.counters[7].as_subclass(Tagged)
+        tagged.steps = []
+        self.kept = {
+            "tuple": (self.counters[0], self.counters[0][1:]),
+            "namedtuple": Pair(self.counters[1], None),
+            "deque": collections.deque([self.counters[2]], maxlen=2),
+            "list": Averages([self.counters[3]]),
+            "defaultdict": collections.defaultdict(list, first=self.counters[4]),
+            "dataclass": Moments(self.counters[5]),
+            "array": self.counters[6].numpy(),
+            "subclass": tagged,
+            "set": set(),
+            "sparse": torch.ones(2).to_sparse(),
+            "extra": extra,
+        }
+
+    def step(self, closure=None):
+        for counter in self.counters:
+            counter.add_(1)
+        self.kept["set"].add(len(self.kept["set"]))
+        self.kept["subclass"].steps.append(None)
+        self.kept["sparse"].mul_(2)
+        return super().step(closure)
+
+    def state_dict(self):
+        return {**super().state_dict(), "kept": self.kept}
+
+
+def test_state_in_any_container_is_saved_as_of_its_step(tmp_path):
+    moved_on = threading.Event()
+    model = tiny.model()
+    options = {"model": model, "optimizers": (KeepsEverything(model.parameters()), None), "save_steps": 3}
+    callbacks = [faults.At("on_step_end", 5, lambda **_: moved_on.set())]
+    trainer = tiny.ours(tmp_path, background_save=True, callbacks=callbacks, **options)
+    hold_writes(trainer, lambda _: moved_on.wait(60) or pytest.fail("training waited for the write")).train()
+    kept = torch.load(tmp_path / "checkpoint-3/optimizer.pt", weights_only=False)["kept"]
+    counters = [kept["tuple"][0], kept["namedtuple"].fast, kept["deque"][0], kept["list"][0]]
+    counters += [kept["defaultdict"]["first"], kept["dataclass"].first, kept["array"], kept["subclass"]]
+    assert [counter.tolist() for counter in counters] == [[3, 3]] * 8
+    assert (len(kept["set"]), len(kept["subclass"].steps), kept["sparse"].to_dense().tolist()) == (3, 3, [8, 8])
+    assert [type(kept[name]) for name in ("list", "array", "subclass")] == [Averages, np.ndarray, Tagged]
+    assert (kept["defaultdict"].default_factory, kept["deque"].maxlen) == (list, 2)
+    assert kept["tuple"][1].data_ptr() == kept["tuple"][0][1:].data_ptr()
+    assert not faults.events(tmp_path, "background_save")
+
+
+class WriteOnly:
+    """Can be pickled, and not rebuilt."""
+
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_state_that_cannot_be_copied_is_written_in_the_foreground(tmp_path):
+    threads = []
+    model = tiny.model()
+    optimizer = KeepsEverything(model.parameters(), extra=WriteOnly())
+    trainer = tiny.ours(tmp_path, model=model, optimizers=(optimizer, None), save_steps=3, background_save=True)
+    hold_writes(trainer, lambda _: threads.append(threading.current_thread())).train()
+    assert threads == [threading.current_thread()] * 2
+    (notice,) = faults.events(tmp_path, "background_save")
+    assert "the optimizer's state can't be copied" in notice["message"]
+    assert verdicts(tmp_path) == {3: "verified", 6: "verified"}
+    assert b"not a number" in (tmp_path / "checkpoint-3/optimizer.pt").read_bytes()
