@@ -24,7 +24,8 @@ from .best import Best
 from .commit import CommitThread
 from .lineage import Lineage
 from .upload import Uploader
-from .write import WRITE_ERRORS, Save, SaveFailed, Writer
+from .write import Save, SaveFailed, Writer
+from .write_errors import has_a_write_errors_class
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -257,7 +258,7 @@ class Saver:
             return
         commit.join()
         self._commit = None
-        if commit.error is not None and not isinstance(commit.error, WRITE_ERRORS):
+        if commit.error is not None and not has_a_write_errors_class(commit.error):
             raise commit.error
         # This also keeps the store's host from leaving while another rank's thread still reads the outcome.
         if (failure := self._ranks.first(commit.failure)) is None:

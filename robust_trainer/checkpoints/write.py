@@ -9,9 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError
-from torch.distributed.checkpoint.api import CheckpointException
-
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, ignore
 from ..compat.overrides import overrides
@@ -23,12 +20,10 @@ from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
 from .lineage import Lineage
+from .write_errors import WRITE_ERRORS, is_write_failure
 
 if TYPE_CHECKING:
     from ..session import Session
-
-# A full disk comes as any of these, depending on the library that met it.
-WRITE_ERRORS = (OSError, RuntimeError, SafetensorError, CheckpointException)
 
 
 class SaveFailed(Exception):
@@ -84,12 +79,18 @@ class Writer:
         index = self._session.weights
         return index.saved_bytes + (0 if self._trainer.args.save_only_model else 8 * index.trainable_count)
 
-    def _together(self, work: Callable[[], object], is_users_error: Callable[[], bool] = bool) -> None:
+    def _together(
+        self, work: Callable[[], object], is_users_error: Callable[[BaseException], bool] | None = None
+    ) -> None:
+        """Collective. Do the work, and raise ``SaveFailed`` on every rank if a write failed on any.
+
+        Work that runs the user's code passes ``is_users_error``. Such an error is raised as it is, on its own rank.
+        """
         reason = None
         try:
             work()
         except WRITE_ERRORS as error:
-            if is_users_error() or self._engine.leaves_a_collective(error):
+            if (is_users_error and is_users_error(error)) or self._engine.leaves_a_collective(error):
                 raise
             where = f"rank {self._ranks.rank}: " if self._ranks.size > 1 else ""
             reason = f"{where}{type(error).__name__}: {error}"
@@ -112,8 +113,13 @@ class Writer:
 
     def _write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
         folder = self._storage.path / save.name
+
+        def is_users_error(error: BaseException) -> bool:
+            # Once super() has returned the checkpoint stands, so no later error makes this a failed save.
+            return save.staged_files is not None or not is_write_failure(error)
+
         with self._engine.saving():
-            self._together(save_checkpoint, is_users_error=lambda: save.staged_files is not None)
+            self._together(save_checkpoint, is_users_error)
         self._together(lambda: self.check(folder) if self._ranks.is_owner and not save.jobs else None)
         if save.staged_files is None or (overrides(self._trainer, "_save_checkpoint") and not save.jobs):
             self._describe(save, folder)
@@ -194,7 +200,7 @@ class Writer:
                 write_checkpoint()
 
         self._adapter.fired.discard(Hook.OUTPUT_DIR)
-        self._together(write)
+        self._together(write, is_users_error=lambda error: not is_write_failure(error))
         if Hook.OUTPUT_DIR not in self._adapter.fired:
             raise self._adapter.lost(Hook.OUTPUT_DIR, "was not asked where to write a checkpoint")
         self._describe(save, staging / save.name)
