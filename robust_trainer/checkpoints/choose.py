@@ -17,6 +17,7 @@ from . import manifest, sharing, verify, weights
 from .fetch import Fetcher
 from .lineage import Lineage
 from .mirror import Copy
+from .problem import Problem, listed
 from .verify import Verdict
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def examine_together(session: "Session", path: Path) -> Verdict:
     if found.verdict == "plausible" and ranks.is_owner:
         problem = weights.first_non_finite_in(path, session.trainer.model)
         found = Verdict("damaged", [problem]) if problem else found
-    if edited := [problem for problem in found.problems if found.manifest and verify.is_harmless(path, problem)]:
+    if edited := [problem for problem in found.problems if found.manifest and verify.is_harmless(path, problem.file)]:
         found.problems = [problem for problem in found.problems if problem not in edited]
         message = f"In {path.name}, {edited[0]}. The trainer takes nothing from that file, so it is no obstacle."
         session.events.once("edited", message, logging.INFO, this_rank=True)
@@ -56,7 +57,7 @@ def examine_together(session: "Session", path: Path) -> Verdict:
     if failed := [verdict for verdict, problems, _ in everyone if problems]:
         return Verdict(failed[0], list(dict.fromkeys(problem for _, problems, _ in everyone for problem in problems)))
     if len({identity for *_, identity in everyone}) > 1:
-        return Verdict("damaged", ["the nodes hold different saves under this name"])
+        return Verdict("damaged", [Problem(None, "the nodes hold different saves under this name")])
     return found
 
 
@@ -101,9 +102,9 @@ class Chooser:
         earlier = [*known, *(fetcher.lineages() if fetcher else ())]
         self._new.generation = max((one.generation for one in earlier), default=0) + 1
         self._mirrored = fetcher.of(self._latest) if fetcher else []
-        listed = [entry for _, names, _ in everyone for entry in names]
-        self._present = sorted({name for name, _ in listed}, key=lambda name: step_of(name) or 0)
-        ignored = set(self._latest.ignores if self._latest else ()) - {name for name, is_own in listed if is_own}
+        entries = [entry for _, names, _ in everyone for entry in names]
+        self._present = sorted({name for name, _ in entries}, key=lambda name: step_of(name) or 0)
+        ignored = set(self._latest.ignores if self._latest else ()) - {name for name, is_own in entries if is_own}
         self._own = [name for name in self._present if name not in ignored]
 
     def _as_in_mirror(self, local: Lineage | None, fetcher: Fetcher) -> Lineage | None:
@@ -160,7 +161,7 @@ class Chooser:
             before = manifest.read_if_sound(self._storage.path / earlier[-1])
             if lacking := _kinds_of_file(before) - _kinds_of_file(found.manifest):
                 why = why or f"its save was cut off before it had {min(lacking)}, which {earlier[-1]} has"
-        return Verdict("unfinished", [why]) if (why := self._ranks.first(why)) else found
+        return Verdict("unfinished", [Problem(None, why)]) if (why := self._ranks.first(why)) else found
 
     def _is_here(self, path: Path) -> bool:
         return self._ranks.gather(path.resolve().parent == self._storage.path.resolve())[0]
@@ -175,7 +176,7 @@ class Chooser:
         if found.problems:
             raise agreed(
                 CheckpointError(
-                    f"{path} can't be resumed: {'; '.join(found.problems[:3])}. Name another checkpoint, or pass "
+                    f"{path} can't be resumed: {listed(found.problems)}. Name another checkpoint, or pass "
                     "resume_from_checkpoint=True for the newest one that verifies."
                 )
             )
@@ -202,7 +203,7 @@ class Chooser:
                 found = (
                     self._fetched(path, found, self._mirrored)
                     or found
-                    or Verdict("damaged", ["the mirror's copy is damaged"])
+                    or Verdict("damaged", [Problem(None, "the mirror's copy is damaged")])
                 )
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
@@ -213,10 +214,12 @@ class Chooser:
                 return Choice(self._latest or self._new, path, found.manifest)
             rejected[path] = found
         for name, damage in self._fetcher.damaged.items() if self._fetcher else ():
-            rejected.setdefault(self._storage.path / name, Verdict("damaged", [f"in the mirror, {damage}"]))
+            rejected.setdefault(
+                self._storage.path / name, Verdict("damaged", [Problem(None, f"in the mirror, {damage}")])
+            )
         # Nothing is moved before this error, or the scheduler's next retry would find the folder empty and restart.
         if any(found.verdict == "damaged" for found in rejected.values()):
-            listing = " ".join(f"{path.name}: {'; '.join(found.problems[:3])}." for path, found in rejected.items())
+            listing = " ".join(f"{path.name}: {listed(found.problems)}." for path, found in rejected.items())
             hint = " Nodes with their own disks need save_on_each_node=True." if self._ranks.size > 1 else ""
             raise agreed(
                 CheckpointError(
@@ -236,7 +239,7 @@ class Chooser:
             found = examine_together(self._session, copy := fetcher.download(parts))
             if found.problems:
                 fetcher.discard(copy)
-                message = f"The mirror's {path.name} is damaged, and is passed over: {'; '.join(found.problems[:3])}."
+                message = f"The mirror's {path.name} is damaged, and is passed over: {listed(found.problems)}."
                 self._events.report("mirror_damaged", message, checkpoint=path.name)
                 continue
             if local is not None:
@@ -257,7 +260,7 @@ class Chooser:
                 moved_to = self._storage.set_aside(path.name)
                 self._events.report(
                     "quarantined",
-                    f"{path.name} is {found.verdict}: {'; '.join(found.problems[:3])}. It is now in {moved_to}, to "
+                    f"{path.name} is {found.verdict}: {listed(found.problems)}. It is now in {moved_to}, to "
                     f"inspect or delete; {instead}.",
                     checkpoint=path.name,
                     moved_to=str(moved_to),

@@ -10,12 +10,17 @@ import xxhash
 from ..errors import CheckpointError
 from ..formats import FORMAT_VERSION, MANIFEST_FILE, Manifest
 from ..storage.files import strict_json
+from .problem import Problem
 
 MAX_BYTES = 64 << 20
 
 
 class Damaged(Exception):
-    """Says which file, and what is wrong with it."""
+    """Raised for a manifest that is there and can't be trusted."""
+
+    def __init__(self, cause: object) -> None:
+        self.problem = Problem(MANIFEST_FILE, f"is malformed ({cause})")
+        super().__init__(str(self.problem))
 
 
 def resume_file(rank: int | str) -> str:
@@ -54,7 +59,7 @@ def read(folder: Path) -> Manifest | None:
         with path.open("rb") as file:
             return parse(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1), str(folder))
     except OSError as error:
-        raise Damaged(f"{MANIFEST_FILE} is malformed ({error})") from None
+        raise Damaged(error) from None
 
 
 def parse(text: bytes, folder: str) -> Manifest:
@@ -68,7 +73,7 @@ def parse(text: bytes, folder: str) -> Manifest:
             raise CheckpointError(f"{folder} has format version {content['format_version']}. Upgrade robust_trainer.")
         _validate(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise Damaged(f"{MANIFEST_FILE} is malformed ({error})") from None
+        raise Damaged(error) from None
     return content
 
 

@@ -21,6 +21,7 @@ from ..formats import (
 from ..storage.files import copy_and_hash, replacing, strict_json
 from ..storage.remote import Remote
 from . import manifest, verify
+from .problem import Problem
 
 RECORDS = (f"{OWN_FOLDER}/earlier/{LOG_FILE}", LOG_FILE, EVENTS_FILE, STATUS_FILE)
 RECORDS_EVERY_SECONDS = 15.0
@@ -179,7 +180,7 @@ class Mirror:
         rows: list[Checkpoint] = []
         for first in self.copies():
             parts = self.parts(first)
-            problems = [problem for part in parts for problem in self._problems(part, reads)]
+            problems = [str(problem) for part in parts for problem in self._problems(part, reads)]
             verdict = "damaged" if problems or first.damage else "verified" if reads else "unchecked"
             if not parts:
                 problems = [first.damage or ("a node's part is missing" if first.is_finished else "it has no manifest")]
@@ -192,17 +193,19 @@ class Mirror:
                 rows.append(Checkpoint(name=first.folder, step=first.step, verdict=verdict, **found))  # type: ignore[typeddict-item]
         return rows
 
-    def _problems(self, copy: Copy, reads: bool) -> Iterable[str]:
-        for name, entry in copy.content["files"].items() if copy.content else ():
+    def _problems(self, copy: Copy, reads: bool) -> Iterable[Problem]:
+        files = copy.content["files"] if copy.content else {}
+        for name, entry in files.items():
             try:
                 if (size := self.remote.size(f"{copy.folder}/{name}")) != entry["size"]:
-                    yield f"{name} has {size} bytes instead of {entry['size']}"
+                    yield Problem(name, f"has {size} bytes instead of {entry['size']}")
                 elif reads:
                     with self.remote.reading(f"{copy.folder}/{name}") as file:
-                        if copy_and_hash(file, None, int, _READ_BYTES) != entry:
-                            yield f"{name} doesn't match its checksum"
+                        if copy_and_hash(file, None, lambda _: None, _READ_BYTES) != entry:
+                            yield Problem(name, "doesn't match its checksum")
             except FileNotFoundError:
-                yield from [f"{name} is missing"] * bool(entry["size"])
+                if entry["size"]:  # An empty file is some program's marker.
+                    yield Problem(name, "is missing")
 
 
 def _place_of(node: int) -> str:

@@ -23,6 +23,7 @@ from ..ranks import agreed
 from . import reloadable, resume_point, settings, verify, weights
 from .choose import examine_together
 from .loader import position_at
+from .problem import listed
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -44,8 +45,8 @@ def load_best(session: "Session", load_best_model: Callable[[], None]) -> None:
     best = Path(session.trainer.state.best_model_checkpoint)
     found = examine_together(session, best).problems
     # People delete the optimizer from older checkpoints to save space, and loading the best model doesn't need it.
-    if problems := [problem for problem in found if not problem.startswith(_NOT_THE_MODEL)]:
-        message = f"The best checkpoint, {best}, can't be loaded: {'; '.join(problems[:3])}."
+    if problems := [problem for problem in found if not (problem.file or "").startswith(_NOT_THE_MODEL)]:
+        message = f"The best checkpoint, {best}, can't be loaded: {listed(problems)}."
         raise agreed(
             CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
         )

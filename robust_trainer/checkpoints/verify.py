@@ -19,6 +19,7 @@ from ..storage.base import step_of
 from ..storage.files import checksum, size_of, sizes
 from . import manifest
 from .manifest import Damaged
+from .problem import Problem
 
 STATE_FILE = "trainer_state.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -37,7 +38,7 @@ class Verdict:
     """``plausible`` means that there are no checksums, so that only the structure was checked."""
 
     verdict: Literal["verified", "plausible", "damaged", "unfinished"]
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     manifest: Manifest | None = None
 
 
@@ -60,16 +61,16 @@ def has_optimizer(folder: Path) -> bool:
 def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[], object] = int) -> Verdict:
     """``share`` is (i, n): read only the i-th of n parts of the bytes, as the other ranks read the rest."""
     if not folder.is_dir():
-        return Verdict("damaged", ["the folder is missing"])
+        return Verdict("damaged", [Problem(None, "the folder is missing")])
     try:
         content = manifest.read(folder)
     except Damaged as damage:
-        return Verdict("damaged", [str(damage)])
+        return Verdict("damaged", [damage.problem])
     if content is None:
         if storage_at(folder.parent).is_pending(folder.name):
-            return Verdict("unfinished", ["its save was cut off"])
+            return Verdict("unfinished", [Problem(None, "its save was cut off")])
         if has_any(folder, (manifest.resume_file("*"),)):
-            return Verdict("damaged", [f"{MANIFEST_FILE} is missing"])
+            return Verdict("damaged", [Problem(MANIFEST_FILE, "is missing")])
         return _examine_stock(folder, share)
     files = content["files"]
     if not manifest.has_checksums(content):
@@ -77,7 +78,7 @@ def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[]
     mine = set(manifest.share_out({name: entry["size"] for name, entry in files.items()}, share[1])[share[0]])
     with ThreadPoolExecutor(_READERS) as pool:
         found = pool.map(lambda name: _difference(folder / name, files[name], name in mine, progress), files)
-        problems = [f"{name} {problem}" for name, problem in zip(files, found, strict=True) if problem]
+        problems = [Problem(name, text) for name, text in zip(files, found, strict=True) if text]
     return Verdict("damaged" if problems else "verified", problems, content)
 
 
@@ -99,17 +100,19 @@ def _examine_uncommitted(folder: Path, content: Manifest, share: tuple[int, int]
     problems = []
     for name, entry in content["files"].items():
         is_replaced = name.startswith("robust_resume_") and (folder / name).is_file()  # The commit may have begun.
-        if not is_replaced and (problem := _difference(folder / name, entry, False, int)):
-            problems.append(f"{name} {problem}")
+        if not is_replaced and (text := _difference(folder / name, entry, False, int)):
+            problems.append(Problem(name, text))
     problems = problems or _malformed(folder, {name: entry["size"] for name, entry in content["files"].items()}, share)
     if not problems:
         return Verdict("plausible", problems, content)
     return Verdict("unfinished" if storage_at(folder.parent).is_pending(folder.name) else "damaged", problems, content)
 
 
-def is_harmless(folder: Path, problem: str) -> bool:
-    """Whether it is in a file that people edit and that stock's resume takes nothing from. JSON has to stay JSON."""
-    path = folder / problem.partition(" ")[0]
+def is_harmless(folder: Path, file: str | None) -> bool:
+    """Whether this is a file that people edit and that stock's resume takes nothing from. JSON has to stay JSON."""
+    if file is None:
+        return False
+    path = folder / file
     is_description = bool(_DESCRIPTIONS.fullmatch(path.name))
     is_users = path.suffix == ".json" and not (is_description or path.name.endswith((STATE_FILE, ".index.json")))
     try:
@@ -122,31 +125,31 @@ def is_harmless(folder: Path, problem: str) -> bool:
 
 def _examine_stock(folder: Path, share: tuple[int, int]) -> Verdict:
     if not (folder / STATE_FILE).is_file():  # Stock writes it last.
-        return Verdict("unfinished", [f"{STATE_FILE} is missing"])
+        return Verdict("unfinished", [Problem(STATE_FILE, "is missing")])
     problems = []
     if not has_weights(folder):
-        problems.append("the weights are missing")
+        problems.append(Problem(None, "the weights are missing"))
     present = {"optimizer.pt": has_optimizer(folder), "rng_state.pth": has_any(folder, ("rng_state*.pth",))}
     if not has_any(folder, ("global_step*",)):  # DeepSpeed may keep the scheduler itself.
         present["scheduler.pt"] = (folder / "scheduler.pt").is_file()
     if any(present.values()):  # With none of them, it was saved with save_only_model.
-        problems += [f"{name} is missing" for name, there in present.items() if not there]
+        problems += [Problem(name, "is missing") for name, there in present.items() if not there]
     ranks = len(list(folder.glob("rng_state_*.pth")))
     expected = (
         f"rng_state_{rank}.pth" for rank in range(max(ranks, 2) if (folder / "rng_state_0.pth").exists() else 0)
     )
-    problems += [f"{name} is missing" for name in expected if not (folder / name).is_file()]
+    problems += [Problem(name, "is missing") for name in expected if not (folder / name).is_file()]
     problems += _malformed(folder, sizes(folder), share)
     return Verdict("damaged" if problems else "plausible", problems)
 
 
-def _malformed(folder: Path, files: dict[str, int], share: tuple[int, int]) -> list[str]:
+def _malformed(folder: Path, files: dict[str, int], share: tuple[int, int]) -> list[Problem]:
     problems = []
     for name in manifest.share_out(files, share[1])[share[0]]:
         try:
             _check_structure(folder / name)
         except Exception as error:  # Each format's parser has errors of its own.
-            problems.append(f"{name} is cut short or corrupt ({error})")
+            problems.append(Problem(name, f"is cut short or corrupt ({error})"))
     return problems
 
 
@@ -191,7 +194,7 @@ def survey(folder: Path) -> list[Checkpoint]:
                 "name": path.name,
                 "step": content.get("step", step_of(path.name) or 0),
                 "verdict": found.verdict,
-                "problems": found.problems,
+                "problems": [str(problem) for problem in found.problems],
                 "bytes": _bytes_in(path),
                 "weights_finite": content.get("weights_finite") if found.verdict == "verified" else None,
             }

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from .. import randomness
 from ..engines.tensors import COMPILED, full_size, local, plain_name
 from .base_model import altered_weights
+from .problem import Problem
 from .verify import ADAPTER_FILES, WEIGHT_FILES, has_shards, tensor_sizes
 
 EXTRA_WEIGHTS_FILE = "robust_extra_weights.safetensors"
@@ -45,14 +46,14 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in found if "fsdp" not in path.name)
 
 
-def first_non_finite_in(folder: Path, model: torch.nn.Module) -> str | None:
-    """Stock saves NaN weights without a word, so its checkpoints are read before they are trusted."""
+def first_non_finite_in(folder: Path, model: torch.nn.Module) -> Problem | None:
+    """Read a folder's weights for a value that is not finite. Stock saves NaN weights without a word."""
     # A mask buffer may be infinite, and a quantized weight any bit pattern.
     fixed = {name for name, _ in model.named_buffers()} | (dict(model.named_parameters()).keys() - trainable(model))
     for path in _weight_files(folder):
         for name, tensor in _tensors(path):
             if name not in fixed and first_non_finite({name: tensor}):
-                return f"{path.name} holds non-finite values in {name}"
+                return Problem(path.name, f"holds non-finite values in {name}")
     return None
 
 

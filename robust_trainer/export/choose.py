@@ -10,6 +10,7 @@ import torch
 
 from ..checkpoints import verify, weights
 from ..checkpoints.lineage import Lineage
+from ..checkpoints.problem import Problem, listed
 from ..errors import CheckpointError, ConfigError, RobustTrainerError
 from ..formats import MANIFEST_FILE, Status
 from ..record.messages import logger
@@ -42,7 +43,8 @@ def choose(run: Path) -> tuple[Path, str]:
     best = _best(run, own, status, lineage)
     for path in dict.fromkeys([*filter(None, [best]), *reversed(own)]):
         if problems := _problems(path):
-            logger.warning(f"{path.name}{', the best,' * (path == best)} is passed over: {'; '.join(problems[:3])}.")
+            label = f"{path.name}, the best," if path == best else path.name
+            logger.warning(f"{label} is passed over: {listed(problems)}.")
             continue
         state = _trainer_state(path)
         if path != best and has_model and state.get("global_step", 0) < status.get("step", state.get("max_steps", 0)):
@@ -93,27 +95,37 @@ def _best(run: Path, own: list[Path], status: Status, lineage: Lineage | None) -
     return Path(lineage.parent).with_name(here.name) if lineage and lineage.parent and not here.is_dir() else here
 
 
-def _problems(checkpoint: Path) -> list[str]:
+def _problems(checkpoint: Path) -> list[Problem]:
+    """What keeps a checkpoint from being chosen."""
     found = verify.examine(checkpoint)
-    problems = [problem for problem in found.problems if not problem.partition(" ")[0].endswith(".md")]
-    doubt = (found.manifest or {}).get("doubt")
-    return problems or list(filter(None, [doubt or _non_finite(checkpoint, found)]))
+    problems = [problem for problem in found.problems if not (problem.file or "").endswith(".md")]
+    return problems or _reasons_to_distrust(found) or _non_finite(checkpoint, found)
 
 
-def _non_finite(checkpoint: Path, found: verify.Verdict) -> str | None:
-    return None if found.manifest else weights.first_non_finite_in(checkpoint, torch.nn.Module())
+def _reasons_to_distrust(found: verify.Verdict) -> list[Problem]:
+    reason = (found.manifest or {}).get("doubt")
+    return [Problem(None, reason)] if reason else []
+
+
+def _non_finite(checkpoint: Path, found: verify.Verdict) -> list[Problem]:
+    problem = None if found.manifest else weights.first_non_finite_in(checkpoint, torch.nn.Module())
+    return [problem] if problem else []
+
+
+def _is_minor(checkpoint: Path, problem: Problem) -> bool:
+    return bool(_FOR_A_RESUME_ONLY.match(problem.file or "")) or verify.is_harmless(checkpoint, problem.file)
 
 
 def _named(checkpoint: Path) -> Path:
-    """People delete the optimizer's state and edit configs, so a checkpoint that they name may differ in those."""
+    """Check a checkpoint that the user named. It may lack the optimizer's state, and have edited configs."""
     found = verify.examine(checkpoint)
-    minor = [one for one in found.problems if _FOR_A_RESUME_ONLY.match(one) or verify.is_harmless(checkpoint, one)]
+    minor = [problem for problem in found.problems if _is_minor(checkpoint, problem)]
     grave = [problem for problem in found.problems if problem not in minor]
-    if grave := grave or list(filter(None, [_non_finite(checkpoint, found)])):
+    if grave := grave or _non_finite(checkpoint, found):
         raise CheckpointError(
-            f"{checkpoint} can't be exported: {'; '.join(grave[:3])}. Name another checkpoint, or give the run's "
+            f"{checkpoint} can't be exported: {listed(grave)}. Name another checkpoint, or give the run's "
             "output_dir for the best one that verifies."
         )
-    if remarks := [*minor[:3], *filter(None, [(found.manifest or {}).get("doubt")])]:
-        logger.warning(f"{checkpoint.name} is exported as you asked, though {'; '.join(remarks)}.")
+    if remarks := [*minor[:3], *_reasons_to_distrust(found)]:
+        logger.warning(f"{checkpoint.name} is exported as you asked, though {'; '.join(map(str, remarks))}.")
     return checkpoint

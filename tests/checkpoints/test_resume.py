@@ -86,7 +86,9 @@ def test_damage_to_any_file_is_found_and_named(folder, data, how, where):
     changed = damage(path, how, where)
     found = verify.examine(folder / "checkpoint-4")
     path.write_bytes(content)
-    assert (found.verdict == "damaged" and path.name in found.problems[0]) if changed else found.verdict == "verified"
+    assert (
+        (found.verdict == "damaged" and path.name in str(found.problems[0])) if changed else found.verdict == "verified"
+    )
 
 
 @pytest.mark.parametrize("text", ["", "[]", "null", '{"digest": 1}', "[" * 100_000, "\0"])
@@ -99,7 +101,7 @@ def test_a_malformed_manifest_is_damage(folder, text):
 def test_a_manifest_may_not_name_paths_outside_its_folder(folder, name):
     content = manifest.read(folder / "checkpoint-4")
     rewrite_manifest(folder, {**content, "files": {name: content["files"]["config.json"]}})
-    assert "outside its folder" in verify.examine(folder / "checkpoint-4").problems[0]
+    assert "outside its folder" in str(verify.examine(folder / "checkpoint-4").problems[0])
 
 
 def test_a_newer_format_is_not_taken_for_damage(folder):

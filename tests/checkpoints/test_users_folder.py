@@ -9,6 +9,8 @@ import torch
 import transformers
 
 from robust_trainer import CheckpointError
+from robust_trainer.checkpoints import verify
+from robust_trainer.export.choose import choose
 from tests import faults, tiny
 from tests.checkpoints.test_exact_resume import NoisyCollator
 
@@ -196,3 +198,20 @@ def test_a_resume_is_exact(tmp_path, setup):
     whole = tiny.trained(tiny.ours(tmp_path / "whole", save_steps=3, **EXACT[setup]()))
     resumed = tiny.ours(tmp_path / "again", **EXACT[setup]())
     assert tiny.same_weights(tiny.trained(resumed, resume_from_checkpoint=str(tmp_path / "whole/checkpoint-3")), whole)
+
+
+def test_a_file_is_judged_by_its_whole_name(tmp_path):
+    names = ("my notes.json", "my notes.md", "README.md of the weights.dat")
+    callbacks = [faults.At("on_save", 6, writing(name, "1")) for name in names]
+    tiny.ours(tmp_path, save_steps=6, callbacks=callbacks).train()
+    checkpoint = tmp_path / "checkpoint-6"
+    (checkpoint / "my notes.md").write_text("22")
+    assert choose(tmp_path)[0] == checkpoint
+    assert verify.survey(tmp_path)[0]["problems"] == ["my notes.md has 2 bytes instead of 1"]
+    (checkpoint / "my notes.json").write_text("22")
+    assert choose(checkpoint)[0] == checkpoint
+    tiny.ours(tmp_path, save_steps=6, max_steps=7).train(resume_from_checkpoint=True)
+    assert faults.events(tmp_path, "resumed")[-1]["checkpoint"] == "checkpoint-6"
+    (checkpoint / names[2]).write_text("22")
+    with pytest.raises(CheckpointError, match="README.md of the weights.dat has 2 bytes"):
+        choose(checkpoint)
