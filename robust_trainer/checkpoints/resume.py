@@ -14,7 +14,6 @@ from transformers import TrainerState
 
 from ..compat import loop
 from ..compat.hooks import Handler, Hook, Original
-from ..engines import Feature
 from ..engines.tensors import innermost
 from ..errors import CheckpointError
 from ..formats import Manifest, Position, ResumePoint, Settings
@@ -77,10 +76,10 @@ class Resume:
             raise self._misplaced("DeepSpeed's Ulysses opens the loader itself, and would begin at the first batch")
         self.point = resume_point.read(path, session.ranks.rank)
         if self._was:
-            reshards = not self._engine.why_not(Feature.RESHARD)
-            settings.compare(
-                self._was, now, path.name, session.events, self.keeps_place, reshards, session.storage.path
-            )
+            settings.refuse_changes(self._was, now, path.name, self._engine, self.keeps_place)
+            for change in settings.changes(self._was, now, self.keeps_place, session.storage.path):
+                settings.warn_of(change, path.name, session.events)
+            settings.adopt_restored(self._was, now)
         else:
             self._compare_stock()
 

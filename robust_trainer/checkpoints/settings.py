@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -16,6 +17,7 @@ from transformers import PretrainedConfig, Trainer
 from ..compat import versions
 from ..compat.adapter import row_order
 from ..compat.preparation import MASK_COLUMNS
+from ..engines import Engine
 from ..engines.tensors import active_adapters, innermost, uncompiled
 from ..errors import CheckpointError
 from ..formats import Settings
@@ -46,7 +48,19 @@ _HARMLESS = re.compile(
 _BOOKKEEPING = re.compile(
     r"_.*|.*(_token_id|_version|_or_path|dtype)|architectures|use_cache|inference_mode|auto_mapping"
 )
-_WAY_OUT = "Restore the setting, or set ignore_data_skip=True to accept that rows are repeated or skipped."
+_GEOMETRY = ("batch_size", "accumulation", "world_size")
+_REMEDY_FOR_LOADING = "Resume as it was trained, or load its weights as the model of a new run."
+_REMEDY_FOR_THE_PLACE = "Restore the setting, or set ignore_data_skip=True to accept that rows are repeated or skipped."
+
+
+class Change(NamedTuple):
+    """A setting that differs from the checkpoint's, and which value applies."""
+
+    setting: str
+    was: object
+    now: object
+    applies: object
+    note: str = ""
 
 
 def describe(trainer: Trainer, engine: str) -> Settings:
@@ -142,62 +156,102 @@ def rows_per_batch(settings: Settings) -> int:
     return int(settings["batch_size"] * settings["world_size"])
 
 
-def compare(
-    was: Settings, now: Settings, checkpoint: str, events: Events, keep_place: bool, reshards: bool, run_dir: Path
-) -> None:
-    """Refuse what would repeat or skip rows, or can't be loaded. Name every other change that matters."""
+def refuse_changes(was: Settings, now: Settings, checkpoint: str, engine: Engine, keeps_place: bool) -> None:
+    """Raise for a change under which the checkpoint can't be loaded, or rows would be repeated or skipped."""
+    if why := engine.why_not_load(was):
+        raise CheckpointError(f"{checkpoint} can't be resumed: {why}. {_REMEDY_FOR_LOADING}")
+    if keeps_place and (why := _why_place_is_lost(was, now)):
+        raise CheckpointError(f"{checkpoint} can't be resumed: {why}. {_REMEDY_FOR_THE_PLACE}")
 
-    def refuse(change: str, remedy: str = _WAY_OUT) -> None:
-        raise CheckpointError(f"{checkpoint} can't be resumed: {change}. {remedy}")
 
-    def warn(name: str, old: object, new: object, applies: object, note: str = "") -> None:
-        message = f"{name} was {old} in {checkpoint} and is now {new}; {applies} applies.{note}"
-        events.report("setting_changed", message, setting=name, was=old, now=new, applies=applies)
+def _changed_geometry(was: Settings, now: Settings) -> list[str]:
+    return [name for name in _GEOMETRY if was[name] != now[name]]
 
-    as_before = "Resume as it was trained, or load its weights as the model of a new run."
-    if was["engine"] != now["engine"]:
-        refuse(f"it was saved by the {was['engine']} engine, and this run uses {now['engine']}", as_before)
-    if was["world_size"] != now["world_size"] and not reshards:
-        refuse(f"{now['engine']} can't reshard from {was['world_size']} ranks to {now['world_size']}", as_before)
-    geometry = [name for name in ("batch_size", "accumulation", "world_size") if was[name] != now[name]]
+
+def _why_place_is_lost(was: Settings, now: Settings) -> str | None:
+    """Why the run couldn't go on at the row where the checkpoint stands."""
+    geometry = ", ".join(_changed_geometry(was, now))
+    old_rows = rows_per_batch(was) * was["accumulation"]
+    rows = rows_per_batch(now) * now["accumulation"]
     old_data = was["data"]
     data = now["data"]
-    if keep_place:
-        old_rows, rows = (rows_per_batch(one) * one["accumulation"] for one in (was, now))
-        if old_rows != rows:
-            refuse(f"a step took {old_rows} rows and would now take {rows} ({', '.join(geometry)} changed)")
-        if geometry and data["rows"] is None:
-            refuse(f"{', '.join(geometry)} changed, and a stream is dealt out differently then")
-        if old_data["rows"] != data["rows"]:
-            refuse(f"the training data had {old_data['rows']} rows and now has {data['rows']}")
-        same_rows = old_data.get("sorted_lengths") == data.get("sorted_lengths")
-        if same_rows and old_data.get("lengths") != data.get("lengths"):
-            refuse("the training rows are in another order")
-        for name in ("row_order", "drop_last"):
-            if was[name] != now[name]:
-                refuse(f"{name} was {was[name]} and is now {now[name]}")
-    if any(data.get(name) != value for name, value in old_data.items()):
-        warn("The training data", "other tokens or labels", "changed", "the new data")
-    if was.get("base") and now["base"] and (change := _base_change(was["base"], now["base"], run_dir)):
-        warn("The base model", repr(was["base"]["name"]), repr(now["base"]["name"]), *change)
+    if old_rows != rows:
+        return f"a step took {old_rows} rows and would now take {rows} ({geometry} changed)"
+    if geometry and data["rows"] is None:
+        return f"{geometry} changed, and a stream is dealt out differently then"
+    if old_data["rows"] != data["rows"]:
+        return f"the training data had {old_data['rows']} rows and now has {data['rows']}"
+    same_rows = old_data.get("sorted_lengths") == data.get("sorted_lengths")
+    if same_rows and old_data.get("lengths") != data.get("lengths"):
+        return "the training rows are in another order"
+    for name in ("row_order", "drop_last"):
+        if was[name] != now[name]:
+            return f"{name} was {was[name]} and is now {now[name]}"
+    return None
+
+
+def changes(was: Settings, now: Settings, keeps_place: bool, run_dir: Path) -> list[Change]:
+    """Every change that matters to the results, in the order in which they are reported."""
+    return [
+        *_data_changes(was, now),
+        *_base_changes(was, now, run_dir),
+        *_other_changes(was, now),
+        *_geometry_changes(was, now, keeps_place),
+        *_argument_changes(was, now),
+        *_version_changes(was, now),
+    ]
+
+
+def warn_of(change: Change, checkpoint: str, events: Events) -> None:
+    setting, was, now, applies, note = change
+    message = f"{setting} was {was} in {checkpoint} and is now {now}; {applies} applies.{note}"
+    events.report("setting_changed", message, setting=setting, was=was, now=now, applies=applies)
+
+
+def adopt_restored(was: Settings, now: Settings) -> None:
+    """Put into ``now`` the values that stock restores from a checkpoint, so that later manifests say what applied."""
+    now.update({name: was[name] for name in _CHECKPOINT_WINS if name in was and name in now})
+
+
+def _data_changes(was: Settings, now: Settings) -> Iterator[Change]:
+    if any(now["data"].get(name) != value for name, value in was["data"].items()):
+        yield Change("The training data", "other tokens or labels", "changed", "the new data")
+
+
+def _base_changes(was: Settings, now: Settings, run_dir: Path) -> Iterator[Change]:
+    if was.get("base") and now["base"] and (outcome := _base_outcome(was["base"], now["base"], run_dir)):
+        yield Change("The base model", repr(was["base"]["name"]), repr(now["base"]["name"]), *outcome)
+
+
+def _other_changes(was: Settings, now: Settings) -> Iterator[Change]:
     for name, old in was.get("others", {}).items():
         if (new := now["others"].get(name, old)) != old:
-            warn(name, old, new, new)
-    for name in geometry:
-        warn(name, was[name], now[name], now[name], " The run goes on at the same row." if keep_place else "")
+            yield Change(name, old, new, new)
+
+
+def _geometry_changes(was: Settings, now: Settings, keeps_place: bool) -> Iterator[Change]:
+    note = " The run goes on at the same row." if keeps_place else ""
+    for name in _changed_geometry(was, now):
+        yield Change(name, was[name], now[name], now[name], note)
+
+
+def _argument_changes(was: Settings, now: Settings) -> Iterator[Change]:
     for name in (*_CHECKPOINT_WINS, *_CONFIG_WINS):
-        if name in was and name in now and was[name] != now[name]:
-            if name in _CHECKPOINT_WINS:
-                warn(name, was[name], now[name], was[name], " To change it, start a new run from these weights.")
-                now[name] = was[name]  # Later manifests record what applied.
-            else:
-                warn(name, was[name], now[name], now[name])
+        if name not in was or name not in now or was[name] == now[name]:
+            continue
+        if name in _CHECKPOINT_WINS:
+            yield Change(name, was[name], now[name], was[name], " To change it, start a new run from these weights.")
+        else:
+            yield Change(name, was[name], now[name], now[name])
+
+
+def _version_changes(was: Settings, now: Settings) -> Iterator[Change]:
     for package, version in now["versions"].items():
-        if was["versions"].get(package, version) != version:
-            warn(package, was["versions"][package], version, version, " Results may differ from an unbroken run's.")
+        if (old := was["versions"].get(package, version)) != version:
+            yield Change(package, old, version, version, " Results may differ from an unbroken run's.")
 
 
-def _base_change(was: Settings, now: Settings, run_dir: Path) -> tuple[str, str] | None:
+def _base_outcome(was: Settings, now: Settings, run_dir: Path) -> tuple[str, str] | None:
     """What applies, and what to do. A full checkpoint replaces every weight, so there only another name counts."""
     if was["digest"] == now["digest"]:
         return None

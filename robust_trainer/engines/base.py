@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
-from ..formats import Part
+from ..formats import Part, Settings
 from .tensors import active_adapters, innermost, is_out_of_memory, local, norms, plain_name
 
 Block = contextlib.AbstractContextManager[object]
@@ -120,6 +120,15 @@ class Engine:
         return names
 
     # Saving and loading.
+
+    def why_not_load(self, saved: Settings) -> str | None:
+        """Why this engine can't load a checkpoint that was saved under these settings."""
+        world_size = self.trainer.args.world_size
+        if saved["engine"] != self.name:
+            return f"it was saved by the {saved['engine']} engine, and this run uses {self.name}"
+        if saved["world_size"] != world_size and self.why_not(Feature.RESHARD):
+            return f"{self.name} can't reshard from {saved['world_size']} ranks to {world_size}"
+        return None
 
     def saving(self) -> Block:
         """transformers 5 writes weights on global rank 0 alone, whatever ``save_on_each_node`` says."""
