@@ -170,10 +170,18 @@ class GuardedTrainerMixin(_Base):
         target = Path(self.args.output_dir if output_dir is None else output_dir)
         if not session.options.enabled("checkpoints"):
             return super()._save(output_dir, state_dict=state_dict)
-        save = functools.partial(reloadable.save, session, super()._save, state=state_dict)
+        save = functools.partial(
+            reloadable.save,
+            session.engine,
+            session.events,
+            super()._save,
+            state=state_dict,
+            has_own_stops=session.has_own_stops,
+        )
         if session.storage.is_staged(target):
             return save(str(target))
-        save_model(session, save, target, state_dict)
+        session.index_weights()
+        save_model(session.engine, session.weights, session.events, save, target, state_dict)
 
     def end(self) -> None:
         """Release the trackers and the process group, as transformers 5's ``Trainer.end`` does."""

@@ -2,31 +2,17 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
+from transformers import Trainer
 
 from ..compat.overrides import overrides
 from ..compat.versions import TORCH_RESTRICTS_UNPICKLING
 from . import verify
-
-if TYPE_CHECKING:
-    from ..session import Session
+from .weights import WeightIndex
 
 _UNPICKLED = ("scheduler.pt", "optimizer.pt", "optimizer.bin", "scaler.pt")
 SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_maybe_log_save_evaluate")
-
-
-def _lacks_tensors(session: "Session", folder: Path) -> str | None:
-    return session.weights.missing_from(folder)
-
-
-def _lacks_weights(session: "Session", folder: Path) -> str | None:
-    is_stocks = not overrides(session.trainer, *SAVE_METHODS)  # An override may have a format of its own.
-    return "no weights were written" if is_stocks and not verify.has_weights(folder) else None
-
-
-CHECKS = (_lacks_tensors, _lacks_weights)
 
 
 def unloadable(folder: Path) -> str | None:
@@ -42,5 +28,9 @@ def unloadable(folder: Path) -> str | None:
     return None
 
 
-def problem_with(session: "Session", folder: Path) -> str | None:
-    return next(filter(None, (check(session, folder) for check in CHECKS)), None)
+def problem_with(trainer: Trainer, index: WeightIndex, folder: Path) -> str | None:
+    """Why the folder doesn't hold the trained model."""
+    if lacking := index.missing_from(folder):
+        return lacking
+    is_stocks = not overrides(trainer, *SAVE_METHODS)  # An override may have a format of its own.
+    return "no weights were written" if is_stocks and not verify.has_weights(folder) else None

@@ -5,23 +5,21 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from transformers import TrainingArguments
 
 from ..errors import CheckpointError
-from ..formats import Manifest
-from ..ranks import agreed
-from ..storage.base import step_of
-from . import manifest, sharing, verify, weights
+from ..formats import Manifest, Status
+from ..ranks import Ranks, agreed
+from ..record.events import Events
+from ..storage.base import Storage, step_of
+from . import manifest, verify
+from .examiner import Examiner
 from .fetch import Fetcher
 from .lineage import Lineage
 from .mirror import Copy
 from .problem import Problem, listed
 from .verify import Verdict
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 @dataclass
@@ -41,26 +39,6 @@ def requested(given: object, args: TrainingArguments) -> bool | str:
     return bool(given)
 
 
-def examine_together(session: "Session", path: Path) -> Verdict:
-    """The ranks on one disk share the reading. A problem on any disk is a problem for all."""
-    ranks = session.ranks
-    sharing.await_files(session, path)
-    found = verify.examine(path, (ranks.disk_peers.index(ranks.rank), len(ranks.disk_peers)), session.tick)
-    if found.verdict == "plausible" and ranks.is_owner:
-        problem = weights.first_non_finite_in(path, session.trainer.model)
-        found = Verdict("damaged", [problem]) if problem else found
-    if edited := [problem for problem in found.problems if found.manifest and verify.is_harmless(path, problem.file)]:
-        found.problems = [problem for problem in found.problems if problem not in edited]
-        message = f"In {path.name}, {edited[0]}. The trainer takes nothing from that file, so it is no obstacle."
-        session.events.once("edited", message, logging.INFO, this_rank=True)
-    everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
-    if failed := [verdict for verdict, problems, _ in everyone if problems]:
-        return Verdict(failed[0], list(dict.fromkeys(problem for _, problems, _ in everyone for problem in problems)))
-    if len({identity for *_, identity in everyone}) > 1:
-        return Verdict("damaged", [Problem(None, "the nodes hold different saves under this name")])
-    return found
-
-
 def _completeness(checkpoint: Path) -> int:
     """2 if it was committed, 1 if it is whole all the same, or else 0."""
     if (content := manifest.read_if_sound(checkpoint)) is None:
@@ -74,15 +52,24 @@ def _kinds_of_file(content: Manifest | None) -> set[str]:
 
 
 class Chooser:
-    """Building one is a collective, and first clears up after a kill."""
+    """Chooses the checkpoint to resume, on the disk or in the mirror. ``previous`` is the last attempt's status."""
 
-    def __init__(self, session: "Session", fetcher: Fetcher | None) -> None:
-        self._session = session
-        self._fetcher = fetcher
-        self._ranks = session.ranks
-        self._events = session.events
-        storage = session.storage
+    def __init__(
+        self,
+        storage: Storage,
+        ranks: Ranks,
+        events: Events,
+        examiner: Examiner,
+        fetcher: Fetcher | None,
+        previous: Status,
+    ) -> None:
+        """Collective. Clear up after a kill, and take stock of the checkpoints and of the runs that they belong to."""
         self._storage = storage
+        self._ranks = ranks
+        self._events = events
+        self._examiner = examiner
+        self._fetcher = fetcher
+        self._previous = previous
         lineage = None
         names = []
         recovered = []
@@ -91,7 +78,7 @@ class Chooser:
                 recovered.append(name)
                 message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
                 self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
-            lineage = Lineage.newest_in(storage, session.status.previous.get("run"))
+            lineage = Lineage.newest_in(storage, previous.get("run"))
             lineage = self._as_in_mirror(lineage, fetcher) if fetcher else lineage
             names = [(name, bool(lineage and lineage.wrote(storage.path / name))) for name in storage.names()]
         self._recovered = [name for names in self._ranks.gather(recovered) for name in names]
@@ -139,12 +126,12 @@ class Chooser:
             )
             self._events.report("earlier_run", message)
         elif asked_to_resume:
-            had_one = self._session.status.previous.get("last_checkpoint")
+            had_one = self._previous.get("last_checkpoint")
             message = f"{had_one} is gone from" if had_one else "There is no checkpoint in"
             level = logging.WARNING if had_one else logging.INFO
             self._events.report("fresh_start", f"{message} {self._storage.path}, so training starts at step 0.", level)
         self._new.ignores = self._present
-        if asked_to_resume and self._latest and self._session.status.previous.get("state") != "finished":
+        if asked_to_resume and self._latest and self._previous.get("state") != "finished":
             self._new.trackers = self._latest.trackers  # It is the same run, which had not got to a checkpoint.
             if self._fetcher:  # One may be left on a disk that comes back.
                 self._new.id = self._latest.id
@@ -152,7 +139,7 @@ class Chooser:
 
     def _examine(self, path: Path) -> Verdict:
         """A sound checkpoint of this run is still passed over if the user's own files in it can't be trusted."""
-        found = examine_together(self._session, path)
+        found = self._examiner.examine(path)
         if found.problems or not found.manifest or path.name not in self._own or not self._is_here(path):
             return found
         why = found.manifest.get("doubt")
@@ -236,7 +223,7 @@ class Chooser:
         fetcher = self._fetcher
         for parts in [parts for parts in copies if self._storage.path / parts[0].name == path]:
             assert fetcher is not None
-            found = examine_together(self._session, copy := fetcher.download(parts))
+            found = self._examiner.examine(copy := fetcher.download(parts))
             if found.problems:
                 fetcher.discard(copy)
                 message = f"The mirror's {path.name} is damaged, and is passed over: {listed(found.problems)}."

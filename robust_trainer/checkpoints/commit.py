@@ -3,16 +3,15 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ..formats import MANIFEST_FILE, FileEntry, Manifest
+from ..ranks import Ranks
+from ..storage.base import Storage
 from ..storage.files import checksum, size_of, sizes, sync
 from . import manifest
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 class _Cancelled(Exception):
@@ -35,7 +34,9 @@ class CommitThread(threading.Thread):
 
     def __init__(
         self,
-        session: "Session",
+        storage: Storage,
+        ranks: Ranks,
+        progress: Callable[[], None],
         checkpoint: str,
         content: Manifest,
         number: int,
@@ -43,10 +44,10 @@ class CommitThread(threading.Thread):
         conclude: Callable[[bool], None],
     ) -> None:
         super().__init__(name="robust_trainer.commit", daemon=True)
-        self._storage = session.storage
-        self._ranks = session.ranks
-        self._progress = session.tick
-        self.path = session.storage.path / checkpoint
+        self._storage = storage
+        self._ranks = ranks
+        self._progress = progress
+        self.path = storage.path / checkpoint
         self._content = content
         self._number = number
         self._prepare = prepare

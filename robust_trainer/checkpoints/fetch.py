@@ -8,15 +8,17 @@ import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
 from ..errors import CheckpointError, ConfigError, RobustTrainerError
 from ..formats import MANIFEST_FILE, OWN_FOLDER, STATUS_FILE, Status
-from ..ranks import SharedProgress, agreed
+from ..ranks import Ranks, SharedProgress, agreed
+from ..record.events import Events
 from ..record.secrets import masked
 from ..record.status import parse_status, read_status
+from ..storage.base import Storage
 from ..storage.files import remove_tree, rename
 from ..storage.remote import Remote
 from . import lock, manifest
@@ -24,31 +26,35 @@ from .lineage import Lineage
 from .mirror import RECORDS, RECORDS_EVERY_SECONDS, Copy, Mirror
 from .verify import STATE_FILE
 
-if TYPE_CHECKING:
-    from ..session import Session
-
 _Value = TypeVar("_Value")
 _SILENT_SECONDS = 120.0  # Then the collective takes over, which notices a rank that has died.
 
 
+def url_for_trial(url: str, trial_folder: str) -> str:
+    """Each trial of a hyperparameter search has a folder of its own in the mirror, as it has in ``output_dir``."""
+    head, mark, query = url.partition("?")
+    return f"{head.rstrip('/')}/{trial_folder}{mark}{query}"
+
+
 class Fetcher:
-    """Building one is a collective, and refuses a mirror that can't be used. Only owners reach the mirror."""
+    """Knows what the mirror holds, and downloads from it. Only owners reach the mirror."""
 
-    mirror: Mirror
+    mirror: Mirror  # Set on owners, as they connect.
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._ranks = session.ranks
-        self._storage = session.storage
-        self.url = session.options.checkpoint_mirror or ""
-        if session.trial is not None:
-            head, mark, query = self.url.partition("?")
-            self.url = f"{head.rstrip('/')}/{session.storage.path.name}{mark}{query}"
+    def __init__(
+        self, url: str, storage: Storage, ranks: Ranks, events: Events, *, is_resume: bool, is_quiet: bool
+    ) -> None:
+        """Collective. Connect and take stock, or refuse a mirror that can't be used."""
+        self.url = url
+        self._storage = storage
+        self._ranks = ranks
+        self._events = events
+        self._is_quiet = is_quiet or ranks.rank != 0
         self.node = self._ranks.owners.index(self._ranks.owner)
         self.progress = SharedProgress(self._ranks.store, "mirror/progress")
         self._turn = 0
         # A scheduler gives up on bad input, and an outage may look the same. So for a resume it isn't called that.
-        kind = CheckpointError if session.start else ConfigError
+        kind = CheckpointError if is_resume else ConfigError
         self._on_owners(self._connect, kind, "Check the URL, the credentials and the right to write and delete")
         self.whole, self.damaged = self._ranks.gather(self._reading(self._take_stock))[0] or ([], {})
 
@@ -169,8 +175,7 @@ class Fetcher:
                 self.mirror.fetch(part, [name], target, advance)
 
     def bar(self, label: str, total: int) -> tqdm:
-        is_quiet = self._session.trainer.args.disable_tqdm or self._ranks.rank != 0
-        return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=is_quiet)
+        return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=self._is_quiet)
 
     def place(self, fetched: Path, is_stocks: bool) -> None:
         if self._ranks.is_owner:
@@ -179,7 +184,7 @@ class Fetcher:
             rename(fetched, self._storage.path / fetched.name)
         self._ranks.gather(None)
         message = f"{fetched.name} was fetched from {self.url}."
-        self._session.events.report("fetched", message, logging.INFO, checkpoint=fetched.name)
+        self._events.report("fetched", message, logging.INFO, checkpoint=fetched.name)
 
     def discard(self, fetched: Path) -> None:
         if self._ranks.is_owner:

@@ -10,22 +10,20 @@ import itertools
 import logging
 import lzma
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate import skip_first_batches
 
 from .. import randomness
 from ..compat import loop
-from ..compat.adapter import Batch
+from ..compat.adapter import Batch, TrainerAdapter
 from ..compat.hooks import Original
 from ..compat.overrides import overrides
 from ..errors import ConfigError
 from ..formats import EpochStart, Part, Position, RandomState
 from ..ranks import agreed
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..record.events import Events
 
 LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
 _ANNOUNCE_REPLAY_FROM = 1000
@@ -65,20 +63,32 @@ def position_at(epoch: int, trained: int) -> Position:
 
 
 class ResumableLoader:
-    """Stands in for the training loader, which it leaves to do all the work."""
+    """Stands in for the training loader, which it leaves to do all the work.
+
+    ``replays`` says whether a resume has to read every earlier batch again, and ``on_replayed`` hears of each.
+    """
 
     def __init__(
-        self, loader: Any, session: "Session", resume_at: Position | None, replays: Callable[[], bool]
+        self,
+        loader: Any,
+        adapter: TrainerAdapter,
+        events: Events,
+        resume_at: Position | None,
+        replays: Callable[[], bool],
+        on_replayed: Callable[[], None],
     ) -> None:
         self.loader = loader
-        self._session = session
+        self._adapter = adapter
+        self._trainer = adapter.trainer
+        self._events = events
+        self._on_replayed = on_replayed
         self._replays = replays
-        self._collator = session.trainer.data_collator
+        self._collator = self._trainer.data_collator
         self._at: Position = (
             position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
         )
         self._resumed_at = self._at["trained"]
-        self._accumulation = session.trainer.args.gradient_accumulation_steps
+        self._accumulation = self._trainer.args.gradient_accumulation_steps
         self._in_epoch = False
         self._entered = False
         self._already_trained = 0
@@ -109,7 +119,7 @@ class ResumableLoader:
 
     @property
     def epochs_done(self) -> float:
-        args = self._session.trainer.args
+        args = self._trainer.args
         return self.epoch + self._at["trained"] / (self.batches or args.max_steps * args.gradient_accumulation_steps)
 
     def position(self) -> Position:
@@ -139,7 +149,7 @@ class ResumableLoader:
         self._check_stepped()
         self._at["trained"] = self._at["trained"] + 1
         self.has_trained = True
-        if self.resuming and self._accumulation == self._session.trainer.args.gradient_accumulation_steps:
+        if self.resuming and self._accumulation == self._trainer.args.gradient_accumulation_steps:
             self.owes_step = loop.ends_step(self._at["trained"], self._resumed_at, self.batches, self._accumulation)
 
     def _check_stepped(self) -> None:
@@ -171,7 +181,7 @@ class ResumableLoader:
 
     def _tracked(self, batches: Iterator[Batch], limit: int | None = None) -> Iterator[Batch]:
         at = self._at
-        remembered = self._session.trainer.args.gradient_accumulation_steps + 2
+        remembered = self._trainer.args.gradient_accumulation_steps + 2
         while limit is None or at["fetched"] < limit:
             at["trail"][at["fetched"]] = randomness.capture(self._collator)
             at["trail"].pop(at["fetched"] - remembered, None)
@@ -194,13 +204,13 @@ class ResumableLoader:
     def _resumed(self) -> Iterator[Batch]:
         at = self._at
         random_state = self._random_state or randomness.capture(self._collator)
-        inside_window = loop.resumes_inside_windows(self._session.adapter) and at["fetched"] > at["trained"]
+        inside_window = loop.resumes_inside_windows(self._adapter) and at["fetched"] > at["trained"]
         first = at["window"] if inside_window else at["trained"]
         batches = self._replay(first)
         randomness.restore(at["trail"][first] if inside_window else random_state, self._collator)
         at["fetched"] = first
         self._already_trained = at["trained"] - first
-        return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._session.trainer, self.loader))
+        return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._trainer, self.loader))
 
     def _replay(self, count: int) -> Iterator[Batch]:
         """An iterator of this epoch that has already given ``count`` batches."""
@@ -213,7 +223,7 @@ class ResumableLoader:
         *earlier, current = at["starts"]
         skipped = 0 if self._may_hold_state() else max(count - 2, 0)
         if (total := count - skipped + sum(start["fetched"] for start in earlier)) >= _ANNOUNCE_REPLAY_FROM:
-            self._session.events.report(
+            self._events.report(
                 "replay",
                 f"Reading {total:,} batches again without training, because the dataset or collator may hold state. "
                 "If neither does, disabled_guards=['replay'] skips that.",
@@ -222,7 +232,7 @@ class ResumableLoader:
         for start in earlier:
             self._rewind(start)
             for _ in itertools.islice(loader, start["fetched"]):
-                self._replayed()
+                self._on_replayed()
         self._rewind(current)
         if skipped:
             loader = skip_first_batches(loader, skipped)
@@ -232,13 +242,8 @@ class ResumableLoader:
             if index > skipped and index in at["trail"]:
                 randomness.restore(at["trail"][index], self._collator)
             next(batches, None)
-            self._replayed()
+            self._on_replayed()
         return batches
-
-    def _replayed(self) -> None:
-        self._session.tick()
-        for guard in self._session.guards:
-            guard.on_replayed_batch()
 
     def _rewind(self, start: EpochStart) -> None:
         if hasattr(self.loader, "set_epoch"):
@@ -253,7 +258,7 @@ class ResumableLoader:
     def _replays_past_epochs(self) -> bool:
         """Workers that end with their epoch take all state with them."""
         forgets = getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "persistent_workers", False)
-        return self._may_hold_state() and (bool(overrides(self._session.trainer, *LOADER_METHODS)) or not forgets)
+        return self._may_hold_state() and (bool(overrides(self._trainer, *LOADER_METHODS)) or not forgets)
 
 
 def _sampler(loader: object) -> Any:

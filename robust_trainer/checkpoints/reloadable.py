@@ -4,27 +4,24 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from peft import PeftModel
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, Trainer
 
 from ..compat.attacher import assigned
+from ..engines import Engine
 from ..engines.tensors import COMPILED, compiled_children, is_compiled, uncompiled, unwrapped
+from ..record.events import Events
 from . import weights
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 State = dict[str, torch.Tensor] | None
 
 
 @contextlib.contextmanager
-def _decompiled(session: "Session") -> Iterator[None]:
-    """``torch.compile`` wraps a module, and so renames its weights."""
-    trainer = session.trainer
+def _decompiled(trainer: Trainer) -> Iterator[None]:
+    """Take off the wrappers of ``torch.compile`` for a while, since they rename the weights."""
     places = compiled_children(trainer.model)
     try:
         for parent, name, child in places:
@@ -36,26 +33,35 @@ def _decompiled(session: "Session") -> Iterator[None]:
             setattr(parent, name, child)
 
 
-def named_as_in(session: "Session", folder: Path) -> contextlib.AbstractContextManager[None]:
-    """For loading. Stock and our first release saved a compiled module's weights under the wrapper's names."""
-    is_renamed = is_compiled(session.trainer.model) and not session.engine.is_sharded
-    return _decompiled(session) if is_renamed and not weights.has_compiled_names(folder) else contextlib.nullcontext()
+def named_as_in(engine: Engine, folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Give the weights, for a load, the names that they have in the folder.
+
+    Stock and our first release saved a compiled module's weights under the wrapper's names.
+    """
+    is_renamed = is_compiled(engine.trainer.model) and not engine.is_sharded
+    if is_renamed and not weights.has_compiled_names(folder):
+        return _decompiled(engine.trainer)
+    return contextlib.nullcontext()
 
 
-def save(session: "Session", stock: Callable[[str, State], None], folder: str, state: State) -> None:
+def save(
+    engine: Engine, events: Events, stock: Callable[[str, State], None], folder: str, state: State, has_own_stops: bool
+) -> None:
+    """Run stock's ``_save`` so that the folder loads as trained. ``has_own_stops`` is what ``stop_at`` returned."""
+    trainer = engine.trainer
     if state and any(COMPILED in name for name in state):
         state = {name.replace(f"{COMPILED}.", ""): value for name, value in state.items()}
-    with _decompiled(session):
-        model = unwrapped(session.trainer.model)
-        if isinstance(model, PreTrainedModel) and not session.engine.is_sharded:
-            _declare_tying(session, model)
+    with _decompiled(trainer):
+        model = unwrapped(trainer.model)
+        if isinstance(model, PreTrainedModel) and not engine.is_sharded:
+            _declare_tying(model, events)
         stock(folder, state)
-    if isinstance(model, PeftModel) and session.has_own_stops and session.trainer.args.should_save:
+    if isinstance(model, PeftModel) and has_own_stops and trainer.args.should_save:
         model.generation_config.to_json_file(Path(folder, "generation_config.json"))
 
 
-def _declare_tying(session: "Session", model: PreTrainedModel) -> None:
-    """A loaded model is tied or not by its config, whatever the saved weights are."""
+def _declare_tying(model: PreTrainedModel, events: Events) -> None:
+    """Make the config say whether the head is tied, since a load follows it whatever the saved weights are."""
     if model.config.is_encoder_decoder or not hasattr(model.config, "tie_word_embeddings"):
         return
     try:
@@ -73,32 +79,35 @@ def _declare_tying(session: "Session", model: PreTrainedModel) -> None:
             f"The model's head {'is' if is_tied else 'is not'} tied to its embeddings, against its config. The config "
             f"now says tie_word_embeddings={is_tied}, so that the saved model loads as it was trained."
         )
-        session.events.report("tying_declared", message, logging.INFO)
+        events.report("tying_declared", message, logging.INFO)
 
 
-def stop_at(session: "Session", ends: list[int]) -> None:
-    """Adds the tokens that end the trained turns to those at which ``generate`` stops."""
-    model = unwrapped(session.trainer.model) if ends else None
+def stop_at(trainer: Trainer, events: Events, ends: list[int]) -> bool:
+    """Add the tokens that end the trained turns to those at which ``generate`` stops.
+
+    Returns whether the model is an adapter whose base doesn't stop at them.
+    """
+    model = unwrapped(trainer.model) if ends else None
     if (config := getattr(model, "generation_config", None)) is None:
-        return
+        return False
     if new := [one for one in ends if one not in _stops(config)]:
         config.eos_token_id = [*_stops(config), *new]
         message = f"The trained turns end in the tokens {new}, which are added to the generation config's eos_token_id."
-        session.events.report("stop_tokens", message, logging.INFO)
+        events.report("stop_tokens", message, logging.INFO)
     if not isinstance(model, PeftModel):
-        return
+        return False
     if name := model.config.name_or_path:  # trl may have added them already, so the base's own file decides.
         with contextlib.suppress(OSError, ValueError):
             base = GenerationConfig.from_pretrained(name, local_files_only=True)
             new = [one for one in ends if one not in _stops(base)]
     if new:
-        session.has_own_stops = True
         message = (
             f"The trained turns end in the tokens {new}, at which the base model doesn't stop, and peft loads the base "
             "model's config and not the one beside the adapter. Use `robust-trainer export`, or pass "
             "GenerationConfig.from_pretrained(adapter_folder) to generate."
         )
-        session.events.report("base_stop_tokens", message)
+        events.report("base_stop_tokens", message)
+    return bool(new)
 
 
 def _stops(config: GenerationConfig) -> list[int]:

@@ -2,65 +2,52 @@
 
 import dataclasses
 import json
-import logging
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from transformers import TrainerState
 
 from ..compat import loop
 from ..compat.hooks import Handler, Hook, Original
+from ..engines import Engine
 from ..engines.tensors import innermost
 from ..errors import CheckpointError
-from ..formats import Manifest, Position, ResumePoint, Settings
-from ..phase import Phase
-from ..ranks import agreed
-from . import reloadable, resume_point, settings, verify, weights
-from .choose import examine_together
+from ..formats import Manifest, Part, Position, ResumePoint, Settings
+from ..ranks import Ranks, agreed
+from ..record.events import Events
+from . import resume_point, settings, verify, weights
 from .loader import position_at
-from .problem import listed
-
-if TYPE_CHECKING:
-    from ..session import Session
-
-_NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state", "robust_resume", "README")
-
-
-def complete_load(session: "Session", folder: Path) -> None:
-    if session.engine.is_sharded:
-        return
-    if problem := session.weights.missing_from(folder):
-        raise agreed(CheckpointError(f"{folder} doesn't fit this model: {problem}. Build the model as it was built."))
-    if session.weights.complete_load(session.trainer.model, folder):
-        message = "This model is saved under other names than it holds, which stock doesn't load. They were converted."
-        session.events.once("weights_renamed", message, logging.INFO)
-
-
-def load_best(session: "Session", load_best_model: Callable[[], None]) -> None:
-    best = Path(session.trainer.state.best_model_checkpoint)
-    found = examine_together(session, best).problems
-    # People delete the optimizer from older checkpoints to save space, and loading the best model doesn't need it.
-    if problems := [problem for problem in found if not (problem.file or "").startswith(_NOT_THE_MODEL)]:
-        message = f"The best checkpoint, {best}, can't be loaded: {listed(problems)}."
-        raise agreed(
-            CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
-        )
-    with reloadable.named_as_in(session, best), session.engine.loading_weights(session.weights.trainable_names):
-        load_best_model()
-    complete_load(session, best)
+from .weight_loader import WeightLoader
 
 
 class Resume:
-    """``point`` is this rank's own record, or None for a checkpoint that stock wrote."""
+    """The checkpoint that a run goes on from: whether it may, where in the data, and the checks of its load.
 
-    def __init__(self, session: "Session", path: Path, manifest: Manifest | None, now: Settings) -> None:
-        self._session = session
-        self._trainer = session.trainer
-        self._engine = session.engine
+    ``point`` is this rank's own record, or None for a checkpoint that stock wrote.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        manifest: Manifest | None,
+        now: Settings,
+        *,
+        engine: Engine,
+        weight_loader: WeightLoader,
+        ranks: Ranks,
+        events: Events,
+        is_rolling_back: Callable[[], bool],
+    ) -> None:
+        self._engine = engine
+        self._trainer = engine.trainer
+        self._adapter = engine.adapter
+        self._weight_loader = weight_loader
+        self._ranks = ranks
+        self._events = events
+        self._is_rolling_back = is_rolling_back
         self._was = manifest["settings"] if manifest else None
         self._now = now
         self.path = path
@@ -72,21 +59,24 @@ class Resume:
                 f"{verify.STATE_FILE}. Resume it on the version that wrote it, or a later one."
             )
         self.keeps_place = not self._trainer.args.ignore_data_skip
-        if self.keeps_place and session.adapter.splits_sequences:
+        if self.keeps_place and self._adapter.splits_sequences:
             raise self._misplaced("DeepSpeed's Ulysses opens the loader itself, and would begin at the first batch")
-        self.point = resume_point.read(path, session.ranks.rank)
-        if self._was:
-            settings.refuse_changes(self._was, now, path.name, self._engine, self.keeps_place)
-            for change in settings.changes(self._was, now, self.keeps_place, session.storage.path):
-                settings.warn_of(change, path.name, session.events)
-            settings.adopt_restored(self._was, now)
-        else:
+        self.point = resume_point.read(path, ranks.rank)
+
+    def compare_settings(self, run_dir: Path) -> None:
+        """Refuse the changes since the checkpoint that a resume can't follow, and warn of the others."""
+        if not self._was:
             self._compare_stock()
+            return
+        settings.refuse_changes(self._was, self._now, self.path.name, self._engine, self.keeps_place)
+        for change in settings.changes(self._was, self._now, self.keeps_place, run_dir):
+            settings.warn_of(change, self.path.name, self._events)
+        settings.adopt_restored(self._was, self._now)
 
     def _compare_stock(self) -> None:
         saved = self.saved_state
         args = self._trainer.args
-        self._session.events.report(
+        self._events.report(
             "unverified",
             f"{self.path.name} has no manifest, so only its structure could be checked, and its learning rate and "
             "intervals apply. Make sure that the data, the seed and the rows per step are as they were.",
@@ -117,7 +107,7 @@ class Resume:
             saved = self.point["position"]
             was = settings.rows_per_batch(self._was)
             now = settings.rows_per_batch(self._now)
-            found = (self.saved_state.get("train_batch_size"), self._session.adapter.batch_size)
+            found = (self.saved_state.get("train_batch_size"), self._adapter.batch_size)
             if self._trainer.args.auto_find_batch_size and found[0] and found[0] != found[1]:
                 return position_at(saved["epoch"], saved["trained"] * found[0] // found[1])
             if was == now:
@@ -136,37 +126,33 @@ class Resume:
         return loads | {Hook.LOAD_RANDOM_STATE: self._load_random_state}
 
     def _load_weights(self, load: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
-        with (
-            reloadable.named_as_in(self._session, Path(checkpoint)),
-            self._engine.loading_adapter(Path(checkpoint)),  # In a rollback that is another than this one.
-            self._engine.loading_weights(self._session.weights.trainable_names),
-        ):
+        with self._weight_loader.resuming(Path(checkpoint)):  # In a rollback that is another than this one.
             load(checkpoint, *args, **kwargs)
 
     def _check_weights(self) -> None:
         model = self._trainer.model
-        complete_load(self._session, self.path)
+        self._weight_loader.complete(self.path)
         # A shard's probe says nothing about another split of the weights.
         comparable = self._was and (not self._engine.is_sharded or self._was["world_size"] == self._now["world_size"])
         probes = self.point["weights"] if self.point and comparable else {}
-        if name := self._session.ranks.first(probes and weights.first_unloaded(model, probes)):
+        if name := self._ranks.first(probes and weights.first_unloaded(model, probes)):
             message = f"After loading {self.path}, {name} differs from what was saved. Build the model as it was built."
             raise agreed(CheckpointError(message))
 
     def _load_optimizer(self, load: Original, checkpoint: str) -> None:
         trainer = self._trainer
-        if self._session.phase is Phase.ROLLBACK:  # That is another checkpoint than this one.
+        if self._is_rolling_back():  # That is another checkpoint than this one.
             return load(checkpoint)
         self._check_weights()  # Every engine has loaded them by now.
         if not verify.has_optimizer(self.path):
             return load(checkpoint)
-        had_state = self.point is None or any(self._session.ranks.gather(self.point["optimizer_states"]))
-        with self._engine.loading_optimizer() if had_state else nullcontext(), self._session.adapter.loadable_device():
+        had_state = self.point is None or any(self._ranks.gather(self.point["optimizer_states"]))
+        with self._engine.loading_optimizer() if had_state else nullcontext(), self._adapter.loadable_device():
             load(checkpoint)
         if self.point and self.point["scaler"] and trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler.load_state_dict(self.point["scaler"])  # Old stacks don't save it.
         state = innermost(trainer.optimizer).state
-        if self.point and had_state and not any(self._session.ranks.gather(len(state))):
+        if self.point and had_state and not any(self._ranks.gather(len(state))):
             raise agreed(
                 CheckpointError(f"The optimizer's state in {self.path} wasn't loaded. Use the same optimizer.")
             )
@@ -188,14 +174,15 @@ class Resume:
                 )
             )
 
-    def restore_counters(self) -> ResumePoint | None:
+    def restore_counters(self, load_parts: Callable[[dict[str, Part]], None]) -> ResumePoint | None:
         """Returns the latest point of the checkpoint. Of stock's, as much is recalled as its state tells."""
         if self.point is not None:
-            resume_point.restore(self._session, latest := self.point["closed"] or self.point)
+            latest = self.point["closed"] or self.point
+            resume_point.restore(self._adapter, latest, load_parts)
             return latest
-        self._session.load_state_dict({})
+        load_parts({})
         tokens = [entry["num_tokens"] for entry in self._trainer.state.log_history if "num_tokens" in entry]
-        self._session.adapter.restore_running_metrics({"lists": {}, "tokens": int(tokens[-1]) if tokens else 0})
+        self._adapter.restore_running_metrics({"lists": {}, "tokens": int(tokens[-1]) if tokens else 0})
         saved = self.saved_state.get("stateful_callbacks") or {}
         for stopper in resume_point.early_stoppers(self._trainer):
             if isinstance(entry := saved.get(type(stopper).__name__), dict):
@@ -208,13 +195,13 @@ class Resume:
             beside = self.path.parent / Path(best).name
             is_anothers = beside.name in other_runs and beside.resolve() != Path(best).resolve()
             found = next((str(path) for path in (beside, Path(best))[is_anothers:] if path.is_dir()), None)
-            state.best_model_checkpoint = found if all(self._session.ranks.gather(found)) else None
+            state.best_model_checkpoint = found if all(self._ranks.gather(found)) else None
             if state.best_model_checkpoint is None:
                 state.best_metric = None
                 message = (
                     f"The best checkpoint so far, {Path(best).name}, is gone. The search for the best starts over."
                 )
-                self._session.events.report("best_lost", message)
+                self._events.report("best_lost", message)
         if hasattr(state, "stateful_callbacks"):
             for callback in [*self._trainer.callback_handler.callbacks, self._trainer.control]:
                 if callable(getattr(callback, "state", None)):

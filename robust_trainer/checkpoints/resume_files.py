@@ -5,25 +5,20 @@ With these, a copy of the folder resumes exactly. The commit later replaces both
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from ..formats import FORMAT_VERSION, MANIFEST_FILE, FileEntry, Manifest, ResumePoint
+from ..ranks import Ranks
 from ..storage.files import replacing, size_of, sizes, write_json
 from . import manifest
 
-if TYPE_CHECKING:
-    from ..session import Session
 
-
-def gather(session: "Session", point: ResumePoint) -> dict[str, bytes]:
-    """Those that belong on this rank's disk. A collective."""
-    for guard in session.guards:
-        guard.before_commit(point)
+def gather(ranks: Ranks, point: ResumePoint) -> dict[str, bytes]:
+    """Collective. Return, by name, the resume files that belong on this rank's disk."""
     torch.save({**point, "format_version": FORMAT_VERSION}, buffer := io.BytesIO())
-    everyone = session.ranks.gather(buffer.getvalue())
-    return {manifest.resume_file(rank): everyone[rank] for rank in session.ranks.disk_peers}
+    everyone = ranks.gather(buffer.getvalue())
+    return {manifest.resume_file(rank): everyone[rank] for rank in ranks.disk_peers}
 
 
 def write(folder: Path, files: dict[str, bytes]) -> None:

@@ -1,18 +1,17 @@
 """A resume point is taken at every step, so that a failure at any later moment can still save that step exactly."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from transformers import EarlyStoppingCallback, Trainer
 
 from .. import randomness
-from ..formats import ResumePoint
+from ..compat.adapter import TrainerAdapter
+from ..formats import Part, ResumePoint
+from ..record.log_file import LogFile
 from .loader import unpacked
 from .manifest import resume_file
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 def early_stoppers(trainer: Trainer) -> list[EarlyStoppingCallback]:
@@ -25,32 +24,33 @@ def has_stopped_early(trainer: Trainer) -> bool:
     return spent and trainer.control.should_training_stop
 
 
-def take(session: "Session") -> ResumePoint:
-    trainer = session.trainer
-    of_state, of_trainer = session.adapter.counters()
+def take(adapter: TrainerAdapter, log_file: LogFile, parts: dict[str, Part]) -> ResumePoint:
+    """Record this moment of the run. ``parts`` is the guards' state."""
+    trainer = adapter.trainer
+    of_state, of_trainer = adapter.counters()
     return {
         "step": trainer.state.global_step,
         "random": randomness.capture(trainer.data_collator),
         "history": len(trainer.state.log_history),
-        "log": session.log_file.place(),
+        "log": log_file.place(),
         "state": of_state,
         "trainer": of_trainer,
-        "metrics": session.adapter.running_metrics(),
+        "metrics": adapter.running_metrics(),
         "patience": [one.early_stopping_patience_counter for one in early_stoppers(trainer)],
         "patience_limits": [one.early_stopping_patience for one in early_stoppers(trainer)],
         "stopped_early": has_stopped_early(trainer),
-        "evaluation_workers": session.adapter.evaluation_workers(),
-        "parts": session.state_dict(),
+        "evaluation_workers": adapter.evaluation_workers(),
+        "parts": parts,
     }
 
 
-def restore(session: "Session", point: ResumePoint) -> None:
-    """All but the random state and the data position, which have to be restored together."""
-    session.adapter.restore_counters(point["state"], point["trainer"])
-    session.adapter.restore_running_metrics(point["metrics"])
-    for stopper, counter in zip(early_stoppers(session.trainer), point["patience"], strict=False):
+def restore(adapter: TrainerAdapter, point: ResumePoint, load_parts: Callable[[dict[str, Part]], None]) -> None:
+    """Restore all but the random state and the data position, which have to be restored together."""
+    adapter.restore_counters(point["state"], point["trainer"])
+    adapter.restore_running_metrics(point["metrics"])
+    for stopper, counter in zip(early_stoppers(adapter.trainer), point["patience"], strict=False):
         stopper.early_stopping_patience_counter = counter
-    session.load_state_dict(point["parts"])
+    load_parts(point["parts"])
 
 
 def read(checkpoint: Path, rank: int) -> ResumePoint | None:

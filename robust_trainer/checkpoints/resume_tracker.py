@@ -94,9 +94,16 @@ class ResumeTracker:
             return loader  # A callback's own call.
         self._session.index_weights()
         position = self._resume.position(length_of(loader)) if self._resume and self._resume.keeps_place else None
-        self.loader = ResumableLoader(loader, self._session, position, self._replays)
+        self.loader = ResumableLoader(
+            loader, self._adapter, self._session.events, position, self._replays, self._note_replayed_batch
+        )
         self._loaders.callback(self._adapter.end_workers, loader)
         return self.loader
+
+    def _note_replayed_batch(self) -> None:
+        self._session.tick()
+        for guard in self._session.guards:
+            guard.on_replayed_batch()
 
     def _place_state(self, _: Original, state: TrainerState) -> None:
         if state.global_step and self.loader.resuming:
@@ -123,7 +130,7 @@ class ResumeTracker:
         if resume is None:
             return
         self._adapter.start_counting_steps()
-        latest = resume.restore_counters()
+        latest = resume.restore_counters(self._session.load_state_dict)
         if latest:  # A save that was cut short at an epoch's end has that end's rows, which are logged again.
             del state.log_history[latest["history"] :]
             with randomness.preserved():  # Starting them draws a seed, which the unbroken run drew long ago.
@@ -216,7 +223,7 @@ class ResumeTracker:
             return callbacks(*args, **kwargs)
         closed = point["closed"] if point else None
         if closed and (loader.nothing_left or closed["trained"] == trained):
-            resume_point.restore(self._session, closed)
+            self._restore(closed)
             randomness.restore(closed["random"], trainer.data_collator)
         elif point or trainer.args.save_strategy != "epoch":
             return callbacks(*args, **kwargs)
@@ -224,8 +231,14 @@ class ResumeTracker:
             setattr(trainer.control, flag, False)
         return trainer.control
 
+    def _take(self) -> ResumePoint:
+        return resume_point.take(self._adapter, self._session.log_file, self._session.state_dict())
+
+    def _restore(self, point: ResumePoint) -> None:
+        resume_point.restore(self._adapter, point, self._session.load_state_dict)
+
     def point_now(self, owed: list[str]) -> ResumePoint:
-        point = resume_point.take(self._session)
+        point = self._take()
         point["position"] = self.loader.position()
         point["ends_epoch"] = self._trainer.control.should_epoch_stop
         point["due"] = {flag: flag in owed for flag in _FLAGS} if owed else None
@@ -242,7 +255,7 @@ class ResumeTracker:
 
     def take_epoch_point(self) -> None:
         if self._point is not None and self._point["position"]["epoch"] == self.loader.epoch:
-            closed = resume_point.take(self._session)
+            closed = self._take()
             self._point = {**self._point, "closed": {**closed, "trained": self.loader.position()["trained"]}}
 
     def note_owed_log(self, call: Call) -> None:
@@ -268,6 +281,7 @@ class ResumeTracker:
         saved = (self._saver.last_step, self._resume and self._resume.step)
         if point is None or point["step"] != state.global_step or point["step"] in saved:
             return False
-        resume_point.restore(self._session, latest := point["closed"] or point)
+        latest = point["closed"] or point
+        self._restore(latest)
         del state.log_history[latest["history"] :]
         return True

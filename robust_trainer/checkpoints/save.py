@@ -242,7 +242,9 @@ class Saver:
                 self._events.report("superseded", message, logging.INFO)
 
         self._commits += 1
-        self._commit = CommitThread(self._session, save.name, content, save.number, prepare, conclude)
+        self._commit = CommitThread(
+            self._storage, ranks, self._session.tick, save.name, content, save.number, prepare, conclude
+        )
         self._commit.start()
         if trainer.args.push_to_hub:
             self.join()

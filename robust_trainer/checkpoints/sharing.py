@@ -3,16 +3,13 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
 from ..formats import OWN_FOLDER
-from ..ranks import agreed
+from ..ranks import Ranks, agreed
 from ..storage.files import sizes
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 STALE_SECONDS = 65.0
 
@@ -25,33 +22,31 @@ def _look_again(path: Path) -> bool:
     return path.exists()
 
 
-def _appear(session: "Session", paths: list[Path]) -> bool:
+def _appear(paths: list[Path], tick: Callable[[], None]) -> bool:
     deadline = time.monotonic() + STALE_SECONDS
     while paths := [path for path in paths if not (path.exists() or _look_again(path))]:
         if time.monotonic() > deadline:
             return False
-        session.tick()
+        tick()
         time.sleep(0.2)
     return True
 
 
-def await_files(session: "Session", folder: Path) -> None:
+def await_files(ranks: Ranks, folder: Path, tick: Callable[[], None]) -> None:
     """Until this rank sees the files that its owner sees. A collective."""
-    ranks = session.ranks
     if ranks.size > 1:
         names = ranks.gather(list(sizes(folder)) if ranks.is_owner else [])[ranks.owner]
         # Once is enough to learn that the disk isn't shared at all.
-        ranks.sees_owner = ranks.sees_owner and _appear(session, [folder / name for name in names])
+        ranks.sees_owner = ranks.sees_owner and _appear([folder / name for name in names], tick)
 
 
-def require_shared_disk(session: "Session") -> None:
+def require_shared_disk(ranks: Ranks, run_dir: Path, tick: Callable[[], None]) -> None:
     """Each rank writes a shard of its own, which only a checkpoint on its owner's disk can count. A collective."""
-    ranks = session.ranks
-    probe = session.storage.path / OWN_FOLDER / f"probe-{ranks.token}"  # No rank has asked for this name before.
+    probe = run_dir / OWN_FOLDER / f"probe-{ranks.token}"  # No rank has asked for this name before.
     if ranks.is_owner:
         probe.write_bytes(b"")
     ranks.gather(None)
-    seen = ranks.gather(_appear(session, [probe]))
+    seen = ranks.gather(_appear([probe], tick))
     if ranks.is_owner:
         probe.unlink()
     if not all(seen):

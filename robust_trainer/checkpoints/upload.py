@@ -6,18 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from ..formats import STATUS_FILE, Manifest
+from ..ranks import Ranks
+from ..record.events import Events
+from ..record.status import StatusFile
 from ..storage.base import step_of
 from ..storage.files import checksum, sizes
 from . import manifest
 from .fetch import Fetcher
 from .mirror import RECORDS, RECORDS_EVERY_SECONDS, Changed
 from .verify import STATE_FILE
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 PATIENCE_SECONDS = 60.0
 PATIENCE_ON_A_SIGNAL = 20.0  # At the end, without any progress.
@@ -40,12 +40,12 @@ class Offer:
 class Uploader:
     """Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts."""
 
-    def __init__(self, session: "Session", fetcher: Fetcher) -> None:
-        self._session = session
-        self._ranks = session.ranks
-        self._events = session.events
+    def __init__(self, fetcher: Fetcher, run_dir: Path, ranks: Ranks, events: Events, status: StatusFile) -> None:
+        self._status = status
+        self._ranks = ranks
+        self._events = events
         self._fetcher = fetcher
-        self._run_dir = session.storage.path
+        self._run_dir = run_dir
         self._offers: list[Offer] = []
         self._active: Offer | None = None
         self._done = -1
@@ -144,7 +144,7 @@ class Uploader:
     def _describe_stocks(self, name: str) -> Manifest | None:
         """A run that began with stock goes on from its checkpoints, and may find its best among them."""
         folder = self._run_dir / name
-        run = self._session.status.fields["run"]
+        run = self._status.fields["run"]
         if name not in self._stocks and run and (folder / STATE_FILE).is_file() and not any(folder.glob("robust_*")):
             self._stocks[name] = {
                 "id": f"{run['id']}-{name}",
@@ -215,7 +215,7 @@ class Uploader:
                 self._events.report("mirror_recovered", f"The mirror {url} works again.", logging.INFO)
                 self._records_due.set()
             error = next(iter(self._errors.values()), None)
-            self._session.status.write(mirror={"url": url, "last_checkpoint": self._last, "error": error})
+            self._status.write(mirror={"url": url, "last_checkpoint": self._last, "error": error})
             if work == "checkpoints" and "records" in self._errors:
                 self._records_due.set()
 

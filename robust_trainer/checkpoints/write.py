@@ -147,7 +147,9 @@ class Writer:
 
     def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
         point = {**point, **save.proof, "last_scheduled": self._best.last_scheduled}
-        return resume_files.gather(self._session, point)
+        for guard in self._session.guards:
+            guard.before_commit(point)
+        return resume_files.gather(self._ranks, point)
 
     def manifest(self, save: Save) -> Manifest:
         return {
@@ -163,7 +165,7 @@ class Writer:
 
     def check(self, folder: Path) -> None:
         index = self._session.weights
-        if problem := checks.problem_with(self._session, folder):
+        if problem := checks.problem_with(self._trainer, index, folder):
             raise RuntimeError(problem)
         if left_out := index.beyond_adapter and index.unsaved_by_peft(folder):
             self._events.once(

@@ -2,21 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 from ..checkpoints import lock, settings, sharing, weights
 from ..checkpoints.choose import Choice, Chooser
-from ..checkpoints.fetch import Fetcher
+from ..checkpoints.examiner import Examiner
+from ..checkpoints.fetch import Fetcher, url_for_trial
 from ..checkpoints.manifest import has_checksums
-from ..checkpoints.resume import Resume, load_best
+from ..checkpoints.resume import Resume
 from ..checkpoints.resume_tracker import ResumeTracker
 from ..checkpoints.save import Saver
 from ..checkpoints.upload import Uploader
+from ..checkpoints.weight_loader import WeightLoader
 from ..compat.hooks import Handler, Hook, Original
 from ..engines.tensors import steps_on_its_gradient
 from ..errors import CheckpointError
-from ..formats import ResumePoint
+from ..formats import ResumePoint, Settings
 from ..phase import Phase
 from ..step.plan import updates_in_backward
 from ..step.runner import Skip, StepStats
@@ -31,6 +34,8 @@ class Checkpoints(Guard):
 
     name = "checkpoints"
     saver: Saver
+    examiner: Examiner
+    weight_loader: WeightLoader
     _tracker: ResumeTracker
     _choice: Choice
     _boundary: Boundary
@@ -56,14 +61,25 @@ class Checkpoints(Guard):
                 raise CheckpointError(refusal)
             session.storage = storage_at(session.storage.path, session.ranks.gather(renames)[session.ranks.owner])
             self._held.enter_context(session.engine.unpickling())
-            if session.options.checkpoint_mirror:  # Before the status is read, which may come from there.
-                self._fetcher = Fetcher(session)
-                self._uploader = Uploader(session, self._fetcher)
-                self._held.callback(self._uploader.close)
+            if url := session.options.checkpoint_mirror:  # Before the status is read, which may come from there.
+                self._fetcher = self._connect_to_mirror(url)
             yield
 
+    def _connect_to_mirror(self, url: str) -> Fetcher:
+        session = self.session
+        if session.trial is not None:
+            url = url_for_trial(url, session.storage.path.name)
+        is_quiet = self.trainer.args.disable_tqdm
+        return Fetcher(
+            url, session.storage, session.ranks, self.events, is_resume=bool(session.start), is_quiet=is_quiet
+        )
+
     def choose_start(self, request: bool | str) -> bool | str:
-        self._choice = Chooser(self.session, self._fetcher).choose(request)
+        session = self.session
+        self.examiner = Examiner(self.trainer, session.ranks, self.events, session.tick)
+        previous = session.status.previous
+        chooser = Chooser(session.storage, session.ranks, self.events, self.examiner, self._fetcher, previous)
+        self._choice = chooser.choose(request)
         return str(self._choice.path or "")
 
     def before_train(self) -> None:
@@ -72,17 +88,36 @@ class Checkpoints(Guard):
         replay = self.session.guard(Replay)
         session.index_weights()
         now = settings.describe(self.trainer, session.engine.name)
-        resume = Resume(session, path, self._choice.manifest, now) if path else None
+        self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
+        resume = self._resume_from(path, now) if path else None
+        if self._fetcher:
+            self._uploader = Uploader(self._fetcher, session.storage.path, session.ranks, self.events, session.status)
+            self._held.callback(self._uploader.close)
         is_here = path is not None and path.resolve().parent == session.storage.path.resolve()
         kept_step = resume.step if resume and is_here else None
         self.saver = Saver(session, self._choice.lineage, now, kept_step, self._uploader)
         self._tracker = ResumeTracker(session, self.saver, resume, replay.is_needed if replay else bool)
         self._held.callback(self._tracker.close)
         if session.engine.is_sharded and self.saver.keeps_checkpoints:
-            sharing.require_shared_disk(session)
+            sharing.require_shared_disk(session.ranks, session.storage.path, session.tick)
         self.saver.writer.point_while_saving = self._point_while_saving
         if self._choice.manifest and not has_checksums(self._choice.manifest):
             self.saver.last_step = None  # So that it is saved again if the run ends there.
+
+    def _resume_from(self, path: Path, now: Settings) -> Resume:
+        session = self.session
+        resume = Resume(
+            path,
+            self._choice.manifest,
+            now,
+            engine=session.engine,
+            weight_loader=self.weight_loader,
+            ranks=session.ranks,
+            events=self.events,
+            is_rolling_back=lambda: session.phase is Phase.ROLLBACK,
+        )
+        resume.compare_settings(session.storage.path)
+        return resume
 
     def _point_while_saving(self, scheduled: bool) -> ResumePoint:
         """An epoch's end that is cut short is done again as a whole, and a step's owes its save and ``on_save``."""
@@ -94,7 +129,7 @@ class Checkpoints(Guard):
         return self._tracker.hooks() | {
             Hook.SAVE_CHECKPOINT: self._save,
             Hook.ON_SAVE: self.saver.on_save,
-            Hook.LOAD_BEST: lambda load: load_best(self.session, load),
+            Hook.LOAD_BEST: lambda load: self.weight_loader.load_best(self.examiner, load),
         }
 
     def on_start(self) -> None:

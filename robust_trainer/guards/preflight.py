@@ -18,4 +18,4 @@ class Preflight(Guard):
         found = preflight.examine(self.trainer, session.checks)
         own_error = preflight.run_added(found, self.trainer, session.added_checks)
         announce(found, session.ranks, self.events, logging.DEBUG if session.start else logging.INFO, own_error)
-        reloadable.stop_at(session, found.turn_ends)
+        session.has_own_stops |= reloadable.stop_at(self.trainer, self.events, found.turn_ends)

@@ -1,9 +1,12 @@
 """A run that has diverged goes back to an earlier checkpoint if it may, and otherwise stops."""
 
+import time
+
 from ..checkpoints import rollback
 from ..engines import Feature
 from ..errors import ConfigError
 from ..formats import Part
+from ..phase import Phase
 from .base import Boundary, Guard
 from .checkpoints import Checkpoints
 from .steps import Steps, diverged
@@ -47,18 +50,46 @@ class Rollbacks(Guard):
             checkpoints.commit()
             checkpoints.saver.join()
             session.deliver()  # While the checkpoint that it may announce is still there.
-            count = f"{self._used + 1} of {budget}"
-            if (
-                step := rollback.restore(session, checkpoints.saver.lineage, steps.suspect_step, why, count)
-            ) is not None:
+            if (step := self._roll_back(checkpoints, steps.suspect_step, why)) is not None:
                 checkpoints.saver.last_step = step
                 checkpoints.saver.kept_step = step
-                self._used = self._used + 1
+                self._used += 1
                 boundary.is_busy = True
-                return checkpoints.saver.save_now()
+                checkpoints.saver.save_now()
+                return
             why += " There is no checkpoint to roll back to."
         elif budget:
             why += f" All {budget} rollbacks are spent."
         raise diverged(self.adapter, why)
 
     on_boundary_end = after_log_save_evaluate  # A save of our own may have found more.
+
+    def _roll_back(self, checkpoints: Checkpoints, suspect_step: int, why: str) -> int | None:
+        """Collective. Go back to before ``suspect_step``, or as far as possible. Returns the step, if there is one."""
+        session = self.session
+        ranks = session.ranks
+        started = time.monotonic()
+        now = self.trainer.state.global_step
+        lineage = checkpoints.saver.lineage
+        target = rollback.find_target(session.storage, ranks, checkpoints.examiner, lineage, suspect_step)
+        if target is None:
+            return None
+        outer = session.phase
+        session.phase = Phase.ROLLBACK  # After an error it stays, so that half-loaded weights aren't saved.
+        parts = rollback.load(self.trainer, checkpoints.weight_loader, target, ranks.rank)
+        for guard in session.guards:
+            guard.on_rollback(parts)
+        rollback.forget_later_best(self.trainer.state, ranks, target)
+        rollback.quarantine_later(session.storage, ranks, self.events, target)
+        session.status.write(last_checkpoint=target.path.name)
+        session.phase = outer
+        lost = now - target.step
+        self.events.report(
+            "rollback",
+            f"The run diverged: {why} It is back at the weights of {target.path.name}, giving up {lost} steps, and "
+            f"goes on with the next batch. That was rollback {self._used + 1} of {session.options.max_rollbacks}.",
+            checkpoint=target.path.name,
+            steps_lost=lost,
+            seconds=time.monotonic() - started + lost * session.log_file.elapsed / now,
+        )
+        return target.step

@@ -1,0 +1,71 @@
+"""Loads a checkpoint's weights through upstream's own code, and adds what that passes over."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..engines import Engine
+from ..errors import CheckpointError
+from ..ranks import agreed
+from ..record.events import Events
+from . import reloadable
+from .examiner import Examiner
+from .problem import listed
+from .weights import WeightIndex
+
+_NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state", "robust_resume", "README")
+
+
+class WeightLoader:
+    """Loads weights for a resume, for a rollback and for ``load_best_model_at_end``.
+
+    ``index`` returns the model's current index, which is built anew when upstream builds a new model.
+    """
+
+    def __init__(self, engine: Engine, events: Events, index: Callable[[], WeightIndex]) -> None:
+        self._engine = engine
+        self._trainer = engine.trainer
+        self._events = events
+        self._index = index
+
+    @contextlib.contextmanager
+    def resuming(self, folder: Path) -> Iterator[None]:
+        """Prepare the model for upstream's load of this folder. ``complete`` has to follow."""
+        with (
+            reloadable.named_as_in(self._engine, folder),
+            self._engine.loading_adapter(folder),
+            self._engine.loading_weights(self._index().trainable_names),
+        ):
+            yield
+
+    def complete(self, folder: Path) -> None:
+        """Load what upstream passed over, and raise if the folder lacks a trainable weight."""
+        if self._engine.is_sharded:
+            return
+        if why := self._index().missing_from(folder):
+            raise agreed(CheckpointError(f"{folder} doesn't fit this model: {why}. Build the model as it was built."))
+        if self._index().complete_load(self._trainer.model, folder):
+            message = (
+                "This model is saved under other names than it holds, which stock doesn't load. They were converted."
+            )
+            self._events.once("weights_renamed", message, logging.INFO)
+
+    def roll_back(self, folder: Path) -> None:
+        """Collective. Load the folder's weights and optimizer state in mid-run."""
+        with self._engine.adapter.loadable_device(), reloadable.named_as_in(self._engine, folder):
+            self._engine.roll_back(folder, self._index().trainable_names, lambda: self.complete(folder))
+
+    def load_best(self, examiner: Examiner, load_best_model: Callable[[], None]) -> None:
+        """Collective. Verify the best checkpoint, and have upstream load it."""
+        best = Path(self._trainer.state.best_model_checkpoint)
+        found = examiner.examine(best).problems
+        # People delete the optimizer from older checkpoints to save space, and loading the best model doesn't need it.
+        if problems := [problem for problem in found if not (problem.file or "").startswith(_NOT_THE_MODEL)]:
+            message = f"The best checkpoint, {best}, can't be loaded: {listed(problems)}."
+            raise agreed(
+                CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
+            )
+        with reloadable.named_as_in(self._engine, best), self._engine.loading_weights(self._index().trainable_names):
+            load_best_model()
+        self.complete(best)
