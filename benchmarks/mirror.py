@@ -41,7 +41,7 @@ def _round_trip(folder, megabytes):
         file.writelines([os.urandom(10**6)] * megabytes)
     files = {"weights": checksum(checkpoint / "weights")}
     content = {"id": str(megabytes), "step": megabytes, "time": 0, "run": {"id": ""}, "settings": {}, "files": files}
-    write_json(checkpoint / MANIFEST_FILE, manifest.signed(content))
+    write_json(checkpoint / MANIFEST_FILE, manifest.with_digest(content))
     mirror, process, done = Mirror(Remote("s3://bucket/memory")), psutil.Process(), threading.Event()
     seen = [process.memory_info().rss]
 

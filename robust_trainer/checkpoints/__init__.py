@@ -1,1 +1,1 @@
-"""Checkpoints that are whole or absent, and exact resumption from them."""
+"""Saves checkpoints that are whole or absent, and resumes exactly from them."""

@@ -90,7 +90,7 @@ class Snapshot:
             jobs.append(functools.partial(torch.save, self._copy(call(), "optimizer"), str(folder / "optimizer.pt")))
             return {}
 
-        def later(call: Original, *args: object, **kwargs: object) -> None:
+        def defer(call: Original, *args: object, **kwargs: object) -> None:
             jobs.append(functools.partial(call, *args, **kwargs))
 
         # A prompt encoder's output is computed when it is saved, so that can't wait.
@@ -99,7 +99,7 @@ class Snapshot:
             if isinstance(model, PeftModel | PreTrainedModel) and not live:
                 stack.enter_context(attach(Hook.SAVE_PRETRAINED, save_pretrained))
             if not overrides(self._trainer, "create_model_card"):
-                stack.enter_context(attach(Hook.MODEL_CARD, later))
+                stack.enter_context(attach(Hook.MODEL_CARD, defer))
             yield
 
     def _copy(self, state: object, owner: str) -> object:

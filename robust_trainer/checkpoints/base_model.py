@@ -1,4 +1,4 @@
-"""Which of an adapter's base weights are no longer those on the disk, from where peft will load them."""
+"""Finds the base weights of an adapter that differ from those on the disk, from where peft will load them."""
 
 import contextlib
 from pathlib import Path
@@ -15,14 +15,14 @@ _PREFIX = "base_model.model."
 
 
 def altered_weights(model: Any) -> list[str]:
-    """Resized, edited, loaded from an earlier adapter, or trained and then frozen.
+    """Name the frozen weights that were resized, edited, loaded from an earlier adapter, or trained before.
 
     Adapted layers are left out, as some initialisations change them and do so again when the adapter is loaded.
     """
     if not isinstance(model, PeftModel) or not (name := getattr(model.config, "name_or_path", None)):
         return []
-    held = {plain_name(its_name): one for its_name, one in model.named_parameters() if not one.requires_grad}
-    held = {its_name: one for its_name, one in held.items() if _is_whole(one)}
+    held = {plain_name(its_name): weight for its_name, weight in model.named_parameters() if not weight.requires_grad}
+    held = {its_name: weight for its_name, weight in held.items() if _is_whole(weight)}
     # transformers moves a model's parts into and out of these when it loads them.
     wrappers = {"base_model", "model", "language_model", getattr(model, "base_model_prefix", "")}
 
@@ -33,15 +33,19 @@ def altered_weights(model: Any) -> list[str]:
     altered = []
     with contextlib.suppress(Exception):  # It is gone, or is no ordinary model's folder.
         ends = {
-            one for end in (model.get_input_embeddings(), model.get_output_embeddings()) for one in end.parameters()
+            weight
+            for end in (model.get_input_embeddings(), model.get_output_embeddings())
+            for weight in end.parameters()
         }
         if _tokens(type(model.config).from_pretrained(name, local_files_only=True)) != _tokens(model.config):
-            altered += [its_name for its_name, one in held.items() if one in ends and "original_module" not in its_name]
+            altered += [
+                its_name for its_name, weight in held.items() if weight in ends and "original_module" not in its_name
+            ]
         revision = getattr(model.config, "_commit_hash", None)
         folder = Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
         for path in sorted(folder.glob("model*.safetensors")):
             with safe_open(path, "pt") as file:
-                for stored in [one for one in list(file.keys()) if core(one) in by_core]:
+                for stored in [key for key in list(file.keys()) if core(key) in by_core]:
                     its_name = _PREFIX + stored if _PREFIX + stored in held else by_core[core(stored)]
                     weight = held[its_name]
                     part = file.get_slice(stored)
@@ -62,6 +66,6 @@ def _is_whole(weight: torch.Tensor) -> bool:
 
 
 def _differs(weight: torch.Tensor, stored: torch.Tensor) -> bool:
-    """Loading may have rounded it, and a later cast have widened it again."""
-    ways = (weight.dtype, torch.bfloat16, torch.float16)
-    return not any(torch.equal(weight, stored.to(dtype).to(weight.dtype)) for dtype in ways)
+    """Whether they differ by more than rounding: a load may have narrowed it, and a cast widened it again."""
+    dtypes = (weight.dtype, torch.bfloat16, torch.float16)
+    return not any(torch.equal(weight, stored.to(dtype).to(weight.dtype)) for dtype in dtypes)

@@ -14,7 +14,7 @@ _FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class Best:
-    """The choice itself stays in the trainer's state."""
+    """Corrects and protects upstream's choice of the best checkpoint, which stays in the trainer's state."""
 
     def __init__(self, adapter: TrainerAdapter, storage: Storage) -> None:
         self._adapter = adapter
@@ -32,7 +32,7 @@ class Best:
         return Path(path).name if path else None
 
     def can_rank(self, metrics: Part) -> bool:
-        """Old stacks take a first metric of NaN for the best, and nothing ever beats it."""
+        """Whether the metric can be ranked. Old stacks take a first metric of NaN for the best, for ever."""
         value = metrics.get(f"eval_{(self._trainer.args.metric_for_best_model or '').removeprefix('eval_')}")
         return not (isinstance(value, float) and math.isnan(value))
 
@@ -41,7 +41,7 @@ class Best:
 
     @contextlib.contextmanager
     def corrected(self, name: str, scheduled: bool) -> Iterator[None]:
-        """During a staged save, upstream sees only the staging folder, and records that path as the best."""
+        """Correct the best checkpoint's path during a save, in which upstream sees only the staging folder."""
         state = self._trainer.state
         before = state.best_model_checkpoint
 
@@ -59,13 +59,13 @@ class Best:
             yield
         correct()
 
-    def spared(self) -> set[str | None]:
+    def protected(self) -> set[str | None]:
         """What rotation must keep. Some stacks don't name the best when it is the only thing that they save."""
         is_unnamed = self._trainer.args.save_strategy == "best" or self._newest_is_best()
         return {self.name, f"checkpoint-{self.last_scheduled}" if is_unnamed else None}
 
     def forget(self, unsaved_step: int) -> None:
-        """A best model that wasn't saved must not keep a later, saved one from becoming the best."""
+        """Drop a best model that wasn't saved, so that a later, saved one can become the best."""
         current = self.current()
         if unsaved_step in (step_of(self.name or ""), current.get("best_global_step")):
             for field in current:

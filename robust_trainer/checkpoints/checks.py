@@ -1,4 +1,4 @@
-"""The one list of checks that a saved model is the trained one, for checkpoints and for ``save_model()``."""
+"""Checks that a saved model is the trained one, for checkpoints and for ``save_model()``."""
 
 import contextlib
 from pathlib import Path
@@ -16,8 +16,10 @@ SAVE_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_
 
 
 def unloadable(folder: Path) -> str | None:
-    """The weights are worth keeping all the same, so this fails no save."""
-    for name in _UNPICKLED if TORCH_RESTRICTS_UNPICKLING else ():
+    """Why a resume couldn't unpickle the folder. The weights are worth keeping all the same, so this fails no save."""
+    if not TORCH_RESTRICTS_UNPICKLING:
+        return None
+    for name in _UNPICKLED:
         with contextlib.suppress(OSError, ValueError):  # It isn't there, or has a format of the user's.
             if refused := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(folder / name)):
                 return (

@@ -1,4 +1,4 @@
-"""Which checkpoint a launch continues from, agreed by every rank."""
+"""Chooses the checkpoint that a launch continues from, in agreement between the ranks."""
 
 import logging
 import os
@@ -47,8 +47,8 @@ def _completeness(checkpoint: Path) -> int:
 
 
 def _kinds_of_file(content: Manifest | None) -> set[str]:
-    """Steps and ranks appear in some names."""
-    return {re.sub("[0-9]+", "N", name) for name in (content["files"] if content else ())}
+    """The names of a checkpoint's files, without the steps and ranks that appear in some."""
+    return {re.sub("[0-9]+", "N", name) for name in content["files"]} if content else set()
 
 
 class Chooser:
@@ -84,10 +84,10 @@ class Chooser:
         self._recovered = [name for names in self._ranks.gather(recovered) for name in names]
         everyone = self._ranks.gather((lineage, names, Lineage()))
         known = [lineage for lineage, *_ in everyone if lineage]
-        self._latest = max(known, key=lambda one: one.generation, default=None)
+        self._latest = max(known, key=lambda run: run.generation, default=None)
         self._new = everyone[0][2]
         earlier = [*known, *(fetcher.lineages() if fetcher else ())]
-        self._new.generation = max((one.generation for one in earlier), default=0) + 1
+        self._new.generation = max((run.generation for run in earlier), default=0) + 1
         self._mirrored = fetcher.of(self._latest) if fetcher else []
         entries = [entry for _, names, _ in everyone for entry in names]
         self._present = sorted({name for name, _ in entries}, key=lambda name: step_of(name) or 0)
@@ -97,16 +97,19 @@ class Chooser:
     def _as_in_mirror(self, local: Lineage | None, fetcher: Fetcher) -> Lineage | None:
         """A later run in the mirror takes this folder over, unless the folder's own run was never mirrored there."""
         mirrored = fetcher.lineages()
-        if local is not None and local.id not in {one.id for one in mirrored}:
+        if local is not None and local.id not in {run.id for run in mirrored}:
             return local
-        latest = max([*filter(None, [local]), *mirrored], key=lambda one: one.generation, default=None)
-        for name in self._storage.names() if latest else ():
+        latest = max([*filter(None, [local]), *mirrored], key=lambda run: run.generation, default=None)
+        if latest is None:
+            return None
+        for name in self._storage.names():
             content = manifest.read_if_sound(self._storage.path / name)
-            if latest and content and latest.id != content["run"].get("id") and latest.origin != content["id"]:
+            if content and latest.id != content["run"].get("id") and latest.origin != content["id"]:
                 latest.ignores = list(dict.fromkeys([*latest.ignores, name]))
         return latest
 
     def choose(self, request: bool | str) -> Choice:
+        """Collective. ``request`` is a checkpoint's path, True for the newest, or False for a fresh start."""
         if isinstance(request, str):
             return self._named(Path(request))
         return self._newest() if request else self._fresh(asked_to_resume=False)
@@ -138,7 +141,7 @@ class Chooser:
         return Choice(self._new)
 
     def _examine(self, path: Path) -> Verdict:
-        """A sound checkpoint of this run is still passed over if the user's own files in it can't be trusted."""
+        """Collective. Examine a checkpoint. One of this run's also fails if the user's files can't be trusted."""
         found = self._examiner.examine(path)
         if found.problems or not found.manifest or path.name not in self._own or not self._is_here(path):
             return found
@@ -167,8 +170,8 @@ class Chooser:
                     "resume_from_checkpoint=True for the newest one that verifies."
                 )
             )
-        if found.manifest and (doubt := found.manifest.get("doubt")):
-            self._events.report("inexact_resume", f"{path.name} is resumed as you asked, though {doubt}.")
+        if found.manifest and (reason_to_distrust := found.manifest.get("doubt")):
+            self._events.report("inexact_resume", f"{path.name} is resumed as you asked, though {reason_to_distrust}.")
         is_overtaken = bool(self._mirrored) and self._mirrored[0][0].step > (step_of(path.name) or 0)
         if is_here and self._own[-1:] == [path.name] and not is_overtaken:
             return Choice(self._latest or self._new, path, found.manifest)
@@ -183,7 +186,7 @@ class Chooser:
     def _newest(self) -> Choice:
         rejected: dict[Path, Verdict] = {}
         parent = [Path(self._latest.parent)] if self._latest and self._latest.parent else []
-        names = sorted({*self._own, *(parts[0].name for parts in self._mirrored)}, key=lambda one: step_of(one) or 0)
+        names = sorted({*self._own, *(parts[0].name for parts in self._mirrored)}, key=lambda name: step_of(name) or 0)
         for path in [*(self._storage.path / name for name in reversed(names)), *parent]:
             found = self._examine(path) if path in parent or path.name in self._own else None
             if found is None or found.problems:
@@ -200,7 +203,8 @@ class Chooser:
                         self._latest.ignores = [name for name in self._latest.ignores if name != best]
                 return Choice(self._latest or self._new, path, found.manifest)
             rejected[path] = found
-        for name, damage in self._fetcher.damaged.items() if self._fetcher else ():
+        damaged_in_mirror = self._fetcher.damaged if self._fetcher else {}
+        for name, damage in damaged_in_mirror.items():
             rejected.setdefault(
                 self._storage.path / name, Verdict("damaged", [Problem(None, f"in the mirror, {damage}")])
             )
@@ -219,11 +223,12 @@ class Chooser:
         return self._fresh(asked_to_resume=True)
 
     def _fetched(self, path: Path, local: Verdict | None, copies: list[list[Copy]]) -> Verdict | None:
-        """Put the mirror's copy there, if one verifies. What is there now is set aside."""
+        """Collective. Put the mirror's copy there, if one verifies. What is there now is set aside."""
         fetcher = self._fetcher
         for parts in [parts for parts in copies if self._storage.path / parts[0].name == path]:
             assert fetcher is not None
-            found = self._examiner.examine(copy := fetcher.download(parts))
+            copy = fetcher.download(parts)
+            found = self._examiner.examine(copy)
             if found.problems:
                 fetcher.discard(copy)
                 message = f"The mirror's {path.name} is damaged, and is passed over: {listed(found.problems)}."
@@ -237,7 +242,8 @@ class Chooser:
                     f"{path.name} was in the way of the mirror's, and is now in {moved_to}. Delete it if unneeded."
                 )
                 self._events.report("moved_aside", message, checkpoint=path.name, moved_to=str(moved_to))
-            fetcher.place(copy, is_stocks := bool(found.manifest and found.manifest.get("is_stocks")))
+            is_stocks = bool(found.manifest and found.manifest.get("is_stocks"))
+            fetcher.place(copy, is_stocks)
             return Verdict("plausible") if is_stocks else found
         return None
 

@@ -27,8 +27,9 @@ class _Note(TypedDict, total=False):
 
 
 class CommitThread(threading.Thread):
-    """Runs on every rank, and talks through the rank store, because collectives belong to the training thread.
+    """Hashes a checkpoint's files and writes its full manifest, while training goes on.
 
+    It runs on every rank, and talks through the rank store, because collectives belong to the training thread.
     ``prepare`` and ``conclude`` run on owners only.
     """
 
@@ -119,5 +120,5 @@ class CommitThread(threading.Thread):
         # A file that appeared after the save and is gone again was a neighbour's.
         names = [name for name in notes[0]["sizes"] if name in written or (self.path / name).exists()]
         files = {name: sums.get(name) or self._hash(name) for name in names}
-        self._storage.commit(self.path.name, manifest.signed({**self._content, "files": files}))
+        self._storage.commit(self.path.name, manifest.with_digest({**self._content, "files": files}))
         return {}

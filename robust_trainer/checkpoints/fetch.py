@@ -1,4 +1,4 @@
-"""What a launch takes from the mirror: the run's records, and the checkpoint to go on from."""
+"""Fetches from the mirror what a launch needs: the run's records, and the checkpoint to go on from."""
 
 import contextlib
 import json
@@ -59,6 +59,7 @@ class Fetcher:
         self.whole, self.damaged = self._ranks.gather(self._reading(self._take_stock))[0] or ([], {})
 
     def _on_owners(self, work: Callable[[], _Value], kind: type[RobustTrainerError], remedy: str) -> _Value | None:
+        """Collective. Owners do the work while the others wait, and a failure on any is raised on all."""
         result = None
         failure = None
         try:
@@ -71,7 +72,7 @@ class Fetcher:
         self._turn += 1
         store = self._ranks.store
         key = f"mirror/owners/{self._turn}"
-        store.add(key, self._ranks.is_owner)
+        store.add(key, int(self._ranks.is_owner))
         for _ in self.progress.while_moving(_SILENT_SECONDS):
             if store.add(key, 0) >= len(self._ranks.owners):
                 break
@@ -96,7 +97,7 @@ class Fetcher:
             )
 
     def _others_status(self) -> Status | None:
-        """An earlier run of this process may have failed to upload its last."""
+        """The mirror's status, unless it is this process's, whose earlier run may have failed to upload its last."""
         status = parse_status(lambda: self.mirror.remote.read(STATUS_FILE) or b"", self.url)
         return None if status and (status.get("host"), status["pid"]) == (socket.gethostname(), os.getpid()) else status
 
@@ -107,7 +108,7 @@ class Fetcher:
         return whole, {copy.name: copy.damage for copy in copies if copy.damage}
 
     def _take_records(self, runs: set[object]) -> None:
-        """Those of a later attempt replace ours. Those of an unrelated run are kept from being overwritten."""
+        """Take the mirror's records if they are of a later attempt, or set them aside if of an unrelated run."""
         remote = self.mirror.remote
         ours = Status()
         try:
@@ -140,10 +141,10 @@ class Fetcher:
     def of(self, lineage: Lineage | None) -> list[list[Copy]]:
         """That run's checkpoints, newest first."""
         whole = reversed(self.whole)
-        return [one for one in whole if lineage and (one[0].run == lineage.id or one[0].id == lineage.origin)]
+        return [parts for parts in whole if lineage and (parts[0].run == lineage.id or parts[0].id == lineage.origin)]
 
     def named(self, name: str, lineage: Lineage | None) -> list[list[Copy]]:
-        """That run's, or else those of the runs before it: a branch inherits its best checkpoint."""
+        """The copies of this name: that run's, then earlier runs', since a branch inherits its best checkpoint."""
 
         def generation(parts: list[Copy]) -> int:
             found = Lineage.parse(parts[0].content and parts[0].content["run"])
@@ -153,7 +154,7 @@ class Fetcher:
         return [parts for parts in [*self.of(lineage), *sorted(earlier, key=generation)[::-1]] if parts[0].name == name]
 
     def download(self, parts: list[Copy]) -> Path:
-        """Out of sight, until it has been verified. A collective."""
+        """Collective. Download a checkpoint to a folder out of sight, where it stays until it is verified."""
         target = self._storage.path / OWN_FOLDER / "fetched" / parts[0].name
         self._reading(lambda: self._download(parts, target))
         return target
@@ -178,6 +179,7 @@ class Fetcher:
         return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=self._is_quiet)
 
     def place(self, fetched: Path, is_stocks: bool) -> None:
+        """Collective. Move a verified download into ``output_dir``."""
         if self._ranks.is_owner:
             if is_stocks:
                 (fetched / MANIFEST_FILE).unlink()
@@ -191,14 +193,16 @@ class Fetcher:
             remove_tree(fetched)
 
     def best_of(self, checkpoint: Path, lineage: Lineage | None) -> str | None:
-        """The best checkpoint that this one names, if some node lacks it or has a namesake. A collective."""
+        """Collective. Name the best checkpoint that this one names, if some node lacks it or has a namesake."""
         name = None
         if self._ranks.is_owner:
             name = Path(json.loads((checkpoint / STATE_FILE).read_bytes()).get("best_model_checkpoint") or "").name
         if name and (best := self._storage.path / name).is_dir():
             copies = [first for first, *_ in self.of(lineage) if first.content and not first.content.get("is_stocks")]
-            own, its = ((manifest.read_if_sound(one) or {}).get("id") for one in (checkpoint, best))
+            own_id = (manifest.read_if_sound(checkpoint) or {}).get("id")
+            best_id = (manifest.read_if_sound(best) or {}).get("id")
             # The best is uploaded first, so the mirror knows which one a mirrored checkpoint means.
-            meant = [one.id for one in copies if one.name == name and own in {one.id for one in copies}]
-            name = name if meant and its not in meant else None
+            is_mirrored = own_id in {copy.id for copy in copies}
+            meant = [copy.id for copy in copies if copy.name == name and is_mirrored]
+            name = name if meant and best_id not in meant else None
         return self._ranks.first(name)

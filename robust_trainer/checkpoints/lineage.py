@@ -1,4 +1,4 @@
-"""Whose the checkpoints of one ``output_dir`` are."""
+"""Tells which run each checkpoint of an ``output_dir`` belongs to, and rotates a run's checkpoints."""
 
 import uuid
 from dataclasses import asdict, dataclass, field
@@ -29,8 +29,15 @@ class Lineage:
     @classmethod
     def parse(cls, saved: Any) -> "Lineage | None":
         try:
-            later = list(saved.get("spares", ())), saved.get("origin"), dict(saved.get("trackers", {}))
-            return cls(str(saved["id"]), int(saved["generation"]), list(saved["ignores"]), saved["parent"], *later)
+            return cls(
+                id=str(saved["id"]),
+                generation=int(saved["generation"]),
+                ignores=list(saved["ignores"]),
+                parent=saved["parent"],
+                spares=list(saved.get("spares", ())),
+                origin=saved.get("origin"),
+                trackers=dict(saved.get("trackers", {})),
+            )
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
 
@@ -52,7 +59,7 @@ class Lineage:
         others = [run.generation for run in map(Lineage.parse, _runs(storage).values()) if run and run.id != self.id]
         self.spares = sorted({*self.spares, *sorted(others)[-1:]})
         self.id = uuid.uuid4().hex
-        self.generation = self.generation + 1
+        self.generation += 1
         self.ignores = [*self.ignores, *ignores]
 
     def rotate(self, storage: Storage, limit: int | None, best: set[str | None], pinned: set[str]) -> list[str]:
@@ -70,7 +77,7 @@ class Lineage:
         superseded = [name for name, run in old.items() if run.generation not in kept and run.id != self.id]
         surplus = [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]
         superseded = [
-            one for one in superseded if one not in best and str((storage.path / one).resolve()) != self.parent
+            name for name in superseded if name not in best and str((storage.path / name).resolve()) != self.parent
         ]
         for name in [*surplus, *superseded]:
             if name not in pinned:

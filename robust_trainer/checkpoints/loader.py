@@ -1,4 +1,4 @@
-"""Where training stands in the data, and the way back to exactly that place.
+"""Tracks where training stands in the data, and leads a resume back to exactly that place.
 
 A loader runs ahead of training, and its sampler, workers and collator may all draw random numbers. So the position
 holds the random state at each epoch's start and before each of the last few fetches, and a resume repeats those
@@ -37,7 +37,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def packed(position: Position) -> Position:
-    """For saving. Every past epoch has a whole random state, though most of it is the same as its neighbour's."""
+    """Compress a position for saving. Every past epoch has a whole random state, mostly like its neighbour's."""
     if len(position["starts"]) < 3:
         return position
     torch.save(position["starts"][:-1], buffer := io.BytesIO())
@@ -97,7 +97,7 @@ class ResumableLoader:
         self.nothing_left = False
         self.epoch_was_stopped = False
         self.has_trained = False
-        self.owes_step = False
+        self.step_is_pending = False
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self)["loader"], name)
@@ -126,7 +126,7 @@ class ResumableLoader:
         return {**self._at, "trail": dict(self._at["trail"])}
 
     def begin_loop(self) -> None:
-        """Upstream has worked out the run's length, so from here on a resumed epoch may show what is left of it."""
+        """Note that upstream has worked out the run's length, so a resumed epoch may now show what is left of it."""
         self._entered = True
 
     def begin_epoch(self) -> None:
@@ -147,14 +147,16 @@ class ResumableLoader:
 
     def count_trained(self) -> None:
         self._check_stepped()
-        self._at["trained"] = self._at["trained"] + 1
+        self._at["trained"] += 1
         self.has_trained = True
         if self.resuming and self._accumulation == self._trainer.args.gradient_accumulation_steps:
-            self.owes_step = loop.ends_step(self._at["trained"], self._resumed_at, self.batches, self._accumulation)
+            self.step_is_pending = loop.ends_step(
+                self._at["trained"], self._resumed_at, self.batches, self._accumulation
+            )
 
     def _check_stepped(self) -> None:
-        """Every hook may be there, and upstream still count a resumed epoch's batches in a new way."""
-        if self.owes_step:
+        """Raise if a pending step wasn't taken: upstream may count a resumed epoch's batches in a new way."""
+        if self.step_is_pending:
             raise _misled(f"it took no step after batch {self._at['trained']}, where the unbroken run takes one")
 
     def continue_with(self, random_state: RandomState) -> None:
@@ -256,7 +258,7 @@ class ResumableLoader:
         return not is_plain or getattr(self.loader, "persistent_workers", False) or self._replays()
 
     def _replays_past_epochs(self) -> bool:
-        """Workers that end with their epoch take all state with them."""
+        """Whether state may outlive an epoch. Workers that end with their epoch take all of it with them."""
         forgets = getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "persistent_workers", False)
         return self._may_hold_state() and (bool(overrides(self._trainer, *LOADER_METHODS)) or not forgets)
 

@@ -1,7 +1,8 @@
-"""One live job per ``output_dir``, and per mirror."""
+"""Keeps a second live job out of an ``output_dir`` or a mirror."""
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 import time
@@ -18,7 +19,7 @@ _held_here: set[Path] = set()  # A POSIX lock doesn't stop its own process.
 
 
 def _open(path: Path) -> int | None:
-    """None on a bucket that opens files only to replace them."""
+    """Open the lock file. Returns None on a bucket that opens files only to replace them."""
     try:
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
@@ -29,7 +30,7 @@ def _open(path: Path) -> int | None:
 
 
 def _try_lock(descriptor: int) -> bool | None:
-    """None where there are no locks. A POSIX lock, because forked loader workers would keep an flock alive."""
+    """Take a POSIX lock, as forked loader workers would keep an flock alive. Returns None where there are no locks."""
     if sys.platform == "win32":
         return None
     import fcntl
@@ -65,16 +66,19 @@ def whose(status: Status) -> str:
     return f" (process {status['pid']} on {status.get('host')})" if status else ""
 
 
+def _refusal(run_dir: Path, holder: str) -> str:
+    return (
+        f"Another live job is training in {run_dir}{holder}. Stop it, or choose another output_dir. "
+        "If the nodes of one job share this folder, turn save_on_each_node off."
+    )
+
+
 @contextlib.contextmanager
 def exclusive(run_dir: Path) -> Iterator[str | None]:
     """Yields None once the folder is ours, or else why it isn't."""
     path = (run_dir / OWN_FOLDER / "lock").resolve()
-    refusal = (
-        f"Another live job is training in {run_dir}{{}}. Stop it, or choose another output_dir. "
-        "If the nodes of one job share this folder, turn save_on_each_node off."
-    )
     if path in _held_here:
-        yield refusal.replace("{}", " (in this process)")
+        yield _refusal(run_dir, " (in this process)")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = _open(path)
@@ -82,8 +86,9 @@ def exclusive(run_dir: Path) -> Iterator[str | None]:
     try:
         is_taken = descriptor is not None and _try_lock(descriptor) is False
         # A granted lock proves little: other hosts may not see theirs, and a job that reads this file loses its own.
-        other = (_running if is_taken else live_job)(lambda: read_status(run_dir))
-        yield refusal.replace("{}", whose(other)) if is_taken or other else None
+        read = functools.partial(read_status, run_dir)
+        other = _running(read) if is_taken else live_job(read)
+        yield _refusal(run_dir, whose(other)) if is_taken or other else None
     finally:
         _held_here.discard(path)
         if descriptor is not None:

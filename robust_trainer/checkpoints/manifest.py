@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and once it is committed, the checksums."""
+"""Reads and checks a manifest, which lists a checkpoint's files and, once it is committed, their checksums."""
 
 import json
 import os
@@ -42,14 +42,14 @@ def _digest(content: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def signed(content: Manifest) -> dict[str, object]:
-    """What is written."""
+def with_digest(content: Manifest) -> dict[str, object]:
+    """Return the manifest as it is written: plain JSON, with the format's version and a digest of itself."""
     plain = json.loads(strict_json({"format_version": FORMAT_VERSION, **content}))
     return {**plain, "digest": _digest(plain)}
 
 
 def read(folder: Path) -> Manifest | None:
-    """None where there is no manifest. Its own digest shows damage to any value in it."""
+    """Read a folder's manifest, if it has one. Its own digest shows damage to any value in it."""
     path = folder / MANIFEST_FILE
     if not path.exists():
         return None

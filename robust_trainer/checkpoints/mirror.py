@@ -1,4 +1,4 @@
-"""The checkpoints and records behind ``checkpoint_mirror``, laid out as in ``output_dir``. Imports no torch."""
+"""Reads and writes the copies behind ``checkpoint_mirror``, laid out as in ``output_dir``. Imports no torch."""
 
 import contextlib
 import itertools
@@ -59,14 +59,17 @@ class Copy:
 
 
 class Mirror:
-    """The first node's files are at the top, and each further node's in a folder of its own."""
+    """The copies of a run's checkpoints and records in a remote store.
+
+    The first node's files are at the top, and each further node's in a folder of its own.
+    """
 
     def __init__(self, remote: Remote) -> None:
         self.remote = remote
         self._finished: dict[str, Copy] = {}  # These don't change, so each is read once.
 
     def copies(self, node: int = 0) -> list[Copy]:
-        """Oldest first."""
+        """List a node's copies, oldest first."""
         place = _place_of(node)
         names = filter(None, map(_FOLDER.fullmatch, self.remote.listing(place)))
         found = filter(None, (self._copy_in(place + name[0], int(name[1])) for name in names))
@@ -89,17 +92,20 @@ class Mirror:
         return Copy(folder, step, None, damage=damage) if names else None
 
     def parts(self, first: Copy) -> list[Copy]:
-        """Every node's, or none unless all are there."""
+        """List every node's part of a checkpoint, or none unless all are there."""
         if not (first.is_finished and first.content):
             return []
         others = [self.copies(node) for node in range(1, first.content.get("nodes", 1))]
-        found = [next((one for one in copies if one.is_finished and one.id == first.id), None) for copies in others]
+        found = [next((copy for copy in copies if copy.is_finished and copy.id == first.id), None) for copies in others]
         return [first, *filter(None, found)] if all(found) else []
 
     def upload(self, checkpoint: Path, content: Manifest, node: int, progress: Progress) -> None:
-        """The manifest goes first under another name, which says whose the files are, and last under its own."""
+        """Copy a checkpoint to the mirror.
+
+        The manifest goes first under another name, which says whose the files are, and last under its own.
+        """
         copies = self.copies(node)
-        text = strict_json(manifest.signed(content), indent=1).encode()
+        text = strict_json(manifest.with_digest(content), indent=1).encode()
         if any(copy.is_finished and copy.id == content["id"] for copy in copies):
             return
         for copy in copies:
@@ -108,7 +114,7 @@ class Mirror:
         taken = {copy.folder for copy in self.copies(node)}
         name = _place_of(node) + checkpoint.name
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-        folder = next(one for one in names if one not in taken)
+        folder = next(candidate for candidate in names if candidate not in taken)
         self.remote.write(f"{folder}/{UNFINISHED_FILE}", text)
         sent = {}
         for name, entry in content["files"].items():
@@ -126,32 +132,32 @@ class Mirror:
         self.remote.remove(f"{folder}/{UNFINISHED_FILE}")
 
     def remove(self, copy: Copy) -> None:
-        """Only the files that its manifest names."""
+        """Remove a copy, but only the files that its manifest names."""
         files = [*(copy.content["files"] if copy.content else ()), UNFINISHED_FILE]
         self._finished.pop(copy.folder, None)
         if copy.is_finished and (text := self.remote.read(f"{copy.folder}/{MANIFEST_FILE}")):
             self.remote.write(f"{copy.folder}/{UNFINISHED_FILE}", text)
         for name in (MANIFEST_FILE, *files):
             self.remote.remove(f"{copy.folder}/{name}")
-        for folder in sorted({one for name in files for one in PurePosixPath(name).parents}, reverse=True):
+        for folder in sorted({parent for name in files for parent in PurePosixPath(name).parents}, reverse=True):
             self.remote.remove_if_empty(str(PurePosixPath(copy.folder, folder)))
 
-    def rotate(self, newest: Manifest, node: int, limit: int | None, spared: Iterable[str]) -> None:
-        """Of this run's copies up to ``newest``, and only once that is whole."""
+    def rotate(self, newest: Manifest, node: int, limit: int | None, protected: Iterable[str]) -> None:
+        """Apply the limit to this run's copies up to ``newest``, and only once that is whole."""
         whole = {first.id for first in self.copies() if first.run == newest["run"]["id"] and self.parts(first)}
         if newest["id"] not in whole:
             return
         own = [copy for copy in self.copies(node) if copy.run == newest["run"]["id"] and copy.step <= newest["step"]]
         own.sort(key=lambda copy: copy.id == newest["id"])
         kept = list({copy.name: copy for copy in own if copy.id in whole}.values())
-        surplus = [copy for copy in kept if copy.id != newest["id"] and copy.name not in spared]
+        surplus = [copy for copy in kept if copy.id != newest["id"] and copy.name not in protected]
         surplus = surplus[: max(len(kept) - limit, 0)] if limit and limit > 0 else []
         for copy in own:
             if copy in surplus or copy not in kept:
                 self.remove(copy)
 
     def fetch(self, copy: Copy, names: Iterable[str], target: Path, progress: Progress) -> None:
-        """A missing file is left for the verification to name."""
+        """Download these files. A missing one is left for the verification to name."""
         for name in names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             with (
@@ -176,12 +182,14 @@ class Mirror:
                 shutil.copyfileobj(source, target)
 
     def survey(self, reads: bool) -> list[Checkpoint]:
-        """Without ``reads``, only the files' sizes are compared."""
+        """Give a verdict on every copy. Without ``reads``, only the files' sizes are compared."""
         rows: list[Checkpoint] = []
         for first in self.copies():
             parts = self.parts(first)
             problems = [str(problem) for part in parts for problem in self._problems(part, reads)]
-            verdict = "damaged" if problems or first.damage else "verified" if reads else "unchecked"
+            verdict = "verified" if reads else "unchecked"
+            if problems or first.damage:
+                verdict = "damaged"
             if not parts:
                 problems = [first.damage or ("a node's part is missing" if first.is_finished else "it has no manifest")]
                 verdict = "damaged" if first.damage else "unfinished"

@@ -1,4 +1,4 @@
-"""Has ``from_pretrained`` load from a saved folder the model that was trained."""
+"""Makes sure that ``from_pretrained`` loads from a saved folder the model that was trained."""
 
 import contextlib
 import logging
@@ -69,7 +69,8 @@ def _declare_tying(model: PreTrainedModel, events: Events) -> None:
         last = model.get_output_embeddings().weight
     except (AttributeError, NotImplementedError):
         return
-    if any(type(one) is not torch.nn.Parameter or one.is_meta for one in (first, last)) or first.device != last.device:
+    are_plain = all(type(weight) is torch.nn.Parameter and not weight.is_meta for weight in (first, last))
+    if not are_plain or first.device != last.device:
         return
     is_tied = first.data_ptr() == last.data_ptr()
     if is_tied != bool(model.config.tie_word_embeddings):
@@ -90,7 +91,7 @@ def stop_at(trainer: Trainer, events: Events, ends: list[int]) -> bool:
     model = unwrapped(trainer.model) if ends else None
     if (config := getattr(model, "generation_config", None)) is None:
         return False
-    if new := [one for one in ends if one not in _stops(config)]:
+    if new := [token for token in ends if token not in _stops(config)]:
         config.eos_token_id = [*_stops(config), *new]
         message = f"The trained turns end in the tokens {new}, which are added to the generation config's eos_token_id."
         events.report("stop_tokens", message, logging.INFO)
@@ -99,7 +100,7 @@ def stop_at(trainer: Trainer, events: Events, ends: list[int]) -> bool:
     if name := model.config.name_or_path:  # trl may have added them already, so the base's own file decides.
         with contextlib.suppress(OSError, ValueError):
             base = GenerationConfig.from_pretrained(name, local_files_only=True)
-            new = [one for one in ends if one not in _stops(base)]
+            new = [token for token in ends if token not in _stops(base)]
     if new:
         message = (
             f"The trained turns end in the tokens {new}, at which the base model doesn't stop, and peft loads the base "
@@ -111,4 +112,4 @@ def stop_at(trainer: Trainer, events: Events, ends: list[int]) -> bool:
 
 
 def _stops(config: GenerationConfig) -> list[int]:
-    return [one for one in np.atleast_1d(config.eos_token_id).tolist() if one is not None]
+    return [token for token in np.atleast_1d(config.eos_token_id).tolist() if token is not None]

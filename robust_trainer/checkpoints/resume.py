@@ -53,7 +53,7 @@ class Resume:
         self.path = path
         self.saved_state = json.loads((self.path / verify.STATE_FILE).read_bytes())
         self.step: int = self.saved_state["global_step"]
-        if unknown := set(self.saved_state) - {one.name for one in dataclasses.fields(self._trainer.state)}:
+        if unknown := set(self.saved_state) - {field.name for field in dataclasses.fields(self._trainer.state)}:
             raise CheckpointError(
                 f"{self.path} comes from a newer transformers: this one doesn't know {min(unknown)} in its "
                 f"{verify.STATE_FILE}. Resume it on the version that wrote it, or a later one."
@@ -93,7 +93,7 @@ class Resume:
         return agreed(CheckpointError(f"{self.path.name} can't be resumed at the right row: {why}. {remedy}"))
 
     def position(self, batches: int | None) -> Position:
-        """``batches`` is an epoch's length as it is now, or None for a stream."""
+        """Work out where in the data to go on. ``batches`` is an epoch's length now, or None for a stream."""
         accumulation = self._now["accumulation"]
         if self.point is None or not self._was:
             done = self.saved_state["epoch"]
@@ -107,9 +107,10 @@ class Resume:
             saved = self.point["position"]
             was = settings.rows_per_batch(self._was)
             now = settings.rows_per_batch(self._now)
-            found = (self.saved_state.get("train_batch_size"), self._adapter.batch_size)
-            if self._trainer.args.auto_find_batch_size and found[0] and found[0] != found[1]:
-                return position_at(saved["epoch"], saved["trained"] * found[0] // found[1])
+            saved_size = self.saved_state.get("train_batch_size")
+            size = self._adapter.batch_size
+            if self._trainer.args.auto_find_batch_size and saved_size and saved_size != size:
+                return position_at(saved["epoch"], saved["trained"] * saved_size // size)
             if was == now:
                 return saved
             epoch = saved["epoch"]
@@ -130,6 +131,7 @@ class Resume:
             load(checkpoint, *args, **kwargs)
 
     def _check_weights(self) -> None:
+        """Collective. Complete the load of the weights, and compare them with the probes that were saved."""
         model = self._trainer.model
         self._weight_loader.complete(self.path)
         # A shard's probe says nothing about another split of the weights.
@@ -140,12 +142,15 @@ class Resume:
             raise agreed(CheckpointError(message))
 
     def _load_optimizer(self, load: Original, checkpoint: str) -> None:
+        """Collective. Have upstream load the optimizer, and check that its state arrived."""
         trainer = self._trainer
         if self._is_rolling_back():  # That is another checkpoint than this one.
-            return load(checkpoint)
+            load(checkpoint)
+            return
         self._check_weights()  # Every engine has loaded them by now.
         if not verify.has_optimizer(self.path):
-            return load(checkpoint)
+            load(checkpoint)
+            return
         had_state = self.point is None or any(self._ranks.gather(self.point["optimizer_states"]))
         with self._engine.loading_optimizer() if had_state else nullcontext(), self._adapter.loadable_device():
             load(checkpoint)
@@ -156,8 +161,10 @@ class Resume:
             raise agreed(
                 CheckpointError(f"The optimizer's state in {self.path} wasn't loaded. Use the same optimizer.")
             )
-        for parameter, values in () if self._engine.is_sharded else state.items():
-            moment = values.get("exp_avg") if type(innermost(trainer.optimizer)) is torch.optim.AdamW else None
+        if self._engine.is_sharded or type(innermost(trainer.optimizer)) is not torch.optim.AdamW:
+            return
+        for parameter, values in state.items():
+            moment = values.get("exp_avg")
             if moment is not None and moment.shape != parameter.shape:
                 raise agreed(CheckpointError(f"The optimizer's state in {self.path} is for other parameters."))
 
@@ -190,11 +197,12 @@ class Resume:
         return None
 
     def repair_state(self, state: TrainerState, other_runs: list[str]) -> None:
-        """Follow a folder that was moved, and make room for callbacks that the checkpoint didn't have."""
+        """Collective. Follow a folder that was moved, and make room for callbacks that the checkpoint didn't have."""
         if best := self.saved_state.get("best_model_checkpoint"):
             beside = self.path.parent / Path(best).name
             is_anothers = beside.name in other_runs and beside.resolve() != Path(best).resolve()
-            found = next((str(path) for path in (beside, Path(best))[is_anothers:] if path.is_dir()), None)
+            places = [Path(best)] if is_anothers else [beside, Path(best)]
+            found = next((str(path) for path in places if path.is_dir()), None)
             state.best_model_checkpoint = found if all(self._ranks.gather(found)) else None
             if state.best_model_checkpoint is None:
                 state.best_metric = None

@@ -1,4 +1,4 @@
-"""Our own files in a checkpoint: each rank's resume point, and a first manifest, which has sizes but no checksums.
+"""Writes our own files into a checkpoint: each rank's resume point, and a first manifest, without checksums.
 
 With these, a copy of the folder resumes exactly. The commit later replaces both.
 """
@@ -30,4 +30,4 @@ def write(folder: Path, files: dict[str, bytes]) -> None:
 def write_first_manifest(folder: Path, content: Manifest) -> None:
     found = sizes(folder, size_of)
     files = {name: FileEntry(size=size, xxh3_128=None) for name, size in found.items() if name != MANIFEST_FILE}
-    write_json(folder / MANIFEST_FILE, manifest.signed({**content, "unsettled": True, "files": files}))
+    write_json(folder / MANIFEST_FILE, manifest.with_digest({**content, "unsettled": True, "files": files}))

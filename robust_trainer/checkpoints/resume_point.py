@@ -1,4 +1,7 @@
-"""A resume point is taken at every step, so that a failure at any later moment can still save that step exactly."""
+"""Takes and restores resume points: all that a resume needs of one moment, besides what stock saves.
+
+One is taken at every step, so that a failure at any later moment can still save that step exactly.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +18,15 @@ from .manifest import resume_file
 
 
 def early_stoppers(trainer: Trainer) -> list[EarlyStoppingCallback]:
-    return [one for one in trainer.callback_handler.callbacks if isinstance(one, EarlyStoppingCallback)]
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, EarlyStoppingCallback)]
 
 
 def has_stopped_early(trainer: Trainer) -> bool:
-    """Only that is final. A stop by any other callback may be a time limit, and so is a pause."""
-    spent = any(one.early_stopping_patience_counter >= one.early_stopping_patience for one in early_stoppers(trainer))
+    """Whether early stopping ended the run. A stop by any other callback may be a time limit, and so is a pause."""
+    spent = any(
+        stopper.early_stopping_patience_counter >= stopper.early_stopping_patience
+        for stopper in early_stoppers(trainer)
+    )
     return spent and trainer.control.should_training_stop
 
 
@@ -54,7 +60,7 @@ def restore(adapter: TrainerAdapter, point: ResumePoint, load_parts: Callable[[d
 
 
 def read(checkpoint: Path, rank: int) -> ResumePoint | None:
-    """This rank's own, or if it is new to the job another's. None in a checkpoint that stock wrote."""
+    """Read this rank's point, or if it is new to the job another's. A checkpoint that stock wrote has none."""
     own = checkpoint / resume_file(rank)
     source = own if own.is_file() else min(checkpoint.glob(resume_file("*")), default=None)
     if source is None:

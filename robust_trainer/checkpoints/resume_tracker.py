@@ -29,8 +29,7 @@ _FLAGS = ("should_log", "should_evaluate", "should_save")
 class ResumeTracker:
     """Keeps the resume point of the last optimizer step. Its hooks lead a resumed loop back to that moment."""
 
-    loader: ResumableLoader
-    missed_callback: str | None = None
+    loader: ResumableLoader  # Set when upstream asks for its loader.
 
     def __init__(self, session: "Session", saver: Saver, resume: Resume | None, replays: Callable[[], bool]) -> None:
         self._session = session
@@ -45,6 +44,7 @@ class ResumeTracker:
         self._first_epoch = contextlib.ExitStack()
         self._loaders = contextlib.ExitStack()
         self._point: ResumePoint | None = None
+        self.missed_callback: str | None = None  # One whose on_step_end an earlier callback's error kept from running.
 
     def hooks(self) -> dict[Hook, Handler]:
         hooks: dict[Hook, Handler] = {
@@ -67,7 +67,7 @@ class ResumeTracker:
         """``auto_find_batch_size`` starts over, with the first attempt's counters but the latest weights."""
         session = self._session
         start = self._resume.step if self._resume else 0
-        step = self._begun and session.events.step
+        step = session.events.step if self._begun else 0
         self._begun = False
         self._reentered = False
         self._point = None
@@ -111,7 +111,7 @@ class ResumeTracker:
             state.global_step.epoch = self.loader.epoch
 
     def _evaluate(self, evaluate: Original, /, *args: object, **kwargs: object) -> object:
-        """The first attempt has done ``eval_on_start``."""
+        """Skip ``eval_on_start``, which the first attempt has done."""
         return None if kwargs.get("skip_scheduler") else evaluate(*args, **kwargs)
 
     def _run_epoch(self, run_epoch: Original, /, *args: object, **kwargs: object) -> object:
@@ -121,7 +121,7 @@ class ResumeTracker:
 
     def train_begins(self) -> None:
         trainer = self._trainer
-        state = self._trainer.state
+        state = trainer.state
         resume = self._resume
         if trainer.callback_handler.train_dataloader is self.loader:
             trainer.callback_handler.train_dataloader = self.loader.loader
@@ -145,10 +145,12 @@ class ResumeTracker:
         reached = self._session.log_file.go_back(latest["log"] if latest else None, state.log_history, state.max_steps)
         stoppers = early_stoppers(trainer)
         if latest:
-            patience = [one.early_stopping_patience for one in stoppers]
+            patience = [stopper.early_stopping_patience for stopper in stoppers]
             early = latest["stopped_early"] and patience <= latest["patience_limits"]
         else:
-            early = any(one.early_stopping_patience_counter >= one.early_stopping_patience for one in stoppers)
+            early = any(
+                stopper.early_stopping_patience_counter >= stopper.early_stopping_patience for stopper in stoppers
+            )
         self._stopped_early = early and state.max_steps <= resume.saved_state["max_steps"]
         self.loader.nothing_left = self._stopped_early or state.global_step >= state.max_steps
         if not self.loader.nothing_left:
@@ -165,7 +167,8 @@ class ResumeTracker:
         if self.loader.nothing_left:
             limit = "the patience or max_steps" if self._stopped_early else "max_steps or num_train_epochs"
             message = f"The run in {resume.path} has already ended, so nothing is trained. To go on, raise {limit}."
-            return session.events.report("already_finished", message, logging.INFO)
+            session.events.report("already_finished", message, logging.INFO)
+            return
         # After a kill both the heartbeat and the log lag behind, so the later of the two is taken.
         lost = max(session.status.previous.get("step", 0), reached, resume.step) - resume.step
         message = f"Resuming from {resume.path}, at step {resume.step} of {self._trainer.state.max_steps}."
@@ -175,7 +178,7 @@ class ResumeTracker:
         )
 
     def epoch_begins(self) -> None:
-        """In the epoch that a resume re-enters, first do what the saved step still owed."""
+        """In the epoch that a resume re-enters, first do what was still pending at the saved step."""
         session = self._session
         trainer = self._trainer
         point = self._point
@@ -197,13 +200,14 @@ class ResumeTracker:
             self.loader.nothing_left |= trainer.control.should_training_stop
 
     def _step_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
-        self.loader.owes_step = False
+        self.loader.step_is_pending = False
         if self.loader.resuming:
             self._trainer.state.epoch = self.loader.epochs_done
         try:
             return callbacks(*args, **kwargs)
         except BaseException as error:
-            missed = [one for one in self._adapter.callbacks_not_reached(error) if overrides(one, "on_step_end")]
+            not_reached = self._adapter.callbacks_not_reached(error)
+            missed = [callback for callback in not_reached if overrides(callback, "on_step_end")]
             self.missed_callback = type(missed[0]).__name__ if missed else None
             raise
 
@@ -237,19 +241,22 @@ class ResumeTracker:
     def _restore(self, point: ResumePoint) -> None:
         resume_point.restore(self._adapter, point, self._session.load_state_dict)
 
-    def point_now(self, owed: list[str]) -> ResumePoint:
+    def point_now(self, pending: list[str]) -> ResumePoint:
         point = self._take()
         point["position"] = self.loader.position()
         point["ends_epoch"] = self._trainer.control.should_epoch_stop
-        point["due"] = {flag: flag in owed for flag in _FLAGS} if owed else None
+        point["due"] = {flag: flag in pending for flag in _FLAGS} if pending else None
         point["closed"] = None
         return point
 
-    def take_point(self, settled: bool = False) -> ResumePoint:
-        self._point = self.point_now([] if settled else [one for one in _FLAGS if getattr(self._trainer.control, one)])
+    def take_point(self, is_complete: bool = False) -> ResumePoint:
+        """Take the step's point. Unless the step is complete, what the control asks for is pending."""
+        asked_for = [flag for flag in _FLAGS if getattr(self._trainer.control, flag)]
+        self._point = self.point_now([] if is_complete else asked_for)
         return self._point
 
-    def owe_boundary(self) -> None:
+    def mark_boundary_pending(self) -> None:
+        """Have a resume from this point go through the step's boundary again."""
         if self._point is not None and not self._point["closed"]:
             self._point["due"] = dict.fromkeys(_FLAGS, False)
 
@@ -258,17 +265,18 @@ class ResumeTracker:
             closed = self._take()
             self._point = {**self._point, "closed": {**closed, "trained": self.loader.position()["trained"]}}
 
-    def note_owed_log(self, call: Call) -> None:
-        """If the log has to be repeated after a resume, it is with these."""
+    def note_pending_log(self, call: Call) -> None:
+        """Keep the values with which a resume would have to repeat this log."""
         if self._point and (due := self._point["due"]):
             for name in ("grad_norm", "learning_rate"):
                 due[name] = None if call.values.get(name) is None else float(call.values[name])
 
     def point_to_save(self) -> ResumePoint:
         is_current = self._point is not None and self._point["step"] == self._trainer.state.global_step
-        return self.signed(self._point if self._point and is_current else self.take_point())
+        return self.with_digests(self._point if self._point and is_current else self.take_point())
 
-    def signed(self, point: ResumePoint) -> ResumePoint:
+    def with_digests(self, point: ResumePoint) -> ResumePoint:
+        """Return the point as it is saved: its places in the log have digests, and its position is packed."""
         closed = point["closed"]
         log = self._session.log_file
         closed = closed and {**closed, "log": log.signed(closed["log"])}

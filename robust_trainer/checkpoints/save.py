@@ -1,4 +1,4 @@
-"""The saves of one ``train()``: each is written, then committed in the background, and failures are counted."""
+"""Runs the saves of one ``train()``: each is written, then committed in the background, and failures are counted."""
 
 import contextlib
 import logging
@@ -34,7 +34,10 @@ MAX_FAILED_SAVES = 3
 
 
 class Saver:
-    """``last_step`` is the newest step that is saved here, or on its way. ``kept_step`` is the newest that stands."""
+    """Takes each save from its writing to its commit, and stops the run when too many fail.
+
+    ``last_step`` is the newest step that is saved here, or on its way. ``kept_step`` is the newest that stands.
+    """
 
     def __init__(
         self, session: "Session", lineage: Lineage, settings: Settings, kept_step: int | None, uploader: Uploader | None
@@ -79,7 +82,7 @@ class Saver:
         return refusal
 
     def start_over(self, step: int) -> None:
-        """Later checkpoints now belong to an earlier run."""
+        """Collective. Go on from this step as a new run, so that later checkpoints belong to an earlier one."""
         self.join()
         later = [name for name in self._storage.names() if (step_of(name) or 0) > step]
         self.lineage.branch(self._storage, self._ranks.gather(later)[0])
@@ -105,7 +108,7 @@ class Saver:
         return minutes is not None and time.monotonic() - self._last_attempt >= 60 * minutes
 
     def bytes_written(self) -> int:
-        """Grows while a long save is making progress."""
+        """Measure the current save, which grows while it is making progress."""
         save = self.writer.current
         with contextlib.suppress(OSError):
             if name := save.name if save else self._commit and self._commit.path.name:
@@ -118,7 +121,7 @@ class Saver:
         return 0
 
     def save_now(self) -> None:
-        """A save that stock wouldn't make, which therefore has no say in the choice of the best model."""
+        """Collective. Make a save that stock wouldn't, which therefore has no say in the choice of the best model."""
         trainer = self._trainer
         with assigned(self, "_scheduled", False):
             self._adapter.call(Hook.SAVE_CHECKPOINT, trial=self._session.trial, metrics=None)
@@ -141,7 +144,7 @@ class Saver:
         return control
 
     def save(self, save_checkpoint: Original, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        """Outside any override, so that one which never calls ``super()`` is committed and checked all the same."""
+        """Collective. Write a checkpoint, from outside any override, so that one without ``super()`` is covered too."""
         state = self._trainer.state
         call = Call("_save_checkpoint", args, kwargs)
         started = time.monotonic()
@@ -185,7 +188,7 @@ class Saver:
             self.best.forget(unsaved_step)
 
     def commit(self, point: ResumePoint, rotate: bool) -> None:
-        """Commit in the background. Called after ``on_save``, so that what callbacks add or draw is included."""
+        """Collective. Start the commit's thread. It follows ``on_save``, to include what callbacks add or draw."""
         save = self.uncommitted
         self.uncommitted = None
         if save is None:
@@ -199,21 +202,22 @@ class Saver:
             point = save.first_point or point
             content["unsettled"] = True
         files = self.writer.resume_files(save, point)
-        is_trusted = not self.writer.doubt
+        is_trusted = not self.writer.reason_to_distrust
         if any(ranks.gather(ranks.is_owner and not save.jobs and not path.is_dir())):
             self._events.once("no_checkpoint", "A callback or override took a checkpoint away; it can't be verified.")
             if ranks.is_owner:
                 self._storage.abandon(save.name)
             return
         best = self.best.name
-        spared = self.best.spared()
+        protected = self.best.protected()
         self._best_at_commit = self.best.current()
         limit = trainer.args.save_total_limit
         seconds = save.seconds + time.monotonic() - started
 
         def prepare() -> None:
             if not save.jobs:
-                return resume_files.write(path, files)
+                resume_files.write(path, files)
+                return
             while save.jobs:
                 save.jobs.pop(0)()
             self.writer.check(staged := self._storage.staging / save.name)
@@ -223,21 +227,22 @@ class Saver:
 
         def conclude(committed: bool) -> None:
             if not committed:
-                return self._storage.abandon(save.name)
+                self._storage.abandon(save.name)
+                return
             self._storage.conclude(save.name)
             if is_trusted:
                 self._status.write(last_checkpoint=save.name, best_checkpoint=best)
             message = f"{save.name} is committed."
             self._events.report("saved", message, logging.INFO, checkpoint=save.name, seconds=seconds, step=save.step)
-            is_settled = is_trusted and not save.is_cut_short
-            if is_settled and self._uploader:
-                self._uploader.offer(save.number, save.name, spared, limit if rotate else None)
-            self._rotate = rotate_now if is_settled and rotate else None
+            is_complete = is_trusted and not save.is_cut_short
+            if is_complete and self._uploader:
+                self._uploader.offer(save.number, save.name, protected, limit if rotate else None)
+            self._rotate = rotate_now if is_complete and rotate else None
             self.rotate()
 
         def rotate_now() -> None:
             pinned = self._uploader.pinned() if self._uploader else set()
-            for name in self.lineage.rotate(self._storage, limit, spared, pinned):
+            for name in self.lineage.rotate(self._storage, limit, protected, pinned):
                 message = f"{name} was of a run before the last one, and is deleted under save_total_limit."
                 self._events.report("superseded", message, logging.INFO)
 
@@ -256,6 +261,7 @@ class Saver:
             self._rotate()
 
     def join(self) -> None:
+        """Collective. Wait for the last commit, and take in its outcome."""
         if (commit := self._commit) is None:
             return
         commit.join()
@@ -288,7 +294,7 @@ class Saver:
         with contextlib.suppress(OSError):  # torch's own word for a full disk is "unexpected pos".
             if (free := shutil.disk_usage(self._storage.path).free) < self.writer.estimate():
                 reason += f"; the disk is full, with {free / 1e9:.2g} GB free"
-        self._failures = self._failures + 1
+        self._failures += 1
         self._failure = reason
         self._events.report(
             "save_failed",

@@ -1,4 +1,4 @@
-"""``save_model()`` replaces a model only with one that is finite and complete."""
+"""Guards ``save_model()``, so that it replaces a model only with one that is finite and complete."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The settings that a checkpoint was trained under, and what a change in each means for a resume."""
+"""Records the settings that a checkpoint was trained under, and judges each change of them at a resume."""
 
 import json
 import re
@@ -101,22 +101,22 @@ def _other_settings(trainer: Trainer) -> Settings:
 
 def _comparable(value: object) -> object:
     text = json.dumps(
-        value, default=lambda one: sorted(map(str, one)) if isinstance(one, set) else str(one), skipkeys=True
+        value, default=lambda item: sorted(map(str, item)) if isinstance(item, set) else str(item), skipkeys=True
     )
     return json.loads(re.sub(" at 0x[0-9a-f]+", "", text))
 
 
 def base_digest(held: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> str:
-    """With ``dtype``, as if the weights had been loaded in that."""
-    values = [sample_of(one) for one in held[:: max(len(held) // _SAMPLED_TENSORS, 1)]]
-    values = values if dtype is None else [torch.tensor(one).to(dtype).tolist() for one in values]
+    """Hash a few values of some weights. With ``dtype``, as if they had been loaded in that."""
+    values = [sample_of(weight) for weight in held[:: max(len(held) // _SAMPLED_TENSORS, 1)]]
+    values = values if dtype is None else [torch.tensor(sample).to(dtype).tolist() for sample in values]
     return xxhash.xxh3_64_hexdigest(str(values).encode())
 
 
 def _describe_base(model: torch.nn.Module) -> Settings:
     """The weights that the run starts from, by a few values of some tensors. A new adapter's are random."""
     is_adapter = isinstance(model, PeftModel)
-    held = [one for one in model.parameters() if not (one.is_meta or (is_adapter and one.requires_grad))]
+    held = [weight for weight in model.parameters() if not (weight.is_meta or (is_adapter and weight.requires_grad))]
     name = getattr(getattr(model, "config", None), "name_or_path", "")
     return {
         "name": masked(str(name)),

@@ -1,4 +1,7 @@
-"""What the ranks of one disk see of each other's files. NFS remembers for up to a minute that a name was missing."""
+"""Waits until the ranks of one disk see each other's files.
+
+NFS remembers for up to a minute that a name was missing.
+"""
 
 import contextlib
 import os
@@ -15,7 +18,7 @@ STALE_SECONDS = 65.0
 
 
 def _look_again(path: Path) -> bool:
-    """Listing a folder makes the client forget what it knew of it."""
+    """Whether the path exists after a listing of its folders, which makes the client forget what it knew."""
     for folder in reversed(path.parents[:3]):
         with contextlib.suppress(OSError):
             os.listdir(folder)
@@ -33,7 +36,7 @@ def _appear(paths: list[Path], tick: Callable[[], None]) -> bool:
 
 
 def await_files(ranks: Ranks, folder: Path, tick: Callable[[], None]) -> None:
-    """Until this rank sees the files that its owner sees. A collective."""
+    """Collective. Wait until this rank sees the files that its owner sees."""
     if ranks.size > 1:
         names = ranks.gather(list(sizes(folder)) if ranks.is_owner else [])[ranks.owner]
         # Once is enough to learn that the disk isn't shared at all.
@@ -41,7 +44,7 @@ def await_files(ranks: Ranks, folder: Path, tick: Callable[[], None]) -> None:
 
 
 def require_shared_disk(ranks: Ranks, run_dir: Path, tick: Callable[[], None]) -> None:
-    """Each rank writes a shard of its own, which only a checkpoint on its owner's disk can count. A collective."""
+    """Collective. Refuse a run in which a rank would write its shard to another disk than its owner's."""
     probe = run_dir / OWN_FOLDER / f"probe-{ranks.token}"  # No rank has asked for this name before.
     if ranks.is_owner:
         probe.write_bytes(b"")

@@ -1,4 +1,4 @@
-"""The threads that keep the mirror up to date while training goes on."""
+"""Keeps the mirror up to date, from threads, while training goes on."""
 
 import contextlib
 import logging
@@ -38,7 +38,10 @@ class Offer:
 
 
 class Uploader:
-    """Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts."""
+    """Uploads committed checkpoints and the run's records to the mirror, and tries again through outages.
+
+    Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts.
+    """
 
     def __init__(self, fetcher: Fetcher, run_dir: Path, ranks: Ranks, events: Events, status: StatusFile) -> None:
         self._status = status
@@ -50,8 +53,8 @@ class Uploader:
         self._active: Offer | None = None
         self._done = -1
         self._setbacks = 0
-        self._sent = 0
-        self._total = 0  # In bytes, of the checkpoint that is under way.
+        self._sent = 0  # In bytes, of the checkpoint that is under way.
+        self._total = 0  # That checkpoint's size.
         self._last: str | None = None
         self._stocks: dict[str, Manifest] = {}
         self._errors: dict[str, str] = {}
@@ -88,7 +91,8 @@ class Uploader:
     def _keep_checkpoints(self) -> None:
         turn = 0
         while self._wait(self._is_behind) and not (self._closed.is_set() or self._ranks.store.is_lost):
-            self._take_turn(turn := turn + 1)
+            turn += 1
+            self._take_turn(turn)
 
     def _take_turn(self, turn: int) -> None:
         store = self._ranks.store
@@ -101,13 +105,14 @@ class Uploader:
         content = None
         while not self._closed.is_set():
             with self._lock:  # One node alone may move on to a newer checkpoint after each failure.
-                agreed_on = [one for one in self._offers if nodes > 1 and one.number == number]
+                agreed_on = [known for known in self._offers if nodes > 1 and known.number == number]
                 offer = (nodes > 1 and self._active) or [*agreed_on, self._offers[-1]][0]
                 self._active = offer
             with self._outage_noted("checkpoints"):
                 content = self._upload(offer)
                 break
-            self._setbacks = self._setbacks + bool(self._sent)
+            if self._sent:
+                self._setbacks += 1
             self._sent = 0
             self._closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         self._active = None
@@ -142,7 +147,7 @@ class Uploader:
         return content
 
     def _describe_stocks(self, name: str) -> Manifest | None:
-        """A run that began with stock goes on from its checkpoints, and may find its best among them."""
+        """Make up a manifest for one of stock's checkpoints, which a run may go on from, or find to be its best."""
         folder = self._run_dir / name
         run = self._status.fields["run"]
         if name not in self._stocks and run and (folder / STATE_FILE).is_file() and not any(folder.glob("robust_*")):
@@ -185,7 +190,8 @@ class Uploader:
             if version != mirrored and (at_once or started >= due):
                 self._fetcher.mirror.put_record(self._run_dir, name)
                 seconds = time.monotonic() - started
-                self._records[name] = version, started + _PAUSE_PER_SECOND_SPENT * seconds * (seconds > 1)
+                pause = _PAUSE_PER_SECOND_SPENT * seconds if seconds > 1 else 0
+                self._records[name] = version, started + pause
 
     @contextlib.contextmanager
     def _outage_noted(self, work: str) -> Iterator[None]:
@@ -222,7 +228,7 @@ class Uploader:
     def finish(self, is_hurried: bool) -> None:
         """Every rank waits for the last upload, since a launcher ends the job soon after any rank has left."""
         ranks = self._ranks
-        store = self._ranks.store
+        store = ranks.store
         patience = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS
         self._setbacks = 0
         with (
@@ -231,7 +237,8 @@ class Uploader:
             else contextlib.nullcontext() as bar
         ):
             for _ in self._fetcher.progress.while_moving(patience):
-                if not self._is_behind() if ranks.is_owner else store.read(f"mirror/finished/{ranks.owner}"):
+                is_done = not self._is_behind() if ranks.is_owner else store.read(f"mirror/finished/{ranks.owner}")
+                if is_done:
                     break
                 if bar is not None:
                     bar.total = self._total
@@ -249,7 +256,7 @@ class Uploader:
         store.post(f"mirror/finished/{ranks.rank}", True)
 
     def close(self) -> None:
-        """After the run's last status and event."""
+        """Stop the threads and upload the records once more. Call it after the run's last status and event."""
         self._closed.set()
         self._records_due.set()
         if self._recorder.is_alive():

@@ -1,4 +1,4 @@
-"""Whether a checkpoint can be trusted: by its manifest, or as far as stock's own files allow. Imports no torch."""
+"""Judges whether a checkpoint can be trusted: by its manifest, or as far as stock's files allow. Imports no torch."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ _READERS = 4  # Reading and hashing release the GIL.
 
 @dataclass
 class Verdict:
-    """``plausible`` means that there are no checksums, so that only the structure was checked."""
+    """The outcome of examining a checkpoint. ``plausible`` means that it has no checksums, but a sound structure."""
 
     verdict: Literal["verified", "plausible", "damaged", "unfinished"]
     problems: list[Problem] = field(default_factory=list)
@@ -58,8 +58,12 @@ def has_optimizer(folder: Path) -> bool:
     return has_any(folder, _OPTIMIZER_FILES)
 
 
-def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[], object] = int) -> Verdict:
-    """``share`` is (i, n): read only the i-th of n parts of the bytes, as the other ranks read the rest."""
+def _no_progress() -> None:
+    """Stands in where nobody watches a read."""
+
+
+def examine(folder: Path, share: tuple[int, int] = (0, 1), progress: Callable[[], object] = _no_progress) -> Verdict:
+    """Judge a checkpoint. ``share`` is (i, n): read only the i-th of n parts, as the other ranks read the rest."""
     if not folder.is_dir():
         return Verdict("damaged", [Problem(None, "the folder is missing")])
     try:
@@ -96,11 +100,11 @@ def _difference(path: Path, entry: FileEntry, read_it: bool, progress: Callable[
 
 
 def _examine_uncommitted(folder: Path, content: Manifest, share: tuple[int, int]) -> Verdict:
-    """It was whole when the save returned, but a power cut or a copy in progress may have left less."""
+    """Judge a checkpoint by its first manifest. A power cut or a copy in progress may have left less than that."""
     problems = []
     for name, entry in content["files"].items():
         is_replaced = name.startswith("robust_resume_") and (folder / name).is_file()  # The commit may have begun.
-        if not is_replaced and (text := _difference(folder / name, entry, False, int)):
+        if not is_replaced and (text := _difference(folder / name, entry, False, _no_progress)):
             problems.append(Problem(name, text))
     problems = problems or _malformed(folder, {name: entry["size"] for name, entry in content["files"].items()}, share)
     if not problems:
@@ -182,9 +186,10 @@ def _bytes_in(folder: Path) -> int:
 
 def survey(folder: Path) -> list[Checkpoint]:
     """A verdict on every checkpoint in a run's folder, or on the one checkpoint that ``folder`` is."""
-    is_one = step_of(folder.name) is not None or (folder / MANIFEST_FILE).exists()
+    is_checkpoint = step_of(folder.name) is not None or (folder / MANIFEST_FILE).exists()
     rows: list[Checkpoint] = []
-    for path in [folder] if is_one else [folder / name for name in storage_at(folder).names()]:
+    paths = [folder] if is_checkpoint else [folder / name for name in storage_at(folder).names()]
+    for path in paths:
         found = examine(path)
         content = found.manifest or {}
         if not path.is_dir():  # A running job has rotated it away meanwhile.

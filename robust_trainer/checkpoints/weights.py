@@ -27,7 +27,7 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def first_non_finite(tensors: dict[str, torch.Tensor]) -> str | None:
-    """A sum is the cheapest full pass. It can overflow, so a suspect is then read value by value."""
+    """Name a tensor that isn't finite. A sum is the cheapest pass, but can overflow, so a suspect is read in full."""
     by_device: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         values = local(tensor).detach()
@@ -88,7 +88,7 @@ def _sizes_as_named(folder: Path) -> dict[str, int] | None:
 
 
 def _by_plain_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {plain_name(name): one for name, one in model.named_parameters()}
+    return {plain_name(name): weight for name, weight in model.named_parameters()}
 
 
 class WeightIndex:
@@ -124,7 +124,7 @@ class WeightIndex:
         return {aliases[0]: size for aliases, size in self._expected if not any(name in saved for name in aliases)}
 
     def missing_from(self, folder: Path) -> str | None:
-        """Some models are saved under other names, or fused, so names that we can't place count by their size."""
+        """Say which trainable tensors the folder lacks. Renamed or fused ones, which we can't place, count by size."""
         saved = _saved_sizes(folder)
         absent = self._absent(saved) if saved is not None else {}
         if saved is None or sum(absent.values()) <= sum(n for name, n in saved.items() if name not in self._known):
@@ -140,19 +140,24 @@ class WeightIndex:
         path = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
         if not self._is_adapter or path is None:
             return []
-        held = _by_plain_name(model) if state is None else {plain_name(name): one for name, one in state.items()}
+        held = _by_plain_name(model) if state is None else {plain_name(name): weight for name, weight in state.items()}
         names = [*self.unsaved_by_peft(folder), *(set(altered_weights(model)) - set(_saved_sizes(folder) or ()))]
         added = {name: held[name].detach().to("cpu", copy=True).contiguous() for name in names if name in held}
         if added:
-            tensors = {name: one.clone() for name, one in _tensors(path)} | added
-            save_file(tensors, path, {"format": "pt"}) if path.suffix == ".safetensors" else torch.save(tensors, path)
+            tensors = {name: weight.clone() for name, weight in _tensors(path)} | added
+            if path.suffix == ".safetensors":
+                save_file(tensors, path, {"format": "pt"})
+            else:
+                torch.save(tensors, path)
         return list(added)
 
     def save_extras(self, model: torch.nn.Module, stepped: Container[object], altered: list[str], folder: Path) -> None:
-        """A callback may have thawed weights since the run began, and may even have frozen them again."""
+        """Save the changed weights that are no part of the adapter, even those that a callback thawed for a while."""
         held = _by_plain_name(model) if self._is_adapter else {}
         thawed = [
-            name for name, one in held.items() if (one.requires_grad or one in stepped) and self._is_left_out(name)
+            name
+            for name, weight in held.items()
+            if (weight.requires_grad or weight in stepped) and self._is_left_out(name)
         ]
         self.beyond_adapter = list(dict.fromkeys([*self.beyond_adapter, *thawed]))
         if names := [*self.beyond_adapter, *altered]:
@@ -163,7 +168,9 @@ class WeightIndex:
         if (folder / EXTRA_WEIGHTS_FILE).is_file():
             spellings = {plain_name(name): name for name in model.state_dict()}
             extras = load_file(folder / EXTRA_WEIGHTS_FILE).items()
-            model.load_state_dict({spellings.get(plain_name(name), name): one for name, one in extras}, strict=False)
+            model.load_state_dict(
+                {spellings.get(plain_name(name), name): weight for name, weight in extras}, strict=False
+            )
         saved = _saved_sizes(folder)
         if self._is_adapter or saved is None or not self._absent(saved) or not hasattr(model, "from_pretrained"):
             return False

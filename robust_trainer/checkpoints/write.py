@@ -1,4 +1,4 @@
-"""The writing of one save: stock's own code fills a staging folder, and every rank agrees on the outcome."""
+"""Writes one save: stock's own code fills a staging folder, and every rank agrees on the outcome."""
 
 import contextlib
 import os
@@ -44,15 +44,13 @@ class Save:
     staged_files: set[str] | None = None  # None if the save didn't go through stage().
     first_point: ResumePoint | None = None
     jobs: list[Callable[[], object]] = field(default_factory=list)
-    proof: ResumePoint = field(default_factory=ResumePoint)
+    probes: ResumePoint = field(default_factory=ResumePoint)  # By which a resume checks its load.
 
 
 class Writer:
-    """``current`` is the save that is being written."""
+    """Has stock write a checkpoint out of sight, adds our own files, checks it and publishes it."""
 
-    point_while_saving: Callable[[bool], ResumePoint]  # Takes whether stock would have made this save.
-    doubt: str | None = None
-    current: Save | None = None
+    point_while_saving: Callable[[bool], ResumePoint]  # Set by the guard. Takes whether stock would have saved now.
 
     def __init__(self, session: "Session", lineage: Lineage, settings: Settings, best: Best) -> None:
         self._session = session
@@ -68,9 +66,11 @@ class Writer:
         self._best = best
         self._altered = [] if self._engine.is_sharded else altered_weights(unwrapped(self._trainer.model))
         self._snapshot = Snapshot(self._engine) if session.options.background_save else None
+        self.current: Save | None = None  # The save that is being written.
+        self.reason_to_distrust: str | None = None  # Why a resume should pass over what is saved from now on.
 
     def write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
-        """Raises ``SaveFailed`` on every rank, or an override's own error."""
+        """Collective. Write the save. Raises ``SaveFailed`` on every rank, or an override's own error."""
         with assigned(self, "current", save):
             self._together(lambda: self._begin(save))
             self._write(save, save_checkpoint)
@@ -125,9 +125,9 @@ class Writer:
             self._describe(save, folder)
 
     def _describe(self, save: Save, folder: Path) -> None:
-        """Afterwards the folder can be resumed, once any writes that were put off are done."""
+        """Collective. Add our own files, with which the folder resumes once any writes that were put off are done."""
         trainer = self._trainer
-        save.proof = {  # Not before the write, in which FSDP shards its parameters again.
+        save.probes = {  # Not before the write, in which FSDP shards its parameters again.
             "weights": weights.probe(trainer.model) if self._engine.shows_weights else {},
             "optimizer_states": len(innermost(trainer.optimizer).state),
             "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
@@ -146,7 +146,8 @@ class Writer:
         self._together(lambda: write() if self._ranks.is_owner and folder.is_dir() else None)
 
     def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
-        point = {**point, **save.proof, "last_scheduled": self._best.last_scheduled}
+        """Collective. Complete the point, and return the resume files for this rank's disk."""
+        point = {**point, **save.probes, "last_scheduled": self._best.last_scheduled}
         for guard in self._session.guards:
             guard.before_commit(point)
         return resume_files.gather(self._ranks, point)
@@ -160,7 +161,7 @@ class Writer:
             "run": self._lineage.as_json(),
             "settings": self._settings,
             **({"nodes": len(self._ranks.owners)} if len(self._ranks.owners) > 1 else {}),
-            **({"doubt": self.doubt} if self.doubt else {}),
+            **({"doubt": self.reason_to_distrust} if self.reason_to_distrust else {}),
         }
 
     def check(self, folder: Path) -> None:
@@ -178,11 +179,12 @@ class Writer:
             self._events.once("unresumable", problem)
 
     def stage(self, write_checkpoint: Callable[[], None]) -> None:
-        """Inside any override, which so finds ``checkpoint-N`` in place when ``super()`` returns."""
+        """Collective. Write into staging and publish, so that an override finds ``checkpoint-N`` after ``super()``."""
         save = self.current
         staging = self._storage.staging
         if save is None:
-            return write_checkpoint()
+            write_checkpoint()
+            return
 
         def write() -> None:
             with contextlib.ExitStack() as stack:
@@ -225,7 +227,7 @@ class Writer:
         self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
 
     def holds_own_state(self, save: Save | None) -> bool:
-        """Whether the user's code may have saved something of its own, which we can't set back to the last step."""
+        """Collective. Whether the user's code may have saved state of its own, which we can't set back a step."""
         callbacks = self._trainer.callback_handler.callbacks
         if save is None:
             return False
@@ -234,4 +236,5 @@ class Writer:
             is_here and set(sizes(self._storage.path / save.name)) - save.staged_files
         )
         writers = overrides(self._trainer, "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
-        return any(self._ranks.gather(bool(added or writers or any(overrides(one, "state") for one in callbacks))))
+        has_stateful_callback = any(overrides(callback, "state") for callback in callbacks)
+        return any(self._ranks.gather(bool(added or writers or has_stateful_callback)))

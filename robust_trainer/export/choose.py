@@ -1,4 +1,4 @@
-"""Which weights of a run are exported: the best checkpoint that verifies, else the newest, else the saved model."""
+"""Chooses the weights to export: the best checkpoint that verifies, else the newest, else the saved model."""
 
 import contextlib
 import json
@@ -83,7 +83,7 @@ def _trainer_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def _best(run: Path, own: list[Path], status: Status, lineage: Lineage | None) -> Path | None:
-    """The status knows of an evaluation after the last save, unless stock has trained on since."""
+    """Find the best checkpoint. The status knows of an evaluation after the last save, unless stock trained on."""
     newest = next((path for path in reversed(own) if _trainer_state(path)), None)
     if newest is None:
         return None

@@ -1,8 +1,9 @@
-"""Saves are verified and committed, the last completed step can always be saved, and a resume is exact."""
+"""Verifies and commits saves, keeps the last completed step ready to be saved, and makes a resume exact."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -28,29 +29,38 @@ from .base import Boundary, Guard
 from .replay import Replay
 from .steps import Steps
 
+if TYPE_CHECKING:
+    from ..session import Session
+
 
 class Checkpoints(Guard):
     """Says when to save and commit. The ``checkpoints`` package knows how."""
 
     name = "checkpoints"
-    saver: Saver
+    # Set as the run gets that far: in choose_start, in before_train, and at the first boundary.
     examiner: Examiner
-    weight_loader: WeightLoader
-    _tracker: ResumeTracker
     _choice: Choice
+    weight_loader: WeightLoader
+    saver: Saver
+    _tracker: ResumeTracker
     _boundary: Boundary
-    _fetcher: Fetcher | None = None
-    _uploader: Uploader | None = None
-    _stats: StepStats | None = None
-    _learned: Sequence[torch.Tensor] = ()
-    _weights_version = 0
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._held = contextlib.ExitStack()
+        self._no_clean_up = contextlib.ExitStack()  # While it is open, upstream's last rotation deletes nothing.
+        self._fetcher: Fetcher | None = None
+        self._uploader: Uploader | None = None
+        self._stats: StepStats | None = None
+        self._learned: Sequence[torch.Tensor] = ()
+        self._weights_version = 0
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         session = self.session
         refusal = None
         renames = True
-        with contextlib.ExitStack() as self._held, contextlib.ExitStack() as self._no_clean_up:
+        with self._held, self._no_clean_up:
             try:
                 if session.ranks.is_owner:
                     refusal = self._held.enter_context(lock.exclusive(session.storage.path))
@@ -85,7 +95,7 @@ class Checkpoints(Guard):
     def before_train(self) -> None:
         session = self.session
         path = self._choice.path
-        replay = self.session.guard(Replay)
+        replay = session.guard(Replay)
         session.index_weights()
         now = settings.describe(self.trainer, session.engine.name)
         self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
@@ -96,7 +106,7 @@ class Checkpoints(Guard):
         is_here = path is not None and path.resolve().parent == session.storage.path.resolve()
         kept_step = resume.step if resume and is_here else None
         self.saver = Saver(session, self._choice.lineage, now, kept_step, self._uploader)
-        self._tracker = ResumeTracker(session, self.saver, resume, replay.is_needed if replay else bool)
+        self._tracker = ResumeTracker(session, self.saver, resume, lambda: replay is not None and replay.is_needed())
         self._held.callback(self._tracker.close)
         if session.engine.is_sharded and self.saver.keeps_checkpoints:
             sharing.require_shared_disk(session.ranks, session.storage.path, session.tick)
@@ -120,9 +130,12 @@ class Checkpoints(Guard):
         return resume
 
     def _point_while_saving(self, scheduled: bool) -> ResumePoint:
-        """An epoch's end that is cut short is done again as a whole, and a step's owes its save and ``on_save``."""
+        """The point for a save's first resume files, which stand if the save is cut short.
+
+        An epoch's end is then done again as a whole. At a step's end, the save and ``on_save`` are pending.
+        """
         if self.session.phase is Phase.BOUNDARY and not self._boundary.ends_epoch:
-            return self._tracker.signed(self._tracker.point_now(["should_save"] if scheduled else []))
+            return self._tracker.with_digests(self._tracker.point_now(["should_save"] if scheduled else []))
         return self._tracker.point_to_save()
 
     def hooks(self) -> dict[Hook, Handler]:
@@ -146,7 +159,7 @@ class Checkpoints(Guard):
             if self._uploader and self.saver.last_step:  # The last attempt may have died before its upload.
                 is_own = self.saver.lineage.wrote(self._choice.path)  # Or the limit would apply to another run's.
                 limit = self.trainer.args.save_total_limit if is_own else None
-                self._uploader.offer(0, self._choice.path.name, self.saver.best.spared(), limit)
+                self._uploader.offer(0, self._choice.path.name, self.saver.best.protected(), limit)
         self._learned = list(weights.trainable(self.trainer.model).values())
         self._weights_version = self._count_changes()
 
@@ -175,10 +188,10 @@ class Checkpoints(Guard):
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
         self._boundary = boundary
         if boundary.logs:
-            self._tracker.note_owed_log(boundary.call)
+            self._tracker.note_pending_log(boundary.call)
 
     def after_log_save_evaluate(self, boundary: Boundary) -> None:
-        """By the clock; and at the end, which old stacks don't save, so that running again trains nothing twice."""
+        """Save by the clock, and at the end, which old stacks don't, so that running again trains nothing twice."""
         stats = self._stats
         self._stats = None
         saver = self.saver
@@ -218,11 +231,11 @@ class Checkpoints(Guard):
         if boundary.ends_epoch:
             self._tracker.take_epoch_point()
         else:
-            self._tracker.take_point(settled=True)
+            self._tracker.take_point(is_complete=True)
         self._weights_version = self._count_changes()
 
-    def owe_boundary(self) -> None:
-        self._tracker.owe_boundary()
+    def mark_boundary_pending(self) -> None:
+        self._tracker.mark_boundary_pending()
 
     def commit(self) -> None:
         if self.saver.uncommitted is not None:
@@ -234,7 +247,7 @@ class Checkpoints(Guard):
         return sum(weight._version for weight in self._learned)
 
     def why_weights_are_mixed(self) -> str | None:
-        """Some optimizers update each weight as soon as it has its gradient."""
+        """Why the weights are no longer the last step's. Some optimizers update each as soon as it has a gradient."""
         if not self.session.runner.window or self.session.engine.is_sharded:
             return None
         in_backward = updates_in_backward(self.trainer) or any(map(steps_on_its_gradient, self._learned))
@@ -242,7 +255,7 @@ class Checkpoints(Guard):
         return "the weights had begun to change in the next" if in_backward or changed else None
 
     def save_last_step(self, failed_in: Phase) -> None:
-        """The run is ending. Whatever happened after the resume point is left for the resume to do again."""
+        """Collective. Save the last completed step as the run ends. A resume does again what came after it."""
         saver = self.saver
         if saver.uncommitted is None:
             saver.join()
@@ -252,7 +265,7 @@ class Checkpoints(Guard):
             self.take_point(self._boundary)
         in_mid_step = saver.uncommitted is None and any(self.session.ranks.gather(bool(self.session.runner.window)))
         if missed := self.session.ranks.first(self._tracker.missed_callback):
-            saver.writer.doubt = (
+            saver.writer.reason_to_distrust = (
                 f"{missed}.on_step_end was never called for that step, since an earlier callback raised"
             )
         try:
@@ -260,16 +273,17 @@ class Checkpoints(Guard):
                 saver.save_now()
         finally:  # A callback that fails in on_save must not cost the checkpoint.
             if in_mid_step and saver.writer.holds_own_state(saver.uncommitted):
-                saver.writer.doubt = (
+                saver.writer.reason_to_distrust = (
                     "it was saved in the middle of the next step, with state of your own that may be ahead"
                 )
             save = saver.uncommitted
             self.commit()
             saver.join()
-            if save and saver.writer.doubt and saver.kept_step == save.step and self.session.ranks.is_owner:
+            reason = saver.writer.reason_to_distrust
+            if save and reason and saver.kept_step == save.step and self.session.ranks.is_owner:
                 moved_to = self.session.storage.set_aside(save.name)  # Or get_last_checkpoint() would name it.
                 message = (
-                    f"{save.name} is kept in {moved_to}, and a resume passes it over, because {saver.writer.doubt}. "
+                    f"{save.name} is kept in {moved_to}, and a resume passes it over, because {reason}. "
                     "State that is given to register_state is saved as of the last step."
                 )
                 self.events.report("doubtful_save", message)

@@ -1,4 +1,4 @@
-"""A dataset or collator that may hold state sees every earlier batch again at a resume."""
+"""Has a resume read every earlier batch again, if the dataset or the collator may hold state."""
 
 import datasets
 

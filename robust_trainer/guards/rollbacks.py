@@ -1,6 +1,7 @@
-"""A run that has diverged goes back to an earlier checkpoint if it may, and otherwise stops."""
+"""Takes a run that has diverged back to an earlier checkpoint if it may, and otherwise stops it."""
 
 import time
+from typing import TYPE_CHECKING
 
 from ..checkpoints import rollback
 from ..engines import Feature
@@ -11,13 +12,19 @@ from .base import Boundary, Guard
 from .checkpoints import Checkpoints
 from .steps import Steps, diverged
 
+if TYPE_CHECKING:
+    from ..session import Session
+
 
 class Rollbacks(Guard):
-    """Divergence shows in skipped steps, or in the weights that were to be saved."""
+    """Rolls back or stops a diverged run. Divergence shows in skipped steps, or in weights that were to be saved."""
 
     name = "rollbacks"
     serves = ("steps",)
-    _used = 0
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._used = 0
 
     def before_train(self) -> None:
         args = self.trainer.args
@@ -37,7 +44,7 @@ class Rollbacks(Guard):
 
     def after_log_save_evaluate(self, boundary: Boundary) -> None:
         session = self.session
-        budget = self.session.options.max_rollbacks
+        budget = session.options.max_rollbacks
         steps = session.guard(Steps)
         checkpoints = session.guard(Checkpoints)
         why = (checkpoints and checkpoints.saver.take_refusal()) or (steps and steps.divergence())
@@ -46,7 +53,7 @@ class Rollbacks(Guard):
         if checkpoints:
             checkpoints.take_point(boundary)
         if checkpoints and steps and self._used < budget:
-            checkpoints.owe_boundary()  # So that a resume from this step rolls back too.
+            checkpoints.mark_boundary_pending()  # So that a resume from this step rolls back too.
             checkpoints.commit()
             checkpoints.saver.join()
             session.deliver()  # While the checkpoint that it may announce is still there.

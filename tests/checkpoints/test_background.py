@@ -74,6 +74,8 @@ def test_a_writers_own_error_surfaces_on_the_training_thread(tmp_path):
 
 
 class ReadsItsSave(RobustSFTTrainer):
+    """Needs its files as soon as ``super()`` returns."""
+
     def _save_checkpoint(self, model, trial):
         super()._save_checkpoint(model, trial)
         assert torch.load(f"{self.args.output_dir}/checkpoint-{self.state.global_step}/optimizer.pt")["state"]

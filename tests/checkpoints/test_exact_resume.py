@@ -22,7 +22,9 @@ class NoisyCollator:
     """Draws from all three global generators and from one of its own, and counts its calls."""
 
     def __init__(self):
-        self.own, self.calls, self.fail_at = random.Random(5), 0, None
+        self.own = random.Random(5)
+        self.calls = 0
+        self.fail_at = None
 
     def __call__(self, rows):
         self.calls += 1
@@ -88,7 +90,8 @@ def test_from_every_checkpoint(tmp_path, setup):
     assert tiny.same_weights(whole, stock)
     saved = faults.checkpoints(tmp_path / "whole")
     assert len(saved) >= 3
-    for step in saved[::3] if "workers" in setup else saved:
+    stride = 3 if "workers" in setup else 1
+    for step in saved[::stride]:
         resumed = build(tiny.ours, tmp_path / f"from{step}", SETUPS[setup], save_steps=100)
         resumed.train(resume_from_checkpoint=str(tmp_path / f"whole/checkpoint-{step}"))
         assert tiny.same_weights(resumed, stock), f"from step {step}"
@@ -225,8 +228,11 @@ def test_stock_leaves_renamed_weights_unloaded(tmp_path):
 
 
 class OwnOrder(torch.utils.data.Sampler):
+    """A sampler with a random generator of its own."""
+
     def __init__(self, rows):
-        self.rows, self.own = rows, random.Random(1)
+        self.rows = rows
+        self.own = random.Random(1)
 
     def __len__(self):
         return self.rows

@@ -124,7 +124,8 @@ def test_the_saved_generation_config_stops_where_the_turns_end(tmp_path, adapter
         words = tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE.replace("<eos>", "<bos>"))
         words.add_special_tokens({"additional_special_tokens": ["<bos>"]})
         options = {"peft_config": tiny.lora()} if adapter else {}
-        data, base = chats([chat()] * 8), tiny.published(tmp_path / "base")
+        data = chats([chat()] * 8)
+        base = tiny.published(tmp_path / "base")
         tiny.trained(kind(tmp_path, model=base, tokenizer=words, train_dataset=data, **options)).save_model()
         return torch.tensor(GenerationConfig.from_pretrained(tmp_path).eos_token_id).flatten().tolist()
 
@@ -139,6 +140,8 @@ def test_a_healthy_models_stop_tokens_stay(tmp_path):
 
 
 class Knob:
+    """An object that torch refuses to unpickle."""
+
     factor = 1.0
 
 

@@ -247,7 +247,8 @@ def test_a_restart_with_smaller_batches_still_knows_its_checkpoint(tmp_path, loc
             has_failed.append(True)
             raise RuntimeError("CUDA out of memory.")
 
-    has_failed, options = [], {"auto_find_batch_size": True, "ignore_data_skip": True}
+    has_failed = []
+    options = {"auto_find_batch_size": True, "ignore_data_skip": True}
     paused_at(2, tmp_path / "a", local, **options)
     callbacks = [faults.At("on_step_begin", 3, run_short)]
     callbacks.append(faults.At("on_train_begin", 2, lambda **_: faults.boom() if has_failed else None))
@@ -274,7 +275,8 @@ def test_a_second_live_job_is_refused(tmp_path, local):
 
 
 def test_a_copy_that_lost_a_file_on_the_way_gets_no_manifest(tmp_path, local, monkeypatch):
-    writing, lost = Remote.writing, []
+    writing = Remote.writing
+    lost = []
 
     def losing(remote, name):
         if name.startswith("checkpoint-8/") and not lost:
@@ -288,8 +290,11 @@ def test_a_copy_that_lost_a_file_on_the_way_gets_no_manifest(tmp_path, local, mo
 
 def last_upload_is_slow(folder, url, failures, stop=None, **options):
     """It takes about twice as long as anything waits without progress."""
-    upload.PATIENCE_SECONDS = upload.PATIENCE_ON_A_SIGNAL = 1.5
-    upload._LONGEST_PAUSE_SECONDS, writing, failed = 0.1, Remote.writing, []
+    upload.PATIENCE_SECONDS = 1.5
+    upload.PATIENCE_ON_A_SIGNAL = 1.5
+    upload._LONGEST_PAUSE_SECONDS = 0.1
+    writing = Remote.writing
+    failed = []
 
     def slowly(remote, name):
         if name.startswith("checkpoint-4/"):
@@ -315,7 +320,9 @@ def test_an_upload_that_always_fails_at_its_end_lets_the_run_end(tmp_path, local
 
 
 def test_a_slow_mirror_skips_to_the_newest_and_never_holds_up_training(tmp_path, local, monkeypatch):
-    trained, writing, begun = threading.Event(), Remote.writing, []
+    trained = threading.Event()
+    writing = Remote.writing
+    begun = []
 
     def held_back(remote, name):
         if name.endswith("optimizer.pt"):

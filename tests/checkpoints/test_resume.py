@@ -61,7 +61,7 @@ def test_the_configs_field_is_honoured(folder, unbroken, value):
 
 
 def rewrite_manifest(folder, content):
-    storage_at(folder).commit("checkpoint-4", manifest.signed(content))
+    storage_at(folder).commit("checkpoint-4", manifest.with_digest(content))
 
 
 def damage(path, how, where=0.5):
@@ -263,7 +263,9 @@ def rows_seen(trainer, seen):
 
 
 def test_the_same_rows_per_step_in_other_batches_go_on_at_the_right_row(tmp_path):
-    expected, seen, options = [], [], {"max_steps": 9, "per_device_train_batch_size": 4}
+    expected = []
+    seen = []
+    options = {"max_steps": 9, "per_device_train_batch_size": 4}
     rows_seen(build(tiny.stock, tmp_path / "stock", **options), expected).train()
     rows_seen(build(tiny.ours, tmp_path, **options, **paused_at(4)), seen).train()
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}

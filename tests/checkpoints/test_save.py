@@ -52,6 +52,8 @@ def test_stock_tools_load_and_resume_our_checkpoint(tmp_path, monkeypatch):
 
 def test_files_added_by_callbacks_and_overrides_are_covered(tmp_path):
     class Adds(RobustSFTTrainer):
+        """Adds files before, inside and after stock's save."""
+
         def _save_checkpoint(self, model, trial, metrics=None):
             folder = tmp_path / f"checkpoint-{self.state.global_step}"
             folder.mkdir()
@@ -73,6 +75,8 @@ def test_files_added_by_callbacks_and_overrides_are_covered(tmp_path):
 
 def test_an_override_that_never_calls_super_is_committed_too(tmp_path):
     class Own(RobustSFTTrainer):
+        """Saves only the model, without ``super()``."""
+
         def _save_checkpoint(self, model, trial, metrics=None):
             self.save_model(str(tmp_path / f"checkpoint-{self.state.global_step}"))
 
@@ -81,7 +85,8 @@ def test_an_override_that_never_calls_super_is_committed_too(tmp_path):
 
 
 def test_a_push_gets_the_committed_folder(tmp_path):
-    trainer, pushed = tiny.ours(tmp_path, save_steps=3), []
+    trainer = tiny.ours(tmp_path, save_steps=3)
+    pushed = []
     trainer.args.push_to_hub = True
     trainer._push_from_checkpoint = lambda folder: pushed.append((folder, verify.examine(Path(folder)).verdict))
     trainer.train()

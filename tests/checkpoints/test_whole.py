@@ -45,6 +45,8 @@ def test_a_copy_taken_as_the_save_returns_resumes_exactly(tmp_path, where, sched
             shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("status.json"))
 
     class Uploads(RobustSFTTrainer):
+        """Copies the checkpoint away after ``super()``."""
+
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
             upload() if where == "override" and self.state.global_step == 4 else None
@@ -79,6 +81,8 @@ def test_a_committed_checkpoint_outranks_a_second_save_that_was_cut_off(tmp_path
         trainer._save_checkpoint(trainer.model, None)
 
     class Copies(RobustSFTTrainer):
+        """Copies the run's folder while a checkpoint is being replaced."""
+
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
             if (tmp_path / "run/_robust/replaced/checkpoint-2").exists():
@@ -94,6 +98,8 @@ def test_a_committed_checkpoint_outranks_a_second_save_that_was_cut_off(tmp_path
 
 def test_the_later_of_two_saves_of_a_step_stands(tmp_path):
     class SavesEarly(RobustSFTTrainer):
+        """Overrides the save and changes nothing."""
+
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
 
@@ -110,7 +116,9 @@ def test_the_later_of_two_saves_of_a_step_stands(tmp_path):
 class Counts(RobustSFTTrainer):
     """Keeps state of its own in a file that it adds after ``super()``."""
 
-    seen, crash_at, fails_at = 0, None, None
+    seen = 0
+    crash_at = None
+    fails_at = None
 
     def compute_loss(self, model, inputs, return_outputs=False):
         if self.seen == self.crash_at:
@@ -154,6 +162,8 @@ def test_a_subclasss_own_file_is_whole_and_of_its_step(tmp_path, fault, error, s
 
 def die_in_an_own_save(folder):
     class Own(RobustSFTTrainer):
+        """Is killed in a save of its own at step 4."""
+
         def _save_checkpoint(self, model, trial):
             if self.state.global_step != 4:
                 return super()._save_checkpoint(model, trial)
@@ -173,6 +183,8 @@ def test_the_last_folder_by_name_resumes_even_if_it_was_cut_off(tmp_path):
 
 def test_a_step_whose_callbacks_were_cut_short_is_not_resumed_from(tmp_path):
     class Decays(TrainerCallback):
+        """Changes the weights after each step."""
+
         def on_step_end(self, args, state, control, model, **_):
             model.lm_head.weight.data.mul_(0.9)
 
