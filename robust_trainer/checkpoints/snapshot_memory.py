@@ -80,7 +80,7 @@ class SnapshotMemory:
 
     def _stand_in(self, value: Any) -> object | None:
         if isinstance(value, torch.TypedStorage):
-            return self._host_copy(value._untyped_storage, value.dtype)
+            return self._host_copy(value._untyped_storage, value.dtype)  # noqa: SLF001 (untyped() warns)
         if isinstance(value, torch.UntypedStorage):
             return self._host_copy(value, torch.uint8)
         is_plain = type(value) in _PLAIN_TENSORS and value.layout is torch.strided

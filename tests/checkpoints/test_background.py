@@ -143,7 +143,8 @@ class KeepsEverything(torch.optim.SGD):
         return super().step(closure)
 
     def state_dict(self):
-        return {**super().state_dict(), "kept": self.kept}
+        has_stepped = bool(self.kept["set"])  # accelerate rebuilds the first state, and fails on a defaultdict.
+        return {**super().state_dict(), "kept": self.kept if has_stepped else None}
 
 
 def test_state_in_any_container_is_saved_as_of_its_step(tmp_path):
