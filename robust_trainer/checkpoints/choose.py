@@ -1,25 +1,25 @@
-"""Which checkpoint a launch continues from, agreed by every rank."""
+"""Chooses the checkpoint that a launch continues from, in agreement between the ranks."""
 
 import logging
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from transformers import TrainingArguments
 
 from ..errors import CheckpointError, agreed
-from ..formats import Manifest
-from ..storage.base import step_of
-from . import manifest, sharing, verify, weights
+from ..formats import Manifest, Status
+from ..ranks import Ranks
+from ..record.events import Events
+from ..storage.base import Storage, step_of
+from . import manifest, verify
+from .examiner import Examiner
 from .fetch import Fetcher
 from .lineage import Lineage
 from .mirror import Copy
+from .problem import Problem, listed
 from .verify import Verdict
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 @dataclass
@@ -39,26 +39,6 @@ def requested(given: object, args: TrainingArguments) -> bool | str:
     return bool(given)
 
 
-def examine_together(session: "Session", path: Path) -> Verdict:
-    """The ranks on one disk share the reading. A problem on any disk is a problem for all."""
-    ranks = session.ranks
-    sharing.await_files(session, path)
-    found = verify.examine(path, (ranks.disk_peers.index(ranks.rank), len(ranks.disk_peers)), session.tick)
-    if found.verdict == "plausible" and ranks.is_owner:
-        problem = weights.first_non_finite_in(path, session.trainer.model)
-        found = Verdict("damaged", [problem]) if problem else found
-    if edited := [problem for problem in found.problems if found.manifest and verify.is_harmless(path, problem)]:
-        found.problems = [problem for problem in found.problems if problem not in edited]
-        message = f"In {path.name}, {edited[0]}. The trainer takes nothing from that file, so it is no obstacle."
-        session.events.once("edited", message, logging.INFO, this_rank=True)
-    everyone = ranks.gather((found.verdict, found.problems, found.manifest and found.manifest["id"]))
-    if failed := [verdict for verdict, problems, _ in everyone if problems]:
-        return Verdict(failed[0], list(dict.fromkeys(problem for _, problems, _ in everyone for problem in problems)))
-    if len({identity for *_, identity in everyone}) > 1:
-        return Verdict("damaged", ["the nodes hold different saves under this name"])
-    return found
-
-
 def _completeness(checkpoint: Path) -> int:
     """2 if it was committed, 1 if it is whole all the same, or else 0."""
     if (content := manifest.read_if_sound(checkpoint)) is None:
@@ -67,20 +47,29 @@ def _completeness(checkpoint: Path) -> int:
 
 
 def _kinds_of_file(content: Manifest | None) -> set[str]:
-    """Steps and ranks appear in some names."""
-    return {re.sub("[0-9]+", "N", name) for name in (content["files"] if content else ())}
+    """The names of a checkpoint's files, without the steps and ranks that appear in some."""
+    return {re.sub("[0-9]+", "N", name) for name in content["files"]} if content else set()
 
 
 class Chooser:
-    """Building one is a collective, and first clears up after a kill."""
+    """Chooses the checkpoint to resume, on the disk or in the mirror. ``previous`` is the last attempt's status."""
 
-    def __init__(self, session: "Session", fetcher: Fetcher | None) -> None:
-        self._session = session
-        self._fetcher = fetcher
-        self._ranks = session.ranks
-        self._events = session.events
-        storage = session.storage
+    def __init__(
+        self,
+        storage: Storage,
+        ranks: Ranks,
+        events: Events,
+        examiner: Examiner,
+        fetcher: Fetcher | None,
+        previous: Status,
+    ) -> None:
+        """Collective. Clear up after a kill, and take stock of the checkpoints and of the runs that they belong to."""
         self._storage = storage
+        self._ranks = ranks
+        self._events = events
+        self._examiner = examiner
+        self._fetcher = fetcher
+        self._previous = previous
         lineage = None
         names = []
         recovered = []
@@ -89,35 +78,38 @@ class Chooser:
                 recovered.append(name)
                 message = f"The save of {name} was cut off before its commit. It is set aside in {moved_to}."
                 self._events.report("quarantined", message, checkpoint=name, moved_to=str(moved_to))
-            lineage = Lineage.newest_in(storage, session.status.previous.get("run"))
+            lineage = Lineage.newest_in(storage, previous.get("run"))
             lineage = self._as_in_mirror(lineage, fetcher) if fetcher else lineage
             names = [(name, bool(lineage and lineage.wrote(storage.path / name))) for name in storage.names()]
         self._recovered = [name for names in self._ranks.gather(recovered) for name in names]
         everyone = self._ranks.gather((lineage, names, Lineage()))
         known = [lineage for lineage, *_ in everyone if lineage]
-        self._latest = max(known, key=lambda one: one.generation, default=None)
+        self._latest = max(known, key=lambda run: run.generation, default=None)
         self._new = everyone[0][2]
         earlier = [*known, *(fetcher.lineages() if fetcher else ())]
-        self._new.generation = max((one.generation for one in earlier), default=0) + 1
+        self._new.generation = max((run.generation for run in earlier), default=0) + 1
         self._mirrored = fetcher.of(self._latest) if fetcher else []
-        listed = [entry for _, names, _ in everyone for entry in names]
-        self._present = sorted({name for name, _ in listed}, key=lambda name: step_of(name) or 0)
-        ignored = set(self._latest.ignores if self._latest else ()) - {name for name, is_own in listed if is_own}
+        entries = [entry for _, names, _ in everyone for entry in names]
+        self._present = sorted({name for name, _ in entries}, key=lambda name: step_of(name) or 0)
+        ignored = set(self._latest.ignores if self._latest else ()) - {name for name, is_own in entries if is_own}
         self._own = [name for name in self._present if name not in ignored]
 
     def _as_in_mirror(self, local: Lineage | None, fetcher: Fetcher) -> Lineage | None:
         """A later run in the mirror takes this folder over, unless the folder's own run was never mirrored there."""
         mirrored = fetcher.lineages()
-        if local is not None and local.id not in {one.id for one in mirrored}:
+        if local is not None and local.id not in {run.id for run in mirrored}:
             return local
-        latest = max([*filter(None, [local]), *mirrored], key=lambda one: one.generation, default=None)
-        for name in self._storage.names() if latest else ():
+        latest = max([*filter(None, [local]), *mirrored], key=lambda run: run.generation, default=None)
+        if latest is None:
+            return None
+        for name in self._storage.names():
             content = manifest.read_if_sound(self._storage.path / name)
-            if latest and content and latest.id != content["run"].get("id") and latest.origin != content["id"]:
+            if content and latest.id != content["run"].get("id") and latest.origin != content["id"]:
                 latest.ignores = list(dict.fromkeys([*latest.ignores, name]))
         return latest
 
     def choose(self, request: bool | str) -> Choice:
+        """Collective. ``request`` is a checkpoint's path, True for the newest, or False for a fresh start."""
         if isinstance(request, str):
             return self._named(Path(request))
         return self._newest() if request else self._fresh(asked_to_resume=False)
@@ -137,20 +129,20 @@ class Chooser:
             )
             self._events.report("earlier_run", message)
         elif asked_to_resume:
-            had_one = self._session.status.previous.get("last_checkpoint")
+            had_one = self._previous.get("last_checkpoint")
             message = f"{had_one} is gone from" if had_one else "There is no checkpoint in"
             level = logging.WARNING if had_one else logging.INFO
             self._events.report("fresh_start", f"{message} {self._storage.path}, so training starts at step 0.", level)
         self._new.ignores = self._present
-        if asked_to_resume and self._latest and self._session.status.previous.get("state") != "finished":
+        if asked_to_resume and self._latest and self._previous.get("state") != "finished":
             self._new.trackers = self._latest.trackers  # It is the same run, which had not got to a checkpoint.
             if self._fetcher:  # One may be left on a disk that comes back.
                 self._new.id = self._latest.id
         return Choice(self._new)
 
     def _examine(self, path: Path) -> Verdict:
-        """A sound checkpoint of this run is still passed over if the user's own files in it can't be trusted."""
-        found = examine_together(self._session, path)
+        """Collective. Examine a checkpoint. One of this run's also fails if the user's files can't be trusted."""
+        found = self._examiner.examine(path)
         if found.problems or not found.manifest or path.name not in self._own or not self._is_here(path):
             return found
         why = found.manifest.get("doubt")
@@ -159,7 +151,7 @@ class Chooser:
             before = manifest.read_if_sound(self._storage.path / earlier[-1])
             if lacking := _kinds_of_file(before) - _kinds_of_file(found.manifest):
                 why = why or f"its save was cut off before it had {min(lacking)}, which {earlier[-1]} has"
-        return Verdict("unfinished", [why]) if (why := self._ranks.first(why)) else found
+        return Verdict("unfinished", [Problem(None, why)]) if (why := self._ranks.first(why)) else found
 
     def _is_here(self, path: Path) -> bool:
         return self._ranks.gather(path.resolve().parent == self._storage.path.resolve())[0]
@@ -174,12 +166,12 @@ class Chooser:
         if found.problems:
             raise agreed(
                 CheckpointError(
-                    f"{path} can't be resumed: {'; '.join(found.problems[:3])}. Name another checkpoint, or pass "
+                    f"{path} can't be resumed: {listed(found.problems)}. Name another checkpoint, or pass "
                     "resume_from_checkpoint=True for the newest one that verifies."
                 )
             )
-        if found.manifest and (doubt := found.manifest.get("doubt")):
-            self._events.report("inexact_resume", f"{path.name} is resumed as you asked, though {doubt}.")
+        if found.manifest and (reason_to_distrust := found.manifest.get("doubt")):
+            self._events.report("inexact_resume", f"{path.name} is resumed as you asked, though {reason_to_distrust}.")
         is_overtaken = bool(self._mirrored) and self._mirrored[0][0].step > (step_of(path.name) or 0)
         if is_here and self._own[-1:] == [path.name] and not is_overtaken:
             return Choice(self._latest or self._new, path, found.manifest)
@@ -194,14 +186,14 @@ class Chooser:
     def _newest(self) -> Choice:
         rejected: dict[Path, Verdict] = {}
         parent = [Path(self._latest.parent)] if self._latest and self._latest.parent else []
-        names = sorted({*self._own, *(parts[0].name for parts in self._mirrored)}, key=lambda one: step_of(one) or 0)
+        names = sorted({*self._own, *(parts[0].name for parts in self._mirrored)}, key=lambda name: step_of(name) or 0)
         for path in [*(self._storage.path / name for name in reversed(names)), *parent]:
             found = self._examine(path) if path in parent or path.name in self._own else None
             if found is None or found.problems:
                 found = (
                     self._fetched(path, found, self._mirrored)
                     or found
-                    or Verdict("damaged", ["the mirror's copy is damaged"])
+                    or Verdict("damaged", [Problem(None, "the mirror's copy is damaged")])
                 )
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
@@ -211,11 +203,14 @@ class Chooser:
                         self._latest.ignores = [name for name in self._latest.ignores if name != best]
                 return Choice(self._latest or self._new, path, found.manifest)
             rejected[path] = found
-        for name, damage in self._fetcher.damaged.items() if self._fetcher else ():
-            rejected.setdefault(self._storage.path / name, Verdict("damaged", [f"in the mirror, {damage}"]))
+        damaged_in_mirror = self._fetcher.damaged if self._fetcher else {}
+        for name, damage in damaged_in_mirror.items():
+            rejected.setdefault(
+                self._storage.path / name, Verdict("damaged", [Problem(None, f"in the mirror, {damage}")])
+            )
         # Nothing is moved before this error, or the scheduler's next retry would find the folder empty and restart.
         if any(found.verdict == "damaged" for found in rejected.values()):
-            listing = " ".join(f"{path.name}: {'; '.join(found.problems[:3])}." for path, found in rejected.items())
+            listing = " ".join(f"{path.name}: {listed(found.problems)}." for path, found in rejected.items())
             hint = " Nodes with their own disks need save_on_each_node=True." if self._ranks.size > 1 else ""
             raise agreed(
                 CheckpointError(
@@ -228,14 +223,15 @@ class Chooser:
         return self._fresh(asked_to_resume=True)
 
     def _fetched(self, path: Path, local: Verdict | None, copies: list[list[Copy]]) -> Verdict | None:
-        """Put the mirror's copy there, if one verifies. What is there now is set aside."""
+        """Collective. Put the mirror's copy there, if one verifies. What is there now is set aside."""
         fetcher = self._fetcher
         for parts in [parts for parts in copies if self._storage.path / parts[0].name == path]:
             assert fetcher is not None
-            found = examine_together(self._session, copy := fetcher.download(parts))
+            copy = fetcher.download(parts)
+            found = self._examiner.examine(copy)
             if found.problems:
                 fetcher.discard(copy)
-                message = f"The mirror's {path.name} is damaged, and is passed over: {'; '.join(found.problems[:3])}."
+                message = f"The mirror's {path.name} is damaged, and is passed over: {listed(found.problems)}."
                 self._events.report("mirror_damaged", message, checkpoint=path.name)
                 continue
             if local is not None:
@@ -246,7 +242,8 @@ class Chooser:
                     f"{path.name} was in the way of the mirror's, and is now in {moved_to}. Delete it if unneeded."
                 )
                 self._events.report("moved_aside", message, checkpoint=path.name, moved_to=str(moved_to))
-            fetcher.place(copy, is_stocks := bool(found.manifest and found.manifest.get("is_stocks")))
+            is_stocks = bool(found.manifest and found.manifest.get("is_stocks"))
+            fetcher.place(copy, is_stocks)
             return Verdict("plausible") if is_stocks else found
         return None
 
@@ -256,7 +253,7 @@ class Chooser:
                 moved_to = self._storage.set_aside(path.name)
                 self._events.report(
                     "quarantined",
-                    f"{path.name} is {found.verdict}: {'; '.join(found.problems[:3])}. It is now in {moved_to}, to "
+                    f"{path.name} is {found.verdict}: {listed(found.problems)}. It is now in {moved_to}, to "
                     f"inspect or delete; {instead}.",
                     checkpoint=path.name,
                     moved_to=str(moved_to),

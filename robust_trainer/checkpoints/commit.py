@@ -3,16 +3,15 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ..formats import MANIFEST_FILE, FileEntry, Manifest
+from ..ranks import Ranks
+from ..storage.base import Storage
 from ..storage.files import checksum, size_of, sizes, sync
 from . import manifest
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 class _Cancelled(Exception):
@@ -28,14 +27,17 @@ class _Note(TypedDict, total=False):
 
 
 class CommitThread(threading.Thread):
-    """Runs on every rank, and talks through the rank store, because collectives belong to the training thread.
+    """Hashes a checkpoint's files and writes its full manifest, while training goes on.
 
+    It runs on every rank, and talks through the rank store, because collectives belong to the training thread.
     ``prepare`` and ``conclude`` run on owners only.
     """
 
     def __init__(
         self,
-        session: "Session",
+        storage: Storage,
+        ranks: Ranks,
+        progress: Callable[[], None],
         checkpoint: str,
         content: Manifest,
         number: int,
@@ -43,10 +45,10 @@ class CommitThread(threading.Thread):
         conclude: Callable[[bool], None],
     ) -> None:
         super().__init__(name="robust_trainer.commit", daemon=True)
-        self._storage = session.storage
-        self._ranks = session.ranks
-        self._progress = session.tick
-        self.path = session.storage.path / checkpoint
+        self._storage = storage
+        self._ranks = ranks
+        self._progress = progress
+        self.path = storage.path / checkpoint
         self._content = content
         self._number = number
         self._prepare = prepare
@@ -118,5 +120,5 @@ class CommitThread(threading.Thread):
         # A file that appeared after the save and is gone again was a neighbour's.
         names = [name for name in notes[0]["sizes"] if name in written or (self.path / name).exists()]
         files = {name: sums.get(name) or self._hash(name) for name in names}
-        self._storage.commit(self.path.name, manifest.signed({**self._content, "files": files}))
+        self._storage.commit(self.path.name, manifest.with_digest({**self._content, "files": files}))
         return {}

@@ -1,4 +1,4 @@
-"""Where training stands in the data, and the way back to exactly that place.
+"""Tracks where training stands in the data, and leads a resume back to exactly that place.
 
 A loader runs ahead of training, and its sampler, workers and collator may all draw random numbers. So the position
 holds the random state at each epoch's start and before each of the last few fetches, and a resume repeats those
@@ -10,21 +10,19 @@ import itertools
 import logging
 import lzma
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate import skip_first_batches
 
 from .. import randomness
 from ..compat import loop
-from ..compat.adapter import Batch
+from ..compat.adapter import Batch, TrainerAdapter
 from ..compat.hooks import Original
 from ..compat.overrides import overrides
 from ..errors import ConfigError, agreed
 from ..formats import EpochStart, Part, Position, RandomState
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..record.events import Events
 
 LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
 _ANNOUNCE_REPLAY_FROM = 1000
@@ -38,7 +36,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def packed(position: Position) -> Position:
-    """For saving. Every past epoch has a whole random state, though most of it is the same as its neighbour's."""
+    """Compress a position for saving. Every past epoch has a whole random state, mostly like its neighbour's."""
     if len(position["starts"]) < 3:
         return position
     torch.save(position["starts"][:-1], buffer := io.BytesIO())
@@ -64,20 +62,32 @@ def position_at(epoch: int, trained: int) -> Position:
 
 
 class ResumableLoader:
-    """Stands in for the training loader, which it leaves to do all the work."""
+    """Stands in for the training loader, which it leaves to do all the work.
+
+    ``replays`` says whether a resume has to read every earlier batch again, and ``on_replayed`` hears of each.
+    """
 
     def __init__(
-        self, loader: Any, session: "Session", resume_at: Position | None, replays: Callable[[], bool]
+        self,
+        loader: Any,
+        adapter: TrainerAdapter,
+        events: Events,
+        resume_at: Position | None,
+        replays: Callable[[], bool],
+        on_replayed: Callable[[], None],
     ) -> None:
         self.loader = loader
-        self._session = session
+        self._adapter = adapter
+        self._trainer = adapter.trainer
+        self._events = events
+        self._on_replayed = on_replayed
         self._replays = replays
-        self._collator = session.trainer.data_collator
+        self._collator = self._trainer.data_collator
         self._at: Position = (
             position_at(0, 0) if resume_at is None else {**resume_at, "trail": dict(resume_at["trail"])}
         )
         self._resumed_at = self._at["trained"]
-        self._accumulation = session.trainer.args.gradient_accumulation_steps
+        self._accumulation = self._trainer.args.gradient_accumulation_steps
         self._in_epoch = False
         self._entered = False
         self._already_trained = 0
@@ -86,7 +96,7 @@ class ResumableLoader:
         self.nothing_left = False
         self.epoch_was_stopped = False
         self.has_trained = False
-        self.owes_step = False
+        self.step_is_pending = False
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self)["loader"], name)
@@ -108,14 +118,14 @@ class ResumableLoader:
 
     @property
     def epochs_done(self) -> float:
-        args = self._session.trainer.args
+        args = self._trainer.args
         return self.epoch + self._at["trained"] / (self.batches or args.max_steps * args.gradient_accumulation_steps)
 
     def position(self) -> Position:
         return {**self._at, "trail": dict(self._at["trail"])}
 
     def begin_loop(self) -> None:
-        """Upstream has worked out the run's length, so from here on a resumed epoch may show what is left of it."""
+        """Note that upstream has worked out the run's length, so a resumed epoch may now show what is left of it."""
         self._entered = True
 
     def begin_epoch(self) -> None:
@@ -136,14 +146,16 @@ class ResumableLoader:
 
     def count_trained(self) -> None:
         self._check_stepped()
-        self._at["trained"] = self._at["trained"] + 1
+        self._at["trained"] += 1
         self.has_trained = True
-        if self.resuming and self._accumulation == self._session.trainer.args.gradient_accumulation_steps:
-            self.owes_step = loop.ends_step(self._at["trained"], self._resumed_at, self.batches, self._accumulation)
+        if self.resuming and self._accumulation == self._trainer.args.gradient_accumulation_steps:
+            self.step_is_pending = loop.ends_step(
+                self._at["trained"], self._resumed_at, self.batches, self._accumulation
+            )
 
     def _check_stepped(self) -> None:
-        """Every hook may be there, and upstream still count a resumed epoch's batches in a new way."""
-        if self.owes_step:
+        """Raise if a pending step wasn't taken: upstream may count a resumed epoch's batches in a new way."""
+        if self.step_is_pending:
             raise _misled(f"it took no step after batch {self._at['trained']}, where the unbroken run takes one")
 
     def continue_with(self, random_state: RandomState) -> None:
@@ -170,7 +182,7 @@ class ResumableLoader:
 
     def _tracked(self, batches: Iterator[Batch], limit: int | None = None) -> Iterator[Batch]:
         at = self._at
-        remembered = self._session.trainer.args.gradient_accumulation_steps + 2
+        remembered = self._trainer.args.gradient_accumulation_steps + 2
         while limit is None or at["fetched"] < limit:
             at["trail"][at["fetched"]] = randomness.capture(self._collator)
             at["trail"].pop(at["fetched"] - remembered, None)
@@ -193,13 +205,13 @@ class ResumableLoader:
     def _resumed(self) -> Iterator[Batch]:
         at = self._at
         random_state = self._random_state or randomness.capture(self._collator)
-        inside_window = loop.resumes_inside_windows(self._session.adapter) and at["fetched"] > at["trained"]
+        inside_window = loop.resumes_inside_windows(self._adapter) and at["fetched"] > at["trained"]
         first = at["window"] if inside_window else at["trained"]
         batches = self._replay(first)
         randomness.restore(at["trail"][first] if inside_window else random_state, self._collator)
         at["fetched"] = first
         self._already_trained = at["trained"] - first
-        return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._session.trainer, self.loader))
+        return self._tracked(batches, self.batches and loop.batches_read_per_epoch(self._trainer, self.loader))
 
     def _replay(self, count: int) -> Iterator[Batch]:
         """An iterator of this epoch that has already given ``count`` batches."""
@@ -212,7 +224,7 @@ class ResumableLoader:
         *earlier, current = at["starts"]
         skipped = 0 if self._may_hold_state() else max(count - 2, 0)
         if (total := count - skipped + sum(start["fetched"] for start in earlier)) >= _ANNOUNCE_REPLAY_FROM:
-            self._session.events.report(
+            self._events.report(
                 "replay",
                 f"Reading {total:,} batches again without training, because the dataset or collator may hold state. "
                 "If neither does, disabled_guards=['replay'] skips that.",
@@ -221,7 +233,7 @@ class ResumableLoader:
         for start in earlier:
             self._rewind(start)
             for _ in itertools.islice(loader, start["fetched"]):
-                self._replayed()
+                self._on_replayed()
         self._rewind(current)
         if skipped:
             loader = skip_first_batches(loader, skipped)
@@ -231,13 +243,8 @@ class ResumableLoader:
             if index > skipped and index in at["trail"]:
                 randomness.restore(at["trail"][index], self._collator)
             next(batches, None)
-            self._replayed()
+            self._on_replayed()
         return batches
-
-    def _replayed(self) -> None:
-        self._session.tick()
-        for guard in self._session.guards:
-            guard.on_replayed_batch()
 
     def _rewind(self, start: EpochStart) -> None:
         if hasattr(self.loader, "set_epoch"):
@@ -250,9 +257,9 @@ class ResumableLoader:
         return not is_plain or getattr(self.loader, "persistent_workers", False) or self._replays()
 
     def _replays_past_epochs(self) -> bool:
-        """Workers that end with their epoch take all state with them."""
+        """Whether state may outlive an epoch. Workers that end with their epoch take all of it with them."""
         forgets = getattr(self.loader, "num_workers", 0) and not getattr(self.loader, "persistent_workers", False)
-        return self._may_hold_state() and (bool(overrides(self._session.trainer, *LOADER_METHODS)) or not forgets)
+        return self._may_hold_state() and (bool(overrides(self._trainer, *LOADER_METHODS)) or not forgets)
 
 
 def _sampler(loader: object) -> Any:

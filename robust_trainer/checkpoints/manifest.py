@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and once it is committed, the checksums."""
+"""Reads and checks a manifest, which lists a checkpoint's files and, once it is committed, their checksums."""
 
 import json
 import os
@@ -10,12 +10,17 @@ import xxhash
 from ..errors import CheckpointError
 from ..formats import FORMAT_VERSION, MANIFEST_FILE, Manifest
 from ..storage.files import strict_json
+from .problem import Problem
 
 MAX_BYTES = 64 << 20
 
 
 class Damaged(Exception):
-    """Says which file, and what is wrong with it."""
+    """Raised for a manifest that is there and can't be trusted."""
+
+    def __init__(self, cause: object) -> None:
+        self.problem = Problem(MANIFEST_FILE, f"is malformed ({cause})")
+        super().__init__(str(self.problem))
 
 
 def resume_file(rank: int | str) -> str:
@@ -37,14 +42,14 @@ def _digest(content: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def signed(content: Manifest) -> dict[str, object]:
-    """What is written."""
+def with_digest(content: Manifest) -> dict[str, object]:
+    """Return the manifest as it is written: plain JSON, with the format's version and a digest of itself."""
     plain = json.loads(strict_json({"format_version": FORMAT_VERSION, **content}))
     return {**plain, "digest": _digest(plain)}
 
 
 def read(folder: Path) -> Manifest | None:
-    """None where there is no manifest. Its own digest shows damage to any value in it."""
+    """Read a folder's manifest, if it has one. Its own digest shows damage to any value in it."""
     path = folder / MANIFEST_FILE
     if not path.exists():
         return None
@@ -54,7 +59,7 @@ def read(folder: Path) -> Manifest | None:
         with path.open("rb") as file:
             return parse(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1), str(folder))
     except OSError as error:
-        raise Damaged(f"{MANIFEST_FILE} is malformed ({error})") from None
+        raise Damaged(error) from None
 
 
 def parse(text: bytes, folder: str) -> Manifest:
@@ -68,7 +73,7 @@ def parse(text: bytes, folder: str) -> Manifest:
             raise CheckpointError(f"{folder} has format version {content['format_version']}. Upgrade robust_trainer.")
         _validate(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise Damaged(f"{MANIFEST_FILE} is malformed ({error})") from None
+        raise Damaged(error) from None
     return content
 
 

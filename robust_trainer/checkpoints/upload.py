@@ -1,4 +1,4 @@
-"""The threads that keep the mirror up to date while training goes on."""
+"""Keeps the mirror up to date, from threads, while training goes on."""
 
 import contextlib
 import logging
@@ -6,18 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from ..formats import STATUS_FILE, Manifest
+from ..ranks import Ranks
+from ..record.events import Events
+from ..record.status import StatusFile
 from ..storage.base import step_of
 from ..storage.files import checksum, sizes
 from . import manifest
 from .fetch import Fetcher
 from .mirror import RECORDS, RECORDS_EVERY_SECONDS, Changed
 from .verify import STATE_FILE
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 PATIENCE_SECONDS = 60.0
 PATIENCE_ON_A_SIGNAL = 20.0  # At the end, without any progress.
@@ -38,20 +38,23 @@ class Offer:
 
 
 class Uploader:
-    """Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts."""
+    """Uploads committed checkpoints and the run's records to the mirror, and tries again through outages.
 
-    def __init__(self, session: "Session", fetcher: Fetcher) -> None:
-        self._session = session
-        self._ranks = session.ranks
-        self._events = session.events
+    Owners upload. They agree on each checkpoint through the rank store, as one counts only with all its parts.
+    """
+
+    def __init__(self, fetcher: Fetcher, run_dir: Path, ranks: Ranks, events: Events, status: StatusFile) -> None:
+        self._status = status
+        self._ranks = ranks
+        self._events = events
         self._fetcher = fetcher
-        self._run_dir = session.storage.path
+        self._run_dir = run_dir
         self._offers: list[Offer] = []
         self._active: Offer | None = None
         self._done = -1
         self._setbacks = 0
-        self._sent = 0
-        self._total = 0  # In bytes, of the checkpoint that is under way.
+        self._sent = 0  # In bytes, of the checkpoint that is under way.
+        self._total = 0  # That checkpoint's size.
         self._last: str | None = None
         self._stocks: dict[str, Manifest] = {}
         self._errors: dict[str, str] = {}
@@ -88,7 +91,8 @@ class Uploader:
     def _keep_checkpoints(self) -> None:
         turn = 0
         while self._wait(self._is_behind) and not (self._closed.is_set() or self._ranks.store.is_lost):
-            self._take_turn(turn := turn + 1)
+            turn += 1
+            self._take_turn(turn)
 
     def _take_turn(self, turn: int) -> None:
         store = self._ranks.store
@@ -101,13 +105,14 @@ class Uploader:
         content = None
         while not self._closed.is_set():
             with self._lock:  # One node alone may move on to a newer checkpoint after each failure.
-                agreed_on = [one for one in self._offers if nodes > 1 and one.number == number]
+                agreed_on = [known for known in self._offers if nodes > 1 and known.number == number]
                 offer = (nodes > 1 and self._active) or [*agreed_on, self._offers[-1]][0]
                 self._active = offer
             with self._outage_noted("checkpoints"):
                 content = self._upload(offer)
                 break
-            self._setbacks = self._setbacks + bool(self._sent)
+            if self._sent:
+                self._setbacks += 1
             self._sent = 0
             self._closed.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         self._active = None
@@ -142,9 +147,9 @@ class Uploader:
         return content
 
     def _describe_stocks(self, name: str) -> Manifest | None:
-        """A run that began with stock goes on from its checkpoints, and may find its best among them."""
+        """Make up a manifest for one of stock's checkpoints, which a run may go on from, or find to be its best."""
         folder = self._run_dir / name
-        run = self._session.status.fields["run"]
+        run = self._status.fields["run"]
         if name not in self._stocks and run and (folder / STATE_FILE).is_file() and not any(folder.glob("robust_*")):
             self._stocks[name] = {
                 "id": f"{run['id']}-{name}",
@@ -185,7 +190,8 @@ class Uploader:
             if version != mirrored and (at_once or started >= due):
                 self._fetcher.mirror.put_record(self._run_dir, name)
                 seconds = time.monotonic() - started
-                self._records[name] = version, started + _PAUSE_PER_SECOND_SPENT * seconds * (seconds > 1)
+                pause = _PAUSE_PER_SECOND_SPENT * seconds if seconds > 1 else 0
+                self._records[name] = version, started + pause
 
     @contextlib.contextmanager
     def _outage_noted(self, work: str) -> Iterator[None]:
@@ -215,14 +221,14 @@ class Uploader:
                 self._events.report("mirror_recovered", f"The mirror {url} works again.", logging.INFO)
                 self._records_due.set()
             error = next(iter(self._errors.values()), None)
-            self._session.status.write(mirror={"url": url, "last_checkpoint": self._last, "error": error})
+            self._status.write(mirror={"url": url, "last_checkpoint": self._last, "error": error})
             if work == "checkpoints" and "records" in self._errors:
                 self._records_due.set()
 
     def finish(self, is_hurried: bool) -> None:
         """Every rank waits for the last upload, since a launcher ends the job soon after any rank has left."""
         ranks = self._ranks
-        store = self._ranks.store
+        store = ranks.store
         patience = PATIENCE_ON_A_SIGNAL if is_hurried else PATIENCE_SECONDS
         self._setbacks = 0
         with (
@@ -231,7 +237,8 @@ class Uploader:
             else contextlib.nullcontext() as bar
         ):
             for _ in self._fetcher.progress.while_moving(patience):
-                if not self._is_behind() if ranks.is_owner else store.read(f"mirror/finished/{ranks.owner}"):
+                is_done = not self._is_behind() if ranks.is_owner else store.read(f"mirror/finished/{ranks.owner}")
+                if is_done:
                     break
                 if bar is not None:
                     bar.total = self._total
@@ -249,7 +256,7 @@ class Uploader:
         store.post(f"mirror/finished/{ranks.rank}", True)
 
     def close(self) -> None:
-        """After the run's last status and event."""
+        """Stop the threads and upload the records once more. Call it after the run's last status and event."""
         self._closed.set()
         self._records_due.set()
         if self._recorder.is_alive():

@@ -1,4 +1,4 @@
-"""The writing of one save: stock's own code fills a staging folder, and every rank agrees on the outcome."""
+"""Writes one save: stock's own code fills a staging folder, and every rank agrees on the outcome."""
 
 import contextlib
 import os
@@ -8,9 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from safetensors import SafetensorError
-from torch.distributed.checkpoint.api import CheckpointException
 
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, ignore
@@ -23,12 +20,10 @@ from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
 from .lineage import Lineage
+from .write_errors import WRITE_ERRORS, is_write_failure
 
 if TYPE_CHECKING:
     from ..session import Session
-
-# A full disk comes as any of these, depending on the library that met it.
-WRITE_ERRORS = (OSError, RuntimeError, SafetensorError, CheckpointException)
 
 
 class SaveFailed(Exception):
@@ -49,15 +44,13 @@ class Save:
     staged_files: set[str] | None = None  # None if the save didn't go through stage().
     first_point: ResumePoint | None = None
     jobs: list[Callable[[], object]] = field(default_factory=list)
-    proof: ResumePoint = field(default_factory=ResumePoint)
+    probes: ResumePoint = field(default_factory=ResumePoint)  # By which a resume checks its load.
 
 
 class Writer:
-    """``current`` is the save that is being written."""
+    """Has stock write a checkpoint out of sight, adds our own files, checks it and publishes it."""
 
-    point_while_saving: Callable[[bool], ResumePoint]  # Takes whether stock would have made this save.
-    doubt: str | None = None
-    current: Save | None = None
+    point_while_saving: Callable[[bool], ResumePoint]  # Set by the guard. Takes whether stock would have saved now.
 
     def __init__(self, session: "Session", lineage: Lineage, settings: Settings, best: Best) -> None:
         self._session = session
@@ -73,9 +66,11 @@ class Writer:
         self._best = best
         self._altered = [] if self._engine.is_sharded else altered_weights(unwrapped(self._trainer.model))
         self._snapshot = Snapshot(self._engine) if session.options.background_save else None
+        self.current: Save | None = None  # The save that is being written.
+        self.reason_to_distrust: str | None = None  # Why a resume should pass over what is saved from now on.
 
     def write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
-        """Raises ``SaveFailed`` on every rank, or an override's own error."""
+        """Collective. Write the save. Raises ``SaveFailed`` on every rank, or an override's own error."""
         with assigned(self, "current", save):
             self._together(lambda: self._begin(save))
             self._write(save, save_checkpoint)
@@ -84,12 +79,18 @@ class Writer:
         index = self._session.weights
         return index.saved_bytes + (0 if self._trainer.args.save_only_model else 8 * index.trainable_count)
 
-    def _together(self, work: Callable[[], object], is_users_error: Callable[[], bool] = bool) -> None:
+    def _together(
+        self, work: Callable[[], object], is_users_error: Callable[[BaseException], bool] | None = None
+    ) -> None:
+        """Collective. Do the work, and raise ``SaveFailed`` on every rank if a write failed on any.
+
+        Work that runs the user's code passes ``is_users_error``. Such an error is raised as it is, on its own rank.
+        """
         reason = None
         try:
             work()
         except WRITE_ERRORS as error:
-            if is_users_error() or self._engine.leaves_a_collective(error):
+            if (is_users_error and is_users_error(error)) or self._engine.leaves_a_collective(error):
                 raise
             where = f"rank {self._ranks.rank}: " if self._ranks.size > 1 else ""
             reason = f"{where}{type(error).__name__}: {error}"
@@ -112,16 +113,21 @@ class Writer:
 
     def _write(self, save: Save, save_checkpoint: Callable[[], object]) -> None:
         folder = self._storage.path / save.name
+
+        def is_users_error(error: BaseException) -> bool:
+            # Once super() has returned the checkpoint stands, so no later error makes this a failed save.
+            return save.staged_files is not None or not is_write_failure(error)
+
         with self._engine.saving():
-            self._together(save_checkpoint, is_users_error=lambda: save.staged_files is not None)
+            self._together(save_checkpoint, is_users_error)
         self._together(lambda: self.check(folder) if self._ranks.is_owner and not save.jobs else None)
         if save.staged_files is None or (overrides(self._trainer, "_save_checkpoint") and not save.jobs):
             self._describe(save, folder)
 
     def _describe(self, save: Save, folder: Path) -> None:
-        """Afterwards the folder can be resumed, once any writes that were put off are done."""
+        """Collective. Add our own files, with which the folder resumes once any writes that were put off are done."""
         trainer = self._trainer
-        save.proof = {  # Not before the write, in which FSDP shards its parameters again.
+        save.probes = {  # Not before the write, in which FSDP shards its parameters again.
             "weights": weights.probe(trainer.model) if self._engine.shows_weights else {},
             "optimizer_states": len(innermost(trainer.optimizer).state),
             "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
@@ -140,8 +146,11 @@ class Writer:
         self._together(lambda: write() if self._ranks.is_owner and folder.is_dir() else None)
 
     def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
-        point = {**point, **save.proof, "last_scheduled": self._best.last_scheduled}
-        return resume_files.gather(self._session, point)
+        """Collective. Complete the point, and return the resume files for this rank's disk."""
+        point = {**point, **save.probes, "last_scheduled": self._best.last_scheduled}
+        for guard in self._session.guards:
+            guard.before_commit(point)
+        return resume_files.gather(self._ranks, point)
 
     def manifest(self, save: Save) -> Manifest:
         return {
@@ -152,12 +161,12 @@ class Writer:
             "run": self._lineage.as_json(),
             "settings": self._settings,
             **({"nodes": len(self._ranks.owners)} if len(self._ranks.owners) > 1 else {}),
-            **({"doubt": self.doubt} if self.doubt else {}),
+            **({"doubt": self.reason_to_distrust} if self.reason_to_distrust else {}),
         }
 
     def check(self, folder: Path) -> None:
         index = self._session.weights
-        if problem := checks.problem_with(self._session, folder):
+        if problem := checks.problem_with(self._trainer, index, folder):
             raise RuntimeError(problem)
         if left_out := index.beyond_adapter and index.unsaved_by_peft(folder):
             self._session.findings.add(
@@ -170,11 +179,12 @@ class Writer:
             self._session.findings.add("unresumable", problem)
 
     def stage(self, write_checkpoint: Callable[[], None]) -> None:
-        """Inside any override, which so finds ``checkpoint-N`` in place when ``super()`` returns."""
+        """Collective. Write into staging and publish, so that an override finds ``checkpoint-N`` after ``super()``."""
         save = self.current
         staging = self._storage.staging
         if save is None:
-            return write_checkpoint()
+            write_checkpoint()
+            return
 
         def write() -> None:
             with contextlib.ExitStack() as stack:
@@ -188,11 +198,13 @@ class Writer:
                 stack.enter_context(self._best.corrected(save.name, save.scheduled))
                 writes_all = self._ranks.is_owner and not self._engine.is_sharded
                 if self._snapshot is not None and writes_all and self._may_defer(self._snapshot):
-                    stack.enter_context(self._snapshot.deferring(staging / save.name, save.jobs))
+                    stack.enter_context(
+                        self._snapshot.deferring(staging / save.name, save.jobs, self._announce_foreground)
+                    )
                 write_checkpoint()
 
         self._adapter.fired.discard(Hook.OUTPUT_DIR)
-        self._together(write)
+        self._together(write, is_users_error=lambda error: not is_write_failure(error))
         if Hook.OUTPUT_DIR not in self._adapter.fired:
             raise self._adapter.lost(Hook.OUTPUT_DIR, "was not asked where to write a checkpoint")
         self._describe(save, staging / save.name)
@@ -208,11 +220,14 @@ class Writer:
         else:
             obstacle = snapshot.obstacle(self.estimate())
         if obstacle:
-            self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
+            self._announce_foreground(obstacle)
         return obstacle is None
 
+    def _announce_foreground(self, obstacle: str) -> None:
+        self._events.once("background_save", f"Checkpoints are written in the foreground, because {obstacle}.")
+
     def holds_own_state(self, save: Save | None) -> bool:
-        """Whether the user's code may have saved something of its own, which we can't set back to the last step."""
+        """Collective. Whether the user's code may have saved state of its own, which we can't set back a step."""
         callbacks = self._trainer.callback_handler.callbacks
         if save is None:
             return False
@@ -221,4 +236,5 @@ class Writer:
             is_here and set(sizes(self._storage.path / save.name)) - save.staged_files
         )
         writers = overrides(self._trainer, "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
-        return any(self._ranks.gather(bool(added or writers or any(overrides(one, "state") for one in callbacks))))
+        has_stateful_callback = any(overrides(callback, "state") for callback in callbacks)
+        return any(self._ranks.gather(bool(added or writers or has_stateful_callback)))

@@ -1,7 +1,6 @@
 """Keeps gradients and optimizer state in their parameter's dtype and on its device, at every step."""
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -10,11 +9,9 @@ from ..compat import versions
 from ..compat.hooks import Handler, Hook, Original
 from ..engines import Feature
 from ..engines.tensors import innermost
+from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Guard
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 _SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 
@@ -45,7 +42,7 @@ class OptimizerState(Guard):
     name = "optimizer_state"
     lasting = True
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._armed: RemovableHandle | None = None
 

@@ -23,7 +23,7 @@ class Preflight(Guard):
         self._run_own_checks()
         self.findings.enforce(session.ranks)
         if session.options.enabled("checkpoints"):
-            reloadable.stop_at(session, result.turn_ends)
+            session.has_own_stops |= reloadable.stop_at(self.trainer, self.events, self.findings, result.turn_ends)
 
     def _run_own_checks(self) -> None:
         """Collective. The error of a user's check comes out unchanged on its rank, and stops the others too."""

@@ -61,7 +61,7 @@ def test_the_configs_field_is_honoured(folder, unbroken, value):
 
 
 def rewrite_manifest(folder, content):
-    storage_at(folder).commit("checkpoint-4", manifest.signed(content))
+    storage_at(folder).commit("checkpoint-4", manifest.with_digest(content))
 
 
 def damage(path, how, where=0.5):
@@ -86,7 +86,9 @@ def test_damage_to_any_file_is_found_and_named(folder, data, how, where):
     changed = damage(path, how, where)
     found = verify.examine(folder / "checkpoint-4")
     path.write_bytes(content)
-    assert (found.verdict == "damaged" and path.name in found.problems[0]) if changed else found.verdict == "verified"
+    assert (
+        (found.verdict == "damaged" and path.name in str(found.problems[0])) if changed else found.verdict == "verified"
+    )
 
 
 @pytest.mark.parametrize("text", ["", "[]", "null", '{"digest": 1}', "[" * 100_000, "\0"])
@@ -99,7 +101,7 @@ def test_a_malformed_manifest_is_damage(folder, text):
 def test_a_manifest_may_not_name_paths_outside_its_folder(folder, name):
     content = manifest.read(folder / "checkpoint-4")
     rewrite_manifest(folder, {**content, "files": {name: content["files"]["config.json"]}})
-    assert "outside its folder" in verify.examine(folder / "checkpoint-4").problems[0]
+    assert "outside its folder" in str(verify.examine(folder / "checkpoint-4").problems[0])
 
 
 def test_a_newer_format_is_not_taken_for_damage(folder):
@@ -261,7 +263,9 @@ def rows_seen(trainer, seen):
 
 
 def test_the_same_rows_per_step_in_other_batches_go_on_at_the_right_row(tmp_path):
-    expected, seen, options = [], [], {"max_steps": 9, "per_device_train_batch_size": 4}
+    expected = []
+    seen = []
+    options = {"max_steps": 9, "per_device_train_batch_size": 4}
     rows_seen(build(tiny.stock, tmp_path / "stock", **options), expected).train()
     rows_seen(build(tiny.ours, tmp_path, **options, **paused_at(4)), seen).train()
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
