@@ -12,7 +12,7 @@ from robust_trainer.guards.values import plain_json
 from tests import faults, processes, tiny
 from tests.preflight.cases import pad
 from tests.step.test_fast import CHECKPOINTING, behind_prompts, notices
-from tests.step.test_plan import build as build_ragged
+from tests.step.test_pieces import build as build_ragged
 
 pytestmark = pytest.mark.gpu
 

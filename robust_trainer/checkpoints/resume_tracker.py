@@ -279,8 +279,8 @@ class ResumeTracker:
         """Return the point as it is saved: its places in the log have digests, and its position is packed."""
         closed = point["closed"]
         log = self._session.log_file
-        closed = closed and {**closed, "log": log.signed(closed["log"])}
-        return {**point, "log": log.signed(point["log"]), "closed": closed, "position": packed(point["position"])}
+        closed = closed and {**closed, "log": log.with_digest(closed["log"])}
+        return {**point, "log": log.with_digest(point["log"]), "closed": closed, "position": packed(point["position"])}
 
     def go_back_to_point(self) -> bool:
         """Undo what was counted and logged since the last step. False if that step can't or needn't be saved."""

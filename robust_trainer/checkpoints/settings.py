@@ -6,17 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import datasets
-import numpy as np
-import pyarrow.compute as pc
 import torch
 import xxhash
 from peft import PeftModel
 from transformers import PretrainedConfig, Trainer
 
 from ..compat import versions
-from ..compat.adapter import row_order
-from ..compat.preparation import MASK_COLUMNS
 from ..engines import Engine
 from ..engines.tensors import active_adapters, innermost, uncompiled
 from ..errors import CheckpointError
@@ -24,9 +19,9 @@ from ..formats import Settings
 from ..record.events import Events
 from ..record.secrets import masked, masked_values
 from ..storage.files import strict_json
+from . import data_digests
 from .weights import sample_of
 
-_SAMPLED_ROWS = 256
 _ORDER = ("group_by_length", "train_sampling_strategy", "dataloader_drop_last")
 # Stock restores these from the optimizer's and the trainer's saved state.
 _CHECKPOINT_WINS = (
@@ -63,7 +58,7 @@ class Change(NamedTuple):
     note: str = ""
 
 
-def describe(trainer: Trainer, engine: str) -> Settings:
+def describe(trainer: Trainer, engine: str, token_columns: Sequence[str] | None) -> Settings:
     args = trainer.args
     found = {name: getattr(args, name) for name in (*_CHECKPOINT_WINS, *_CONFIG_WINS) if hasattr(args, name)}
     grouped, strategy, drop_last = (getattr(args, name, None) for name in _ORDER)
@@ -74,7 +69,7 @@ def describe(trainer: Trainer, engine: str) -> Settings:
         "accumulation": args.gradient_accumulation_steps,
         "world_size": args.world_size,
         "engine": engine,
-        "data": _describe_data(trainer.train_dataset),
+        "data": data_digests.describe(trainer.train_dataset, token_columns),
         "versions": versions.stack_versions(),
         "others": _other_settings(trainer),
         "base": None if trainer.model is None else _describe_base(uncompiled(trainer.model)),
@@ -125,31 +120,6 @@ def _describe_base(model: torch.nn.Module) -> Settings:
         "dtype": str(getattr(model, "dtype", "")).removeprefix("torch."),
         "adapters": active_adapters(model) if isinstance(model, PeftModel) else [],
     }
-
-
-def _describe_data(dataset: datasets.Dataset) -> Settings:
-    """Reads the Arrow table directly, so that no transform runs. ``datasets``' own fingerprint isn't stable."""
-    try:
-        found: Settings = {"rows": len(dataset)}
-    except TypeError:
-        return {"rows": None}
-    if not isinstance(dataset, datasets.Dataset) or "input_ids" not in dataset.column_names:
-        return found
-    column = dataset.data.column("input_ids")
-    order = np.arange(len(column))[row_order(dataset)]
-    lengths = pc.list_value_length(column).to_numpy()[order].astype("<i8")
-    rows = [int(row) for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
-    sample = [column[row].as_py() for row in rows]
-    masks = [
-        dataset.data.column(name)[row].as_py() for name in MASK_COLUMNS if name in dataset.column_names for row in rows
-    ]
-    digests = {
-        "lengths": lengths.tobytes(),
-        "sorted_lengths": np.sort(lengths).tobytes(),
-        "sample": str(sample).encode(),
-        "labels": str(masks).encode(),
-    }
-    return found | {name: xxhash.xxh3_64_hexdigest(content) for name, content in digests.items()}
 
 
 def rows_per_batch(settings: Settings) -> int:

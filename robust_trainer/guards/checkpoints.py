@@ -94,7 +94,7 @@ class Checkpoints(Guard):
         path = self._choice.path
         replay = session.guard(Replay)
         session.index_weights()
-        now = settings.describe(self.trainer, session.engine.name)
+        now = settings.describe(self.trainer, session.engine.name, session.task.token_columns)
         self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
         resume = self._resume_from(path, now) if path else None
         if self._fetcher:

@@ -80,7 +80,7 @@ class LogFile:
     def place(self) -> LogPlace:
         return {"size": self._size, "elapsed": self.elapsed}
 
-    def signed(self, place: LogPlace) -> LogPlace:
+    def with_digest(self, place: LogPlace) -> LogPlace:
         self.flush()
         return {**place, "tail": self._tail(place["size"])}
 

@@ -18,7 +18,7 @@ from tests.checkpoints.test_resume import rows_seen
 from tests.engines.engine import ENGINES, build, forget, keep, kept, needs, rank, same
 from tests.engines.test_engines import meet_nans
 from tests.guards.test_loss_scaling import OldMean
-from tests.step.test_plan import ragged
+from tests.step.test_pieces import ragged
 from tests.test_mixin import Listens, Ramped
 
 pytestmark = pytest.mark.engines

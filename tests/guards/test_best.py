@@ -52,3 +52,10 @@ def test_a_loss_that_is_ranked_upside_down_is_named(tmp_path):
         greater_is_better=True,
     )
     assert list(faults.findings(tmp_path)) == ["best_is_worst"]
+
+
+def test_a_run_that_was_still_improving_after_its_last_evaluation_is_named(tmp_path):
+    trainer = run(tmp_path, lambda step: 1 / step, eval_steps=4, save_steps=4)
+    if any(row["step"] == 6 and "eval_loss" in row for row in trainer.state.log_history):
+        pytest.skip("this transformers evaluates the last step")
+    assert list(faults.findings(tmp_path)) == ["last_not_evaluated"]

@@ -178,6 +178,8 @@ class OwnBackwardToday(RobustSFTTrainer):
 def test_doubt_is_said_once(tmp_path, subclass):
     one_step(subclass, tmp_path, 1, 4)
     assert len(doubts(tmp_path)) == 1
+    name = "backward_scale_unconfirmed" if subclass is OwnBackwardToday else "loss_scale_unconfirmed"
+    assert name in faults.findings(tmp_path)
     one_step(type("Declared", (subclass,), {"loss_is_scaled_for_ga": True}), tmp_path / "declared", 1, 4)
     assert not doubts(tmp_path / "declared")
 
@@ -185,4 +187,7 @@ def test_doubt_is_said_once(tmp_path, subclass):
 @pytest.mark.contract
 def test_where_stock_scales_its_own_gradient_wrongly_that_is_said(tmp_path):
     whole, accumulated = (one_step(RobustSFTTrainer, tmp_path, *sizes)[0].norm() for sizes in ((4, 1), (1, 4)))
-    assert bool(faults.events(tmp_path, "loss_scaling")) == (accumulated / whole != pytest.approx(1, rel=1e-3))
+    is_wrong = accumulated / whole != pytest.approx(1, rel=1e-3)
+    assert (
+        bool(faults.events(tmp_path, "loss_scaling")) == ("stock_scale_wrong" in faults.findings(tmp_path)) == is_wrong
+    )

@@ -16,6 +16,7 @@ from .cases import (
     judge,
     message,
     needs,
+    pad,
     tokenized,
     tokenizer_with_bos,
     unchecked,
@@ -175,3 +176,26 @@ def test_answers_that_are_reworded_or_dropped_only_in_some_rows_are_not_refused(
     for content in ("m.content", "m.content | upper"):
         _, found = judge(tmp_path, train_dataset=data, tokenizer=only_roles("user", "assistant", content=content))
         assert "stop" not in alarms(found).values()
+
+
+def test_a_template_that_renders_no_answer_is_a_stop(tmp_path):
+    template = "{% for m in messages if m['role'] == 'user' %}<user> {{ m['content'] }} <eos> {% endfor %}"
+    _, found = judge(tmp_path, train_dataset=chats([chat()] * 4), tokenizer=tiny.tokenizer(chat_template=template))
+    assert alarms(found)["answers_dropped"] == "stop"
+
+
+def test_a_template_that_fails_in_the_collator_is_a_stop(tmp_path):
+    tokenizer = tiny.tokenizer(chat_template="{{ raise_exception('no such role') }}")
+    options = tokenized([[6, 7, 1]] * 4) | {"data_collator": lambda rows: tokenizer.apply_chat_template(chat())}
+    assert alarms(judge(tmp_path, **options)[1]) == {"template_fails": "stop"}
+
+
+def test_rows_that_reach_the_model_uncut_are_counted(tmp_path):
+    ids = [list(range(6, 26)), [6, 7, 1]]
+    options = {"train_dataset": Dataset.from_dict({"input_ids": ids}), "data_collator": pad, "max_length": 8}
+    if "dataset_kwargs" not in tiny.STOCK_FIELDS:
+        pytest.skip("this trl takes no tokenized rows")
+    trainer, found = judge(tmp_path, **options)
+    is_uncut = max(map(len, trainer.train_dataset["input_ids"])) > 8
+    is_prepared = trainer.train_dataset is not options["train_dataset"]
+    assert ("rows_uncut" in alarms(found)) == (is_uncut and is_prepared)

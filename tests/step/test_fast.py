@@ -21,8 +21,8 @@ from robust_trainer.step.fast.scoring import lay_out
 from tests import faults, processes, tiny
 from tests.preflight.cases import Table, judge, message, pad
 from tests.step.test_culprits import skipped
-from tests.step.test_plan import LENGTHS, OwnMean, assert_same_run, ragged
-from tests.step.test_plan import build as build_on_text
+from tests.step.test_pieces import LENGTHS, OwnMean, assert_same_run, ragged
+from tests.step.test_pieces import build as build_on_text
 
 REGROUPS_WINDOWS = tiny.TRANSFORMERS >= (4, 47)
 SHARING = pytest.mark.skipif(tiny.TRANSFORMERS < (4, 42), reason="older models take another kind of mask")

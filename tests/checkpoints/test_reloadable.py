@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from robust_trainer.cli import main
 from tests import faults, tiny
-from tests.preflight.cases import chat, chats
+from tests.preflight.cases import chat, chats, tokenized
 
 can_compile = pytest.mark.skipif(tiny.TORCH < (2, 2), reason="this torch can't compile on this Python")
 
@@ -156,6 +156,19 @@ def test_a_checkpoint_that_would_not_load_is_named_at_the_first_save(tmp_path):
 
     build(tiny.ours, tmp_path).train()
     (event,) = faults.events(tmp_path, "unresumable")
-    assert event["step"] == 2 and "scheduler.pt holds tests.checkpoints.test_faithful.Knob" in event["message"]
+    assert event["step"] == 2 and "scheduler.pt holds tests.checkpoints.test_reloadable.Knob" in event["message"]
     with pytest.raises(Exception, match="Knob"):
         build(tiny.stock, tmp_path / "stock").train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
+def test_the_stop_tokens_are_left_alone_without_the_checkpoints_guard(tmp_path):
+    words = tiny.tokenizer(bos_token="<bos>")
+
+    def stops(name, **options):
+        trainer = tiny.trained(
+            tiny.ours(tmp_path / name, max_steps=1, **tokenized([[6, 7, 3]] * 4), tokenizer=words, **options)
+        )
+        return trainer.model.generation_config.eos_token_id
+
+    assert stops("on") == [1, 3]
+    assert stops("off", disabled_guards=["checkpoints"]) in (1, [1])

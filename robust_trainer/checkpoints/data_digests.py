@@ -1,0 +1,58 @@
+"""Digests of the training data, by which a resume tells whether it is the same, and in the same order."""
+
+from collections.abc import Sequence
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from ..compat.adapter import row_order
+from ..compat.preparation import MASK_COLUMNS
+from ..formats import Settings
+
+_SAMPLED_ROWS = 256
+
+
+def describe(dataset: datasets.Dataset, token_columns: Sequence[str] | None) -> Settings:
+    """Reads the Arrow table directly, so that no transform runs. ``datasets``' own fingerprint isn't stable."""
+    try:
+        found: Settings = {"rows": len(dataset)}
+    except TypeError:
+        return {"rows": None}
+    if not (columns := _columns(dataset, token_columns)):
+        return found
+    order = np.arange(dataset.data.num_rows)[row_order(dataset)]
+    lengths = np.sum([_lengths(column) for column in columns], axis=0)[order].astype("<i8")
+    rows = [int(row) for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
+    masks = [dataset.data.column(name) for name in MASK_COLUMNS if name in dataset.column_names]
+    contents = {
+        "lengths": lengths.tobytes(),
+        "sorted_lengths": np.sort(lengths).tobytes(),
+        "sample": str([column[row].as_py() for column in columns for row in rows]).encode(),
+        "labels": str([column[row].as_py() for column in masks for row in rows]).encode(),
+    }
+    return found | {name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()}
+
+
+def _columns(dataset: object, names: Sequence[str] | None) -> list[pa.ChunkedArray]:
+    """Of the named columns, or else of all, those whose values have a length."""
+    if not isinstance(dataset, datasets.Dataset):
+        return []
+    present = [name for name in names or sorted(dataset.column_names) if name in dataset.column_names]
+    columns = [dataset.data.column(name) for name in present]
+    return [column for column in columns if _is_list(column.type) or _is_text(column.type)]
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _lengths(column: pa.ChunkedArray) -> np.ndarray:
+    measure = pc.list_value_length if _is_list(column.type) else pc.binary_length
+    return measure(column).fill_null(0).to_numpy()
