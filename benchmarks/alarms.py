@@ -1,4 +1,14 @@
-"""Every alarm that healthy runs raise: ``python -m benchmarks.alarms [models] [templates]``."""
+"""Every alarm that healthy runs raise: ``python -m benchmarks.alarms [models] [templates]``.
+
+``models`` trains 8 steps on the model-written chats in ``examples/``, with each model's own template:
+SmolLM2-135M-Instruct, SmolLM2-360M-Instruct and SmolLM-135M-Instruct with LoRA, and the two small ones also whole.
+The base SmolLM2-135M gets its chat model's template and LoRA, so its frozen head can't learn the end token, and it
+doesn't stop there.
+
+``templates`` puts the templates that trl ships on SmolLM2's tokenizer, to which their special tokens are plain text,
+so it overstates. Their own tokenizers are not tried. One cause of ``prompt_differs`` is a template that opens
+``<think>`` at inference only.
+"""
 
 import collections
 import functools

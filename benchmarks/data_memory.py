@@ -3,6 +3,10 @@
 Each load has its own process and an empty cache, and the two loaders take turns.
 
 python benchmarks/data_memory.py [--rows 1000000] [--repeats 3] [FILE ...]
+
+Our time includes the digests of the file and the cache, and a figure is the median of the repeats. The peak is our
+process's own memory, on a tenth of the rows and on all. A million rows are 290 to 370 MB unpacked. On a busy machine,
+as for the manual's figures, CPU time is the steadier one.
 """
 
 import argparse

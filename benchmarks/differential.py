@@ -1,4 +1,10 @@
-"""Seeded combinations of options and faults, beside stock: ``python -m benchmarks.differential --draws 500``."""
+"""Seeded combinations of options and faults, beside stock: ``python -m benchmarks.differential --draws 500``.
+
+Each seed draws options, overrides and callbacks, and up to three faults: kills, also inside a save, SIGTERM,
+exceptions, shortages of memory and a full disk. Without the faults, weights, metrics, callback events and stock's
+files must be stock's. With them, relaunching must end at the unbroken run's weights. ``tests/differential/check.py``
+lists the differences that are allowed, and CI runs 8 seeds a stack.
+"""
 
 import argparse
 import gc

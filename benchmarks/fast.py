@@ -1,6 +1,11 @@
 """``fast_steps`` beside stock and upstream's best: ``python -m benchmarks.fast [ROW ...]``.
 
 Real tokens a second over whole ``train()`` calls, each in a process of its own, on the same random rows.
+
+The model is SmolLM2-135M in float32, with LoRA on every linear layer, at batch 8 x 4 with trl's gradient
+checkpointing. The time includes preflight and the trial. Lengths are log-normal, with sigma 0.72 and a median of 64.
+The contenders run one after the other; in the manual's run they ended at the same loss to five decimals, and under
+the cap on the address space every pass still kept its activations.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""What ``checkpoint_mirror`` costs, with MinIO on loopback: ``python -m benchmarks.mirror``. Needs ``minio``."""
+"""What ``checkpoint_mirror`` costs, with MinIO on loopback: ``python -m benchmarks.mirror``. Needs ``minio``.
+
+It times how long a save of 0.6 GB holds training up, with and without a mirror, and measures the memory that
+uploading and fetching take.
+"""
 
 import argparse
 import functools

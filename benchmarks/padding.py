@@ -1,4 +1,10 @@
-"""Real tokens a second on rows of uneven length, with each way to avoid padding. Part of ``benchmarks.speed``."""
+"""Real tokens a second on rows of uneven length, with each way to avoid padding. Part of ``benchmarks.speed``.
+
+The model is SmolLM2-135M, at batch 8 with gradient checkpointing. Lengths are log-normal, with sigma 0.72 and a
+median of 128, cut at 512. ``short_padding`` has a median of 64 and no gradient checkpointing. The six timed batches
+are evenly spaced by their share of padding among 6,000 random ones; a figure is their total rate, and the brackets
+span them. ``batch_rebalance`` draws its own batches from the same rows.
+"""
 
 import functools
 

@@ -1,4 +1,8 @@
-"""Held-out loss of the real model after clean and poisoned runs, and false alarms: ``python -m benchmarks.poison``."""
+"""Held-out loss of the real model after clean and poisoned runs, and false alarms: ``python -m benchmarks.poison``.
+
+It LoRA-tunes SmolLM2-135M for 40 steps on the model-written chats in ``examples/``, with four batches of random
+tokens and one NaN loss, on one seed. False alarms are counted in three healthy runs.
+"""
 
 import argparse
 import logging

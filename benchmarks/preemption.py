@@ -2,6 +2,9 @@
 
 Each step is padded with sleep to half a second, as when the host waits for an accelerator. That also lets every
 contender run at the same time, against the same seeded schedule.
+
+The run has 660 steps and a real signal every 150 to 250, which makes about three preemptions. A figure is a share of
+an unbroken run's rate, without start-up.
 """
 
 import logging

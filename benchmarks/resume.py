@@ -1,4 +1,8 @@
-"""From launching Python to the end of the first new step of a late resume. Part of ``benchmarks.speed``."""
+"""From launching Python to the end of the first new step of a late resume. Part of ``benchmarks.speed``.
+
+The time includes verification. The checkpoints are 0.6 GB at step 900, and 6 GB at step 9,000. Ten rounds make 5
+launches.
+"""
 
 import logging
 import os

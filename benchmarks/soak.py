@@ -1,4 +1,8 @@
-"""Kills a run at random moments and runs it again, beside stock: ``python -m benchmarks.soak``."""
+"""Kills a run at random moments and runs it again, beside stock: ``python -m benchmarks.soak``.
+
+A tiny run is killed at 200 seeded moments, a quarter of them with SIGTERM. It saves every 2 steps, so many kills land
+in a save. After a restart that fails, the run starts over.
+"""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""Every Python block in the README and the manual runs, in order on each page, and every quoted message is real."""
+"""The README's and the manual's Python blocks run, in order on each page, and their messages and findings are real."""
 
 import ast
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from robust_trainer.findings import FINDINGS
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -37,3 +38,10 @@ def test_troubleshooting_quotes_real_messages():
     assert terms and all(re.fullmatch("``[^`]+``", term) for term in terms)
     strings = "\n".join(strings_of_the_package())
     assert [term for term in terms if term.strip("`") not in strings] == []
+
+
+def test_the_table_of_findings_is_the_packages():
+    (table,) = re.findall(r"^\.\. list-table::\n((?:(?: .*)?\n)+)", (ROOT / "docs/findings.rst").read_text(), re.M)
+    rows = [[" ".join(cell.split()) for cell in row.split("\n     - ")] for row in table.split("\n   * - ")[1:]]
+    expected = [[f"``{name}``", row.policy.value, row.guard, row.meaning] for name, row in FINDINGS.items()]
+    assert rows == [["Name", "Policy", "Guard", "Meaning"], *expected]
