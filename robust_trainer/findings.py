@@ -6,9 +6,9 @@ It imports no torch, so that the report and the manual can read it.
 import difflib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
-from .errors import ConfigError
+from .errors import ConfigError, PreflightError, RobustTrainerError
 
 EVALUATION_PREFIX = "eval_"
 UNCHECKED_PREFIX = "unchecked_"
@@ -22,21 +22,32 @@ class Policy(Enum):
     NOTE = "note"  # It is said, and leaves the verdict alone.
     WARN = "warn"  # It is said, and keeps the verdict from "yes".
     STOP = "stop"  # The run ends with an error.
-    CURE = "cure"  # It is put right and said, and leaves the verdict alone.
+    CURE = "cure"  # It is put right and said, and leaves the verdict alone. If that can't be done, it is a stop.
+
+
+class Reach(Enum):
+    """Which resumed runs a stop or a cure applies to. In the others it is a warning. A fresh run gets all."""
+
+    EVERY_RUN = auto()
+    NEW_RUNS = auto()  # Not those that stock or release 0.1 began.
+    FROM_STEP_1 = auto()  # A cure that changes what is learned: only the runs whose checkpoint records it.
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One row of the table. ``guard`` looks for it, and ``event`` is its kind in ``events.jsonl``."""
+    """One row of the table. Its policy is the most that is done: a case that is mild or uncertain only warns."""
 
     policy: Policy
-    guard: str
+    guard: str  # That looks for it.
     meaning: str
-    event: str = "finding"
+    event: str = "finding"  # Its kind in events.jsonl.
+    cure: str = ""  # What is done about it, as a sentence.
+    reach: Reach = Reach.EVERY_RUN
+    error: type[RobustTrainerError] = PreflightError  # What a stop raises.
 
 
-def _in_preflight(policy: Policy, meaning: str) -> Finding:
-    return Finding(policy, "preflight", meaning, PREFLIGHT_EVENT)
+def _in_preflight(policy: Policy, meaning: str, cure: str = "", reach: Reach = Reach.EVERY_RUN) -> Finding:
+    return Finding(policy, "preflight", meaning, PREFLIGHT_EVENT, cure, reach)
 
 
 FINDINGS = {

@@ -34,6 +34,7 @@ class Manifest(TypedDict, total=False):
     weights_finite: bool
     run: dict[str, object]
     settings: Settings
+    cures: list[str]  # Absent in a run that stock or release 0.1 began.
     files: dict[str, FileEntry]
     unsettled: bool  # An override or a callback may not have got to add its files.
     is_stocks: bool  # Only in the mirror: the checkpoint itself has no manifest.

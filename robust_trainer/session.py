@@ -77,6 +77,7 @@ class Session:
         self.weights = WeightIndex(torch.nn.Module())
         self.registered: dict[str, Stateful] = {}
         self.own_checks: list[OwnCheck] = []
+        self.cured: dict[str, str] = {}  # What preflight has put right in this trainer for good, and had found.
         self.phase = Phase.IDLE
         self.ticks = 0
         self.start: bool | str = False  # What was asked for, until the guards have chosen what to resume from.

@@ -1,7 +1,7 @@
 """``Task``: what differs between kinds of trainer, such as SFT and DPO."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +10,7 @@ from transformers import Trainer
 from .compat.adapter import Batch, TrainerAdapter
 
 if TYPE_CHECKING:
-    from .preflight import Check
+    from .preflight import Check, Cure
 
 
 class Task:
@@ -20,6 +20,7 @@ class Task:
     """
 
     checks: Sequence["Check"] = ()  # Preflight's checks of the data.
+    cures: Mapping[str, "Cure"] = {}  # For what those checks find, by the finding's name.
     token_columns: tuple[str, ...] | None = None  # What a resume recognises the rows by. None is every column.
 
     def constructing(self, adapter: TrainerAdapter) -> contextlib.AbstractContextManager[None]:

@@ -124,3 +124,8 @@ def findings(folder):
     """The messages of the warnings that preflight and training recorded, by name."""
     rows = [row for row in json_lines(Path(folder) / "_robust/events.jsonl") if "finding" in row]
     return {row["finding"]: row["message"] for row in rows if row["level"] != "info"}
+
+
+def cures(folder):
+    """The names of the findings that were cured, each as often as that was said."""
+    return [row["finding"] for row in json_lines(Path(folder) / "_robust/events.jsonl") if row.get("cured")]

@@ -40,8 +40,12 @@ def test_troubleshooting_quotes_real_messages():
     assert [term for term in terms if term.strip("`") not in strings] == []
 
 
+def described(row):
+    return f"{row.meaning} *Cure:* {row.cure}" if row.cure else row.meaning
+
+
 def test_the_table_of_findings_is_the_packages():
     (table,) = re.findall(r"^\.\. list-table::\n((?:(?: .*)?\n)+)", (ROOT / "docs/findings.rst").read_text(), re.M)
     rows = [[" ".join(cell.split()) for cell in row.split("\n     - ")] for row in table.split("\n   * - ")[1:]]
-    expected = [[f"``{name}``", row.policy.value, row.guard, row.meaning] for name, row in FINDINGS.items()]
+    expected = [[f"``{name}``", row.policy.value, row.guard, described(row)] for name, row in FINDINGS.items()]
     assert rows == [["Name", "Policy", "Guard", "Meaning"], *expected]

@@ -21,7 +21,9 @@ from tests import faults, processes, tiny
 def names_that_are_reported():
     for path in Path(robust_trainer.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            is_report = isinstance(node, ast.Call) and re.search(r"(findings|result)\.add$", ast.unparse(node.func))
+            is_report = isinstance(node, ast.Call) and re.search(
+                r"(findings|result)\.(add|cure)$", ast.unparse(node.func)
+            )
             if is_report and isinstance(node.args[0], ast.Constant):
                 yield node.args[0].value
 

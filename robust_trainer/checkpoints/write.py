@@ -153,6 +153,7 @@ class Writer:
         return resume_files.gather(self._ranks, point)
 
     def manifest(self, save: Save) -> Manifest:
+        cures = self._session.findings.cures
         return {
             "id": uuid.uuid5(uuid.UUID(self._ranks.token), str(save.number)).hex,
             "step": save.step,
@@ -160,6 +161,7 @@ class Writer:
             "weights_finite": True,
             "run": self._lineage.as_json(),
             "settings": self._settings,
+            **({} if cures is None else {"cures": cures}),
             **({"nodes": len(self._ranks.owners)} if len(self._ranks.owners) > 1 else {}),
             **({"doubt": self.reason_to_distrust} if self.reason_to_distrust else {}),
         }

@@ -22,6 +22,7 @@ from .signals import Signals
 from .spikes import Spikes
 from .stalls import Stalls
 from .steps import Steps
+from .stops import Stops
 from .trackers import Trackers
 from .values import Values
 
@@ -47,6 +48,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
     BestModel,
+    Stops,  # After the save, and after every guard that may find something at the run's end.
     Replay,
     Console,
     Signals,

@@ -87,6 +87,8 @@ class Checkpoints(Guard):
         previous = session.status.previous
         chooser = Chooser(session.storage, session.ranks, self.events, self.examiner, self._fetcher, previous)
         self._choice = chooser.choose(request)
+        if self._choice.path:
+            self.findings.resume((self._choice.manifest or {}).get("cures"))
         return str(self._choice.path or "")
 
     def before_train(self) -> None:

@@ -5,18 +5,20 @@ import logging
 from .. import preflight
 from ..checkpoints import reloadable
 from ..errors import PreflightError, agreed
+from ..findings import Policy
+from ..preflight.result import PreflightResult
 from .base import Guard
 
 
 class Preflight(Guard):
-    """Runs the checks before step 1, and stops the run if a finding calls for it."""
+    """Runs the checks before step 1, cures what it can, and stops the run if a finding calls for it."""
 
     name = "preflight"
 
     def before_train(self) -> None:
         session = self.session
         is_resumed = bool(session.start)  # Then the summary and the tips have been shown before.
-        result = preflight.examine(self.trainer, session.task.checks)
+        result = self._examine_and_cure()
         self.events.say(result.text, logging.DEBUG if is_resumed else logging.INFO)
         self.events.keep("preflight", result.text, logging.INFO, {"summary": result.summary})
         self.findings.extend(result.found, quiet_notes=is_resumed)
@@ -24,6 +26,29 @@ class Preflight(Guard):
         self.findings.enforce(session.ranks)
         if session.options.enabled("checkpoints"):
             session.has_own_stops |= reloadable.stop_at(self.trainer, self.events, self.findings, result.turn_ends)
+
+    def _examine_and_cure(self) -> PreflightResult:
+        """Collective. Returns what is found once all that can be cured is."""
+        session = self.session
+        # A resume must not depend on finding them again, which the checks' child may fail to do.
+        recorded = dict.fromkeys(self.findings.cures or (), "This run had that from its start.")
+        self._cure(recorded | session.cured)
+        result = preflight.examine(self.trainer, session.task.checks)
+        curable = {case.name: case.message for case in result.found if case.policy is Policy.CURE}
+        on_any_rank = {name: message for theirs in session.ranks.gather(curable) for name, message in theirs.items()}
+        if self._cure({name: message for name, message in on_any_rank.items() if name not in session.cured}):
+            result = preflight.examine(self.trainer, session.task.checks)
+        return result
+
+    def _cure(self, messages: dict[str, str]) -> bool:
+        """Apply the cures of these findings, as far as the run may have them. Returns whether any has acted."""
+        cured = self.session.cured
+        before = len(cured)
+        for name, cure in {**preflight.CURES, **self.session.task.cures}.items():
+            if name in messages and self.findings.may_cure(name) and (name in cured or cure(self.trainer)):
+                cured.setdefault(name, messages[name])
+                self.findings.cure(name, cured[name])
+        return len(cured) > before
 
     def _run_own_checks(self) -> None:
         """Collective. The error of a user's check comes out unchanged on its rank, and stops the others too."""

@@ -14,6 +14,7 @@ from .model import check_best_metric, check_generation_config, check_reloads, ch
 from .result import CannotJudge, PreflightResult, printable
 
 Check = Callable[[PreflightResult, Trainer, torch.nn.Module], None]
+Cure = Callable[[Trainer], bool]  # Puts a finding right, in the training process. Returns whether it could act.
 OwnCheck = Callable[[Trainer], str | bool | None]  # What add_preflight_check takes.
 
 CHECKS = {
@@ -24,6 +25,7 @@ CHECKS = {
     "generation config": check_generation_config,
     "best metric": check_best_metric,
 }
+CURES: dict[str, Cure] = {}  # For what those checks find, by the finding's name.
 
 
 def examine(trainer: Trainer, data_checks: Sequence[Check]) -> PreflightResult:
