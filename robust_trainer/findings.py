@@ -8,7 +8,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .errors import ConfigError, PreflightError, RobustTrainerError
+from .errors import (
+    CheckpointError,
+    ConfigError,
+    DivergedError,
+    MemoryExhaustedError,
+    PreflightError,
+    RobustTrainerError,
+)
 
 EVALUATION_PREFIX = "eval_"
 UNCHECKED_PREFIX = "unchecked_"
@@ -46,8 +53,22 @@ class Finding:
     error: type[RobustTrainerError] = PreflightError  # What a stop raises.
 
 
-def _in_preflight(policy: Policy, meaning: str, cure: str = "", reach: Reach = Reach.EVERY_RUN) -> Finding:
-    return Finding(policy, "preflight", meaning, PREFLIGHT_EVENT, cure, reach)
+def _in_preflight(policy: Policy, meaning: str) -> Finding:
+    return Finding(policy, "preflight", meaning, PREFLIGHT_EVENT)
+
+
+def _stop_if_severe(meaning: str) -> Finding:
+    """One of preflight's that release 0.1 only warned of."""
+    return Finding(Policy.STOP, "preflight", meaning, PREFLIGHT_EVENT, reach=Reach.NEW_RUNS)
+
+
+def _cured_at_the_start(meaning: str, cure: str, guard: str = "preflight", event: str = PREFLIGHT_EVENT) -> Finding:
+    return Finding(Policy.CURE, guard, meaning, event, cure, Reach.FROM_STEP_1)
+
+
+def _stop_of_a_resume(meaning: str) -> Finding:
+    """A refused resume has trained nothing, so it is recorded with preflight's findings."""
+    return Finding(Policy.STOP, "checkpoints", meaning, PREFLIGHT_EVENT, error=CheckpointError)
 
 
 FINDINGS = {
@@ -56,21 +77,27 @@ FINDINGS = {
     "token_ids": _in_preflight(Policy.STOP, "A token id lies outside the embedding."),
     "template_fails": _in_preflight(Policy.STOP, "The chat template raises an error on the data."),
     "answers_dropped": _in_preflight(Policy.STOP, "The chat template renders no answer at all."),
-    "answers_lost": _in_preflight(Policy.WARN, "Rows reach max_length before their answer starts."),
+    "answers_lost": _stop_if_severe("Rows reach max_length before their answer starts."),
+    "rows_dropped": _stop_if_severe("trl removed rows whose labels are all masked."),
+    "rows_without_labels": _stop_if_severe("Rows reach the model with nothing to learn."),
+    "eval_overlap": _stop_if_severe("Evaluation rows are also trained on."),
     "answers_cut": _in_preflight(Policy.WARN, "Rows lose tokens to max_length."),
-    "rows_uncut": _in_preflight(Policy.WARN, "Rows exceed max_length, which this trl doesn't apply."),
-    "rows_dropped": _in_preflight(Policy.WARN, "trl removed rows whose labels are all masked."),
-    "rows_without_labels": _in_preflight(Policy.WARN, "Some rows reach the model with nothing to learn."),
-    "rows_leak": _in_preflight(Policy.WARN, "Rows share a sequence and attend to each other."),
-    "masks_lost": _in_preflight(Policy.WARN, "Tokens are trained on that the rows' own labels or masks leave out."),
-    "double_bos": _in_preflight(Policy.WARN, "Rows start with two BOS tokens."),
-    "eos_never_trained": _in_preflight(Policy.WARN, "No label is a stop token, so the model won't learn to stop."),
-    "eval_overlap": _in_preflight(Policy.WARN, "Evaluation rows are also trained on."),
+    "rows_uncut": _cured_at_the_start("Rows exceed max_length, which this trl doesn't apply.", "They are cut."),
+    "masks_lost": _cured_at_the_start(
+        "Tokens are trained on that the rows' own labels or masks leave out.", "The masks are laid over the labels."
+    ),
+    "double_bos": _cured_at_the_start(
+        "Rows start with two BOS tokens.", "The one that the tokenizer added is dropped."
+    ),
+    "eos_never_trained": _cured_at_the_start(
+        "No label is a stop token, so the model won't learn to stop.",
+        "Only the padding is masked, and no row's own EOS.",
+    ),
     # The conversations.
-    "answer_not_rendered": _in_preflight(Policy.WARN, "The chat template leaves out an answer or its reasoning."),
+    "answer_not_rendered": _stop_if_severe("The chat template leaves out an answer or its reasoning."),
+    "tool_calls_dropped": _stop_if_severe("The rendered text lacks tool calls or their definitions."),
+    "weight_ignored": _cured_at_the_start("An answer with weight 0 is trained on.", "That answer is masked."),
     "answer_not_labelled": _in_preflight(Policy.WARN, "An answer is in the batch, but not wholly among the labels."),
-    "tool_calls_dropped": _in_preflight(Policy.WARN, "The rendered text lacks tool calls or their definitions."),
-    "weight_ignored": _in_preflight(Policy.WARN, "An answer with weight 0 is trained on."),
     "prompt_differs": _in_preflight(Policy.WARN, "An answer is trained after other text than the generation prompt."),
     "prompt_merges": _in_preflight(Policy.WARN, "Most answers are trained after other tokens than their prompt has."),
     "unknown_roles": _in_preflight(Policy.WARN, "The chat template leaves out a turn, or doesn't know its role."),
@@ -80,25 +107,71 @@ FINDINGS = {
     "fp16_weights": _in_preflight(Policy.STOP, "fp16=True meets trainable float16 weights."),
     "generation_config": _in_preflight(Policy.STOP, "The model's generation config can't be saved."),
     "best_metric": _in_preflight(Policy.STOP, "Evaluation won't give metric_for_best_model."),
-    "target_unmatched": _in_preflight(Policy.WARN, "The adapter's config names a layer that the model lacks."),
-    "tied_head_parted": _in_preflight(Policy.WARN, "The adapter trains a tied head apart from the embeddings."),
-    "end_unlearnable": _in_preflight(Policy.WARN, "The frozen head's row for the end of a turn is untrained."),
+    "target_unmatched": _stop_if_severe("The adapter's config names a layer that the model lacks."),
+    "end_unlearnable": _stop_if_severe("The frozen head's row for the end of a turn is untrained."),
+    "tied_head_parted": _cured_at_the_start(
+        "The adapter trains a tied head apart from the embeddings.", "The model and its config are untied."
+    ),
     "not_reloadable": _in_preflight(Policy.WARN, "The model has trainable tensors that its config wouldn't build."),
-    # Tips, and what preflight left out.
+    # The audit and the rehearsal.
+    "rows_leak": _cured_at_the_start(
+        "Rows share a sequence and see each other.", "They are run without a cache, or as padded rows."
+    ),
+    "padding_leaks": _cured_at_the_start("Padding changes what a row computes.", "Rows are padded on the right."),
+    "save_fails": _stop_if_severe("The config, the tokenizer or the arguments can't be saved."),
+    "evaluation_fails": _stop_if_severe("The model fails on an evaluation batch."),
+    "row_fails": _stop_if_severe("The model fails on the longest row."),
+    "row_too_large": Finding(
+        Policy.STOP,
+        "preflight",
+        "The longest row, or its batch if that can't be cut, doesn't fit in memory.",
+        PREFLIGHT_EVENT,
+        reach=Reach.NEW_RUNS,
+        error=MemoryExhaustedError,
+    ),
+    # Tips, and what was left out.
     "padding": _in_preflight(Policy.NOTE, "Over a third of the work is padding."),
     "fast_steps": _in_preflight(Policy.NOTE, "fast_steps should be at least 1.3x as fast."),
+    "mean_of_means": _in_preflight(Policy.NOTE, "Micro-batches or ranks count alike, however many labels they have."),
     "unchecked": _in_preflight(Policy.NOTE, "A check could not be made. The name goes on to say which."),
     # The updates.
-    "no_gradient": Finding(Policy.WARN, "steps", "Trainable tensors get no gradient, or only zeros."),
-    "not_moved": Finding(Policy.WARN, "steps", "Trainable tensors are not changed by the optimizer."),
-    "updates_round_away": Finding(Policy.WARN, "steps", "Most updates are too small for the weights' 16-bit type."),
+    "no_gradient": _cured_at_the_start(
+        "Trainable tensors get no gradient.",
+        "Where reentrant checkpointing cuts them off, the embeddings' output requires a gradient.",
+        "steps",
+        "finding",
+    ),
+    "updates_round_away": _cured_at_the_start(
+        "Most updates are too small for the weights' 16-bit type.",
+        "Each update is made in float32 and rounded stochastically.",
+        "steps",
+        "finding",
+    ),
+    "not_moved": Finding(
+        Policy.STOP, "steps", "Trainable tensors are not changed by the optimizer.", reach=Reach.NEW_RUNS
+    ),
+    "often_skipped": Finding(
+        Policy.STOP,
+        "steps",
+        "Over a quarter of the recent steps were skipped.",
+        reach=Reach.NEW_RUNS,
+        error=DivergedError,
+    ),
     "long_warm_up": Finding(Policy.WARN, "steps", "The warm-up has more steps than the run."),
     "no_learning_rate": Finding(Policy.WARN, "steps", "The learning rate was 0 throughout."),
     "no_update": Finding(Policy.WARN, "steps", "The run ended while the fp16 scaler was still skipping every step."),
     # The scale of the loss.
-    "inflated_loss": Finding(Policy.WARN, "loss_scaling", "Accumulation multiplies a loss that ignores the count."),
-    "stock_scale_wrong": Finding(
-        Policy.WARN, "loss_scaling", "This transformers scales the gradient wrongly under accumulation.", "loss_scaling"
+    "inflated_loss": _cured_at_the_start(
+        "The loss, or a term of it, counts once for each micro-batch or rank.",
+        "It counts once for the step.",
+        "loss_scaling",
+        "finding",
+    ),
+    "stock_scale_wrong": _cured_at_the_start(
+        "This transformers scales the gradient wrongly under accumulation.",
+        "The scale is corrected.",
+        "loss_scaling",
+        "loss_scaling",
     ),
     "loss_scale_unconfirmed": Finding(
         Policy.WARN, "loss_scaling", "Your compute_loss may count a mean once for each micro-batch.", "loss_scaling"
@@ -107,17 +180,56 @@ FINDINGS = {
         Policy.WARN, "loss_scaling", "Your training_step calls backward with a loss of unknown scale.", "loss_scaling"
     ),
     # What is saved.
-    "best_is_worst": Finding(Policy.WARN, "checkpoints", "greater_is_better=True is set for a loss."),
-    "best_unsaved": Finding(Policy.WARN, "checkpoints", "A step that was not saved scored best."),
-    "last_not_evaluated": Finding(Policy.WARN, "checkpoints", "Training went on after the last and best evaluation."),
+    "best_is_worst": _cured_at_the_start(
+        "The highest value of a loss or an error rate is taken for the best.", "The lowest is.", "checkpoints"
+    ),
+    "best_unsaved": Finding(
+        Policy.CURE,
+        "checkpoints",
+        "A step that would not be saved scores best.",
+        cure="It is saved.",
+        reach=Reach.NEW_RUNS,
+    ),
+    "last_not_evaluated": Finding(
+        Policy.CURE,
+        "checkpoints",
+        "The last step would be no candidate for the best.",
+        cure="It is evaluated.",
+        reach=Reach.NEW_RUNS,
+    ),
     "unsaved_weights": Finding(
-        Policy.WARN, "checkpoints", "peft loads a checkpoint without some trained tensors.", "unsaved_weights"
+        Policy.CURE,
+        "checkpoints",
+        "peft would load a checkpoint without some trained tensors.",
+        "unsaved_weights",
+        cure="They are added to the adapter's file.",
+    ),
+    "unsaved_state": Finding(
+        Policy.STOP, "checkpoints", "Registered state can't be saved.", "unsaved_state", error=CheckpointError
     ),
     "unresumable": Finding(
         Policy.WARN, "checkpoints", "A checkpoint holds an object that torch refuses to unpickle.", "unresumable"
     ),
     "base_stop_tokens": Finding(
         Policy.WARN, "checkpoints", "An adapter's turns end in a token at which its base goes on.", "base_stop_tokens"
+    ),
+    # A resume.
+    "base_changed": _stop_of_a_resume("The base model is another than the checkpoint's."),
+    "data_changed": _stop_of_a_resume("Over half of the rows are others than the checkpoint's."),
+    "model_changed": _stop_of_a_resume("A changed setting would make the loaded weights compute something else."),
+    "rate_changed": Finding(
+        Policy.CURE,
+        "checkpoints",
+        "Stock would keep the checkpoint's learning rate, decay or betas.",
+        PREFLIGHT_EVENT,
+        cure="The new values apply.",
+        error=CheckpointError,
+    ),
+    "own_signal_handler": Finding(
+        Policy.CURE,
+        "signals",
+        "The script handles a SIGUSR1 or SIGHUP that would end the run.",
+        cure="The step is saved, the handler is called, and the run goes on.",
     ),
 }
 

@@ -104,7 +104,7 @@ class Findings:
         if row is None or not case.acts:
             return case
         if case.policy is Policy.CURE and case.name in FINDINGS and not self.may_cure(case.name):
-            outlook = f"This run goes on as it began. A fresh start would cure it: {row.cure}"
+            outlook = f"This run goes on as it began. A fresh start would cure it, or stop: {row.cure}"
         elif self._cures is None and row.reach is not Reach.EVERY_RUN:
             outlook = "This run goes on as it began. A fresh start would stop for it."
         else:
