@@ -1,4 +1,4 @@
-"""One call of ``train()``, from taking the folder to the last record; and ``check``, which stops after preflight."""
+"""One call of ``train()``, from taking the folder to the last record."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,19 +11,14 @@ from .compat import versions
 from .dispatch import Dispatcher
 from .endings import Ending, write_report
 from .findings import check_accepted
-from .guards.preflight import Preflight
 from .phase import Phase
 from .record.status import StatusFile
 from .session import Session
 from .storage import storage_at
 
 
-def check(session: Session) -> dict[str, str]:
-    """Preflight without training. Returns the report of the guards, and leaves the findings in the session."""
-    with session.attempt():
-        _check_options(session)
-        Preflight(session).before_train()
-        return session.guard_report()
+class DryRunOver(BaseException):
+    """Ends a dry run, which is no failure and has nothing to save."""
 
 
 def train(session: Session, upstream: Callable[[object], TrainOutput], resume: object, trial: object) -> TrainOutput:
@@ -49,6 +44,8 @@ def train(session: Session, upstream: Callable[[object], TrainOutput], resume: o
             dispatcher.check_all_fired()
             session.deliver()
             output = ending.finished(output, dispatcher.stop_was_asked)
+        except DryRunOver:
+            raise
         except BaseException as error:
             _open_records(session, fresh=False)
             ending.early(error)
@@ -78,11 +75,12 @@ def _train_as_stock(session: Session, upstream: Callable[[object], TrainOutput],
 
 
 def _write_first_status(session: Session) -> None:
+    session.last_guard_report = session.guard_report()
     session.status = StatusFile(session.storage.path, session.ranks.is_owner)
     session.status.write(
         world_size=session.ranks.size,
         versions=versions.stack_versions(),
-        guards=session.guard_report(),
+        guards=session.last_guard_report,
         accept_findings=session.options.accept_findings,
     )
     session.events.speaks = session.ranks.is_owner

@@ -78,6 +78,7 @@ class Session:
         self.registered: dict[str, Stateful] = {}
         self.own_checks: list[OwnCheck] = []
         self.cured: dict[str, str] = {}  # What preflight has put right in this trainer for good, and had found.
+        self.cured_evaluation = contextlib.ExitStack()  # The hook with which the audit's cures outlast train().
         self.phase = Phase.IDLE
         self.ticks = 0
         self.start: bool | str = False  # What was asked for, until the guards have chosen what to resume from.
@@ -85,6 +86,7 @@ class Session:
         self.ignore_keys_for_eval: list[str] | None = None
         self.has_own_stops = False  # Whether the trained turns end in a token at which an adapter's base doesn't stop.
         self.guards: list[Guard] = []
+        self.last_guard_report: dict[str, str] = {}  # As of the last train().
         self._kinds = kinds
         self._engine: Engine | None = None
         self._build_guards(args, training=False)

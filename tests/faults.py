@@ -78,7 +78,7 @@ def skipping(steps):
 
 
 def limit_memory(trainer, positions, where="forward", only_if=lambda: True):
-    """Any pass over more positions than that runs out of memory. Returns the sizes of the passes, as they come."""
+    """Any pass over more positions than that runs out of memory. Returns the sizes of the run's passes."""
     layer = next(module for name, module in trainer.model.named_modules() if name.endswith("layers.0.mlp"))
     sizes = []
 
@@ -86,8 +86,10 @@ def limit_memory(trainer, positions, where="forward", only_if=lambda: True):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory (injected)")
 
     def check(module, inputs, output):
-        sizes.append(output.shape[0] * output.shape[1])
-        if sizes[-1] > positions and only_if():
+        size = output.shape[0] * output.shape[1]
+        if module.training or trainer.state.global_step or not trainer.is_in_train:  # Or it is a trial before step 1.
+            sizes.append(size)
+        if size > positions and only_if():
             if where == "forward":
                 fail()
             elif output.requires_grad:

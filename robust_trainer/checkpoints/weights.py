@@ -114,6 +114,10 @@ class WeightIndex:
         saved = learning if self._is_adapter else names
         self.saved_bytes = sum(full_size(parameter) * parameter.element_size() for parameter in saved)
 
+    def checkpoint_bytes(self, only_model: bool) -> int:
+        """An estimate, for an optimizer with two float32 moments."""
+        return self.saved_bytes + (0 if only_model else 8 * self.trainable_count)
+
     def _is_left_out(self, name: str) -> bool:
         return self._is_adapter and (name.startswith("prompt_encoder.") or not self._adapters & set(name.split(".")))
 

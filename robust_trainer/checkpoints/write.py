@@ -76,8 +76,7 @@ class Writer:
             self._write(save, save_checkpoint)
 
     def estimate(self) -> int:
-        index = self._session.weights
-        return index.saved_bytes + (0 if self._trainer.args.save_only_model else 8 * index.trainable_count)
+        return self._session.weights.checkpoint_bytes(self._trainer.args.save_only_model)
 
     def _together(
         self, work: Callable[[], object], is_users_error: Callable[[BaseException], bool] | None = None

@@ -13,7 +13,7 @@ from ..record.messages import say
 # Each command's module is imported when it is needed, so that reading a folder doesn't wait for torch.
 _COMMANDS = {
     "sft": ("sft", "train", "Fine-tune a model, resuming if there is a checkpoint."),
-    "check": ("sft", "check", "Run the preflight of an sft command, and train nothing."),
+    "check": ("check", "check", "Try the first steps of an sft command, save nothing, and print a plan."),
     "export": ("export", "export", "Write a run's model as a standalone folder, and check it."),
     "status": ("folders", "status", "Say where the run in a folder stands."),
     "verify": ("folders", "verify", "Check a run's checkpoints against their manifests."),

@@ -103,6 +103,7 @@ def gather(
     parser = _Parser(prog="robust-trainer sft|check", usage="%(prog)s [--config FILE] [--NAME VALUE ...]")
     parser.allow_abbrev = False
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags override it.")
+    parser.epilog = "check also takes --json, to print its plan and findings as JSON."
     kinds: dict[str, set[object]] = {}
     for group in groups:
         hints = typing.get_type_hints(group)

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError, DataError, RobustTrainerError
-from ..findings import Policy, row_of
 from ..record.messages import logger, say
 from . import settings
 from .outages import raise_if_outage
@@ -41,24 +40,6 @@ class _ScriptOptions:
 
 def train(argv: list[str]) -> int:
     return run(build_trainer(argv))
-
-
-def check(argv: list[str]) -> int:
-    trainer = build_trainer(argv, push_to_hub=False)  # a trainer that pushes creates its repository when it is built
-    from .. import attempt
-    from ..mixin import session_of
-
-    session = session_of(trainer)
-    for name, state in attempt.check(session).items():
-        if state != "active":
-            _announce(trainer, f"The {name} guard is {state if state == 'disabled' else f'inactive: {state}'}.")
-    for case in session.findings.found:
-        row = row_of(case.name)
-        _announce(trainer, f"{case.policy.value:6}{case.name}: {row.meaning if row else case.message}")
-    warnings = sum(case.policy is Policy.WARN for case in session.findings.found)
-    counted = "1 warning" if warnings == 1 else f"{warnings} warnings"
-    _announce(trainer, f"The config and the data are ready to train, with {counted}. Nothing was trained.")
-    return 0
 
 
 def run(trainer: "RobustSFTTrainer") -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer
 
 from ..formats import Part
-from .attacher import Attacher
+from .attacher import Attacher, assigned
 from .hooks import Hook, Original
 from .overrides import installed_call
 
@@ -164,6 +164,31 @@ class TrainerAdapter(Attacher):
         config = getattr(self.trainer.accelerator, "parallelism_config", None)
         is_split = getattr(config, "non_data_parallel_size", 1) > 1
         return is_split or getattr(self.trainer, "is_distributed_loading_by_transformers", False)
+
+    @property
+    def micro_batches(self) -> int:
+        """In the present step. An epoch's last may have fewer."""
+        current = getattr(self.trainer, "current_gradient_accumulation_steps", None)
+        return current or self.trainer.args.gradient_accumulation_steps
+
+    @property
+    def counted_ranks(self) -> int:
+        """How many ranks' labels ``num_items_in_batch`` counts."""
+        args = self.trainer.args
+        return args.world_size if getattr(args, "average_tokens_across_devices", False) else 1
+
+    @contextlib.contextmanager
+    def as_a_lone_step(self) -> Iterator[None]:
+        """Inside, upstream's loss takes its batch for the only one of a step, on the only rank."""
+        settings = [
+            (self.trainer, "current_gradient_accumulation_steps", 1),
+            (self.trainer.args, "average_tokens_across_devices", False),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in settings:
+                if hasattr(owner, name):
+                    stack.enter_context(assigned(owner, name, value))
+            yield
 
     @property
     def splits_sequences(self) -> bool:

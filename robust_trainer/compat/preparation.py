@@ -215,8 +215,12 @@ def groups_by_length(args: TrainingArguments) -> bool:
     return strategy in ("group_by_length", "batch_rebalance") or bool(getattr(args, "group_by_length", False))
 
 
+def evaluation_strategy(args: TrainingArguments) -> str:
+    return args.eval_strategy if "eval_strategy" in STOCK_FIELDS else args.evaluation_strategy
+
+
 def evaluates(args: TrainingArguments) -> bool:
-    return (args.eval_strategy if "eval_strategy" in STOCK_FIELDS else args.evaluation_strategy) != "no"
+    return evaluation_strategy(args) != "no"
 
 
 def consults_best_metric(trainer: Trainer) -> bool:

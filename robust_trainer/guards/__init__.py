@@ -1,6 +1,7 @@
 """The guards, in the order in which each point calls them. On a hook that several share, the first is outermost."""
 
 from ..session import names_of
+from .audit import Audit
 from .base import Guard
 from .best import BestModel
 from .checkpoints import Checkpoints
@@ -16,6 +17,7 @@ from .memory import Memory
 from .optimizer_state import OptimizerState, SynchronisedSteps
 from .preflight import Preflight
 from .registered import RegisteredState
+from .rehearsal import Rehearsal
 from .replay import Replay
 from .rollbacks import Rollbacks
 from .signals import Signals
@@ -28,6 +30,8 @@ from .values import Values
 
 GUARDS: tuple[type[Guard], ...] = (
     Preflight,
+    Audit,  # Its cures come before any other guard sees a batch.
+    Rehearsal,
     LossScaling,
     Values,  # Before anything that reads a logged value.
     LogRows,

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import Trainer
@@ -16,7 +16,9 @@ from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, assigned_on, overrides, parameters
 from ..engines.tensors import is_compiled
+from ..formats import Part
 from ..session import Session
+from ..step.audit import Inflation
 from .base import Guard
 
 _DECLARE = "Set loss_is_scaled_for_ga on your trainer class: True if the loss is already scaled, False for a mean."
@@ -52,6 +54,7 @@ class LossScaling(Guard):
         super().__init__(session)
         self._count_was_followed = False
         self._current: _MicroBatch | None = None
+        self.inflation: Inflation | None = None  # What the audit or the first micro-batch has shown of stock's loss.
         self._overridden = {
             name
             for name in ("compute_loss", "training_step")
@@ -64,6 +67,20 @@ class LossScaling(Guard):
 
     def on_start(self) -> None:
         self._count_was_followed = False
+        self.inflation = None
+
+    def state_dict(self) -> Part:
+        return {"inflation": self.inflation.value} if self.inflation else {}
+
+    def load_state_dict(self, saved: Part) -> None:
+        self.inflation = Inflation(saved["inflation"]) if saved else None
+
+    def trusts_the_model(self) -> bool:
+        """Whether upstream leaves it to the model's own loss to divide by the step's count."""
+        trainer = self.trainer
+        is_ours_to_judge = self.session.options.enabled(self.name) and trainer.loss_is_scaled_for_ga is None
+        is_models = getattr(trainer, "compute_loss_func", None) is None and trainer.args.n_gpu <= 1
+        return is_ours_to_judge and is_models and not self._divides(count=torch.ones(()))
 
     @property
     def _custom(self) -> bool:
@@ -74,33 +91,42 @@ class LossScaling(Guard):
 
         The batch has this ``share`` of its micro-batch's labels, so that the losses of the pieces add up.
         """
-        trainer = self.trainer
-        accumulated = getattr(trainer, "current_gradient_accumulation_steps", None)
-        batch = _MicroBatch(count, accumulated or trainer.args.gradient_accumulation_steps, self._divides(count), share)
+        batch = _MicroBatch(count, self.adapter.micro_batches, self._divides(count), share)
+        is_on = self.session.options.enabled(self.name)
         is_divided_twice = versions.STEP_SCALES_BEFORE_BACKWARD and self.session.engine.backward_divides()
-        corrects = is_divided_twice and self.session.options.enabled(self.name)
-        with (
-            assigned(self, "_current", batch),
-            self.adapter.attach(Hook.BACKWARD, self._divided_once) if corrects else contextlib.nullcontext(),
-        ):
+        is_off_by_the_count = versions.MEAN_LOSS_NEVER_DIVIDED and (count is None) != batch.upstream_divides
+        is_off_by_the_count = is_off_by_the_count and batch.accumulated > 1
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(assigned(self, "_current", batch))
+            if is_on and is_divided_twice:
+                stack.enter_context(self.adapter.attach(Hook.BACKWARD, functools.partial(self._divided_twice, batch)))
+            elif is_on and is_off_by_the_count:
+                stack.enter_context(self.adapter.attach(Hook.BACKWARD, functools.partial(self._off_by_count, batch)))
             loss = training_step()
-        if versions.MEAN_LOSS_NEVER_DIVIDED and (count is None) != batch.upstream_divides and batch.accumulated > 1:
-            if batch.rescaled:
-                return loss * batch.accumulated if count is None else loss / batch.accumulated
-            self._warn_of_stocks_scale()
+        if is_off_by_the_count and batch.rescaled:
+            return loss * batch.accumulated if count is None else loss / batch.accumulated
         return loss
 
-    def _warn_of_stocks_scale(self) -> None:
-        self.findings.add(
-            "stock_scale_wrong",
-            f"transformers {versions.installed('transformers')} scales this set-up's gradient wrongly, by the "
-            "accumulation count. It is left as stock has it. Upgrade transformers to correct it.",
-        )
+    def _stocks_fault(self) -> str:
+        version = versions.installed("transformers")
+        return f"transformers {version} scales this set-up's gradient wrongly, by the accumulation count."
 
-    def _divided_once(self, backward: Original, loss: torch.Tensor, **options: object) -> object:
-        if self._current and self._current.is_custom:
-            return backward(loss * self.trainer.accelerator.gradient_accumulation_steps, **options)
-        self._warn_of_stocks_scale()
+    def _divided_twice(self, batch: _MicroBatch, backward: Original, loss: torch.Tensor, **options: object) -> object:
+        """For the releases in which both ``training_step`` and ``backward`` divide."""
+        if batch.is_custom or self.findings.cure("stock_scale_wrong", self._stocks_fault()):
+            loss = loss * self.trainer.accelerator.gradient_accumulation_steps
+        return backward(loss, **options)
+
+    def _off_by_count(self, batch: _MicroBatch, backward: Original, loss: torch.Tensor, **options: object) -> object:
+        """For the releases that never divide a mean, and let DeepSpeed divide a loss that is already scaled."""
+        trainer = self.trainer
+        is_scaled = getattr(trainer, "model_accepts_loss_kwargs", False) or getattr(trainer, "compute_loss_func", None)
+        if batch.rescaled or trainer.loss_is_scaled_for_ga is not None or (batch.count is not None and not is_scaled):
+            return backward(loss, **options)
+        if batch.is_custom:  # It may or may not hold stock's loss.
+            self.findings.add("stock_scale_wrong", f"{self._stocks_fault()} Upgrade transformers.", certain=False)
+        elif self.findings.cure("stock_scale_wrong", self._stocks_fault()):
+            loss = loss / batch.accumulated if batch.count is None else loss * batch.accumulated
         return backward(loss, **options)
 
     def _divides(self, count: torch.Tensor | None) -> bool:
@@ -164,8 +190,9 @@ class LossScaling(Guard):
     def upstream_loss(self, compute: Original, inputs: Batch, count: torch.Tensor | None) -> Any:
         """What ``super().compute_loss`` returns: scaled for the step if it was given the count, else like a mean."""
         batch = self._current
-        if batch and not self._count_was_followed and batch.accumulated > 1 and not batch.upstream_divides:
-            compute = functools.partial(self._following_count, compute, batch.accumulated)
+        is_watched = self.inflation or not self._count_was_followed
+        if batch and is_watched and batch.accumulated * self.adapter.counted_ranks > 1 and not batch.upstream_divides:
+            compute = functools.partial(self._counted_once, compute, inputs, batch.accumulated)
         if batch is None or not batch.asked:
             return compute(tracing.plain(count))
         share = batch.share
@@ -186,11 +213,34 @@ class LossScaling(Guard):
                 batch.stocks = loss
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
-    def _following_count(self, compute: Original, accumulated: int, count: torch.Tensor | None) -> Any:
+    def _counted_once(self, compute: Original, inputs: Batch, accumulated: int, count: torch.Tensor | None) -> Any:
         """Upstream trusts a model that takes ``**kwargs``, and any ``compute_loss_func``, to divide by the count."""
-        trainer = self.trainer
-        if count is None or trainer.loss_is_scaled_for_ga is not None or not self.session.options.enabled(self.name):
+        if (
+            count is None
+            or self.trainer.loss_is_scaled_for_ga is not None
+            or not self.session.options.enabled(self.name)
+        ):
             return compute(count)
+        ranks = self.adapter.counted_ranks  # Upstream multiplies by them, as the gradients will be averaged.
+        if self.inflation is Inflation.TERM:
+            message = (
+                "A term of the model's loss, such as a router's, ignores num_items_in_batch, so accumulation and "
+                f"several ranks make it count {accumulated * ranks} times."
+            )
+            if not self.findings.cure("inflated_loss", message):
+                return compute(count)
+            # As a step of its own the batch has every term in proportion. It then counts by its share of the labels.
+            labels = cast(torch.Tensor, self.session.task.count_labels(inputs)).to(count.device)
+            with self.adapter.as_a_lone_step():
+                return _with_loss(compute(labels.clamp(min=1)), lambda loss: loss * (labels * ranks) / count)
+        result = compute(count) if self.inflation else self._following_count(compute, count)
+        if self.inflation and self.findings.cure("inflated_loss", self._ignores_count(accumulated * ranks)):
+            return _with_loss(result, lambda loss: loss / (accumulated * ranks))
+        return result
+
+    def _following_count(self, compute: Original, count: torch.Tensor) -> Any:
+        """Finds out on the first micro-batch whether anything is divided by the count."""
+        trainer = self.trainer
         self._count_was_followed = True
         # A compiled model would compile another graph, and DataParallel hands each replica a plain copy of the count.
         if is_compiled(trainer.model_wrapped) or is_compiled(trainer.model) or trainer.args.n_gpu > 1:
@@ -201,15 +251,16 @@ class LossScaling(Guard):
         usage = count.usage if tracing.is_traced(count) else tracing.Usage()  # type: ignore[attr-defined]
         result = compute(tracing.trace(count, usage))
         if not usage.used:
-            is_function = getattr(trainer, "compute_loss_func", None) is not None
-            remedy = "" if is_function else ", or set trainer.model_accepts_loss_kwargs = False"
-            message = (
-                f"The loss from {'compute_loss_func' if is_function else 'the model'} ignores num_items_in_batch, so "
-                f"accumulation inflates it and its gradient about {accumulated} times. Divide the summed loss by that "
-                f"count{remedy}. If it is scaled in another way, set loss_is_scaled_for_ga = True on your trainer."
-            )
-            self.findings.add("inflated_loss", message)
-        return (tracing.plain(result[0]), *result[1:]) if isinstance(result, tuple) else tracing.plain(result)
+            self.inflation = Inflation.WHOLE_LOSS
+        return _with_loss(result, tracing.plain)
+
+    def _ignores_count(self, factor: int) -> str:
+        source = "the model" if getattr(self.trainer, "compute_loss_func", None) is None else "compute_loss_func"
+        return (
+            f"The loss from {source} ignores num_items_in_batch, so accumulation and several ranks inflate it and its "
+            f"gradient about {factor} times. If it is scaled in another way, set loss_is_scaled_for_ga = True on your "
+            "trainer."
+        )
 
     def _count_still_fits(self, batch: _MicroBatch, inputs: Batch) -> bool:
         """Whether the step's token count still describes a loss that an override asked for without it."""
@@ -249,3 +300,8 @@ class LossScaling(Guard):
                 f"{'multiplied' if declared else 'divided'} by {steps} to suit this stack. If that's wrong: {_DECLARE}",
             )
         return backward(loss, **options)
+
+
+def _with_loss(result: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """What ``compute_loss`` returned, a loss or a loss and the outputs, with the loss changed."""
+    return (change(result[0]), *result[1:]) if isinstance(result, tuple) else change(result)

@@ -103,7 +103,11 @@ class RowNamer:
         guilty = []
         with trial_mode(self._engine, with_gradient=False) as model:
             for suspect in suspects:
-                inputs = {name: values.to(device) for name, values in suspect.inputs.items()}
+                inputs = {
+                    name: values.to(device)
+                    for name, values in suspect.inputs.items()
+                    if name in ("input_ids", "labels")
+                }
                 has_labels = (inputs["labels"][:, 1:] != IGNORED).any()
                 if has_labels and is_guilty(float(model(**inputs, use_cache=False).loss)):
                     guilty.append(suspect)

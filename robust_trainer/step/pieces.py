@@ -107,6 +107,7 @@ class PiecePlanner:
         self._events = events
         self._pass_cost: float | None = None
         self.trims = options.trim_padding  # fast_steps turns it on once a trial has shown that to be harmless.
+        self.unpacks = False  # Whether the batches were packed, and the audit has made padded rows of them.
         self.failed_size = math.inf  # The fewest positions that memory has run out on.
 
     def note_failure(self, positions: int) -> None:
@@ -114,7 +115,7 @@ class PiecePlanner:
 
     @property
     def may_cut(self) -> bool:
-        return self.trims or self.failed_size < math.inf
+        return self.trims or self.unpacks or self.failed_size < math.inf
 
     def limit(self, positions: float) -> float:
         """The largest piece of a batch of that size. Where a shortage costs a relaunch, the margin is wider."""
@@ -150,6 +151,8 @@ class PiecePlanner:
         if why := self.why_not_cut(inputs):
             return self._untrimmed(why)
         limit = self.limit(inputs["input_ids"].numel())
+        if self.unpacks and "attention_mask" in inputs:  # No piece is larger than the packed batch was.
+            limit = min(limit, int(inputs["attention_mask"].sum()))
         why = self.why_not_trimmed()
         too_big = limit < math.inf
         if not too_big and (why or not wants_trim):
@@ -167,7 +170,7 @@ class PiecePlanner:
             trim=why is None,
             multiple=width_multiple(trainer),
             limit=limit,
-            cost=self._pass_cost or 1e9,
+            cost=self._pass_cost or (pass_cost(trainer) if self.unpacks else 1e9),
         )
         return [] if pieces[0].size == inputs["input_ids"].numel() else pieces
 

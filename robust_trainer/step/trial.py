@@ -11,11 +11,13 @@ from .. import randomness
 from ..compat.adapter import Batch, TrainerAdapter
 from ..engines import Engine
 from ..engines.tensors import in_eval_mode, unwrapped
-from .pieces import is_joined
+from .pieces import BOUNDS
 
+LAYOUT_KEYS = ("attention_mask", "position_ids", "seq_idx", *BOUNDS)  # They say where in a batch its sequences are.
 METRIC_MODES = ("train", "eval")  # Releases of trl differ in which they take a trial for.
 EXACT = 1e-3  # The relative difference that rounding in float32 stays under.
 _ROUGH = 0.1  # The same, in 16 bits or TF32.
+_TF32_UNIT = 2.0**-10
 _SAMPLED_PAIRS = 8
 _LARGEST_SAMPLED = 1 << 25
 
@@ -58,25 +60,32 @@ def sequences_by_row(batch: Batch) -> list[list[dict[str, torch.Tensor]]]:
     def has(name: str) -> bool:
         return getattr(batch.get(name), "shape", None) == ids.shape
 
-    def places_in(row: int) -> list[slice] | list[torch.Tensor]:
-        if is_joined(batch) and has("position_ids"):
-            starts = sorted({0, *(batch["position_ids"][row] == 0).nonzero().flatten().tolist()})
-            return [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
-        return [batch["attention_mask"][row] != 0] if has("attention_mask") else [slice(None)]
+    def places_in(row: int) -> list[torch.Tensor]:
+        places = torch.arange(ids.shape[1], device=ids.device)
+        if has("attention_mask"):
+            places = places[batch["attention_mask"][row] != 0]
+        if not has("position_ids"):
+            return [places]
+        starts = (batch["position_ids"][row][places] == 0).nonzero().flatten().tolist()
+        return list(places.tensor_split([start for start in starts if start]))
 
-    names = list(filter(has, ("input_ids", "labels")))
+    names = [name for name in batch if has(name) and name not in LAYOUT_KEYS]
     return [
         [{name: batch[name][row][places][None] for name in names} for places in places_in(row)]
         for row in range(len(ids))
     ]
 
 
-def tolerance_of(adapter: TrainerAdapter) -> float:
-    """The relative difference that the run's precision may cause by rounding alone."""
-    is_wide = adapter.compute_dtype in (torch.float32, torch.float64)
+def rounding_unit(adapter: TrainerAdapter) -> float:
+    """The relative size of one rounding in the run's arithmetic."""
     matmul = torch.backends.cuda.matmul  # Once the newer switch has been set, reading the older one raises.
     is_tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
-    return EXACT if is_wide and not is_tf32 else _ROUGH
+    return max(torch.finfo(adapter.compute_dtype).eps, _TF32_UNIT if is_tf32 else 0.0)
+
+
+def tolerance_of(adapter: TrainerAdapter) -> float:
+    """The relative difference that the run's precision may cause by rounding alone."""
+    return EXACT if rounding_unit(adapter) < _TF32_UNIT else _ROUGH
 
 
 class GradientSample:
@@ -95,7 +104,10 @@ class GradientSample:
         if not (loss.requires_grad and self._tensors):
             return loss.new_zeros(0)
         parts = torch.autograd.grad(loss, self._tensors, allow_unused=True)
-        return torch.cat([loss.new_zeros(0), *(part.flatten().to(loss) for part in parts if part is not None)])
+        # An expert that no token chose has a gradient of zero, whether or not it was called.
+        pairs = zip(parts, self._tensors, strict=True)
+        filled = [torch.zeros_like(weight) if part is None else part for part, weight in pairs]
+        return torch.cat([part.to_dense().flatten().to(loss) for part in filled])
 
     def agree(self, ours: torch.Tensor, reference: torch.Tensor) -> bool:
         return ours.shape == reference.shape and bool((ours - reference).norm() <= self.tolerance * reference.norm())

@@ -11,6 +11,7 @@ from datasets import Dataset, DatasetDict
 
 from robust_trainer import ConfigError, DataError, PreflightError, RobustSFTConfig
 from robust_trainer.cli import main, settings, sft
+from robust_trainer.cli.check import check
 from robust_trainer.cli.sources import DataOptions
 from robust_trainer.compat.model_options import ModelOptions
 from tests import faults, tiny
@@ -209,10 +210,10 @@ def test_bad_input_gets_one_line(flags, yaml, message):
 
 
 def test_check_judges_the_run_and_trains_nothing():
-    assert sft.check(argv("--push_to_hub")) == 0
+    assert check(argv("--push_to_hub")) == 0
     assert not list(Path("out").glob("**/*.safetensors"))
     with pytest.raises(PreflightError, match="accuracy"):
-        sft.check(argv("--eval_fraction 0.2 --load_best_model_at_end --metric_for_best_model accuracy"))
+        check(argv("--eval_fraction 0.2 --load_best_model_at_end --metric_for_best_model accuracy"))
 
 
 def test_the_example_builds():
