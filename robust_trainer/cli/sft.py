@@ -1,4 +1,4 @@
-"""The commands ``sft`` and ``check``, which build a trainer from flags and train or check it.
+"""The command ``sft``, which builds a trainer from flags and trains it.
 
 The heavy imports are inside the functions, because a config file's ``env:`` block must be set before them.
 """

@@ -1,16 +1,14 @@
 """Checks of the batches that the model will be fed: their labels, their token ids, and what attends to what."""
 
-import inspect
 import itertools
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel
 
 from ..compat import preparation as upstream
-from ..compat.overrides import overrides
 from ..formats import ELISION
 from ..preflight.result import CannotJudge, PreflightResult
 from ..step.pieces import IGNORED
@@ -164,20 +162,10 @@ def check_double_bos(result: PreflightResult, data: Examined, sample: Sample) ->
 
 
 def check_attention(result: PreflightResult, data: Examined) -> None:
-    """Whether rows that share a sequence see each other."""
+    """Finds packing that leaves no mark of where rows start. Where there is one, the audit tries whether it holds."""
     sample = data.sample
     preparation = data.preparation
-    if sample and sample.joined and "attention_mask" not in sample.keys:
-        if upstream.uses_flash_attention(data.model):
-            return
-        if not upstream.masks_by_position(data.model):
-            cause = "this model's attention ignores where they start. Load it with FlashAttention"
-        elif _fills_cache(data.trainer, data.model):
-            cause = "your compute_loss leaves the key-value cache on. Set model.config.use_cache = False"
-        else:
-            return
-        opening = f"{len(sample.sequences)} sampled rows share {sum(rows for rows, _ in sample.shapes)} sequences"
-    elif sample and preparation.packs and not preparation.skipped and "position_ids" not in sample.keys:
+    if sample and preparation.packs and not preparation.skipped and "position_ids" not in sample.keys:
         opening = f"Packing joins rows in each of the {sample.rows} sampled sequences"
         cause = 'nothing marks where they start. Use packing_strategy="bfd" on a trl that has it'
     elif sample is None and preparation.packs and not preparation.cuts:
@@ -185,13 +173,5 @@ def check_attention(result: PreflightResult, data: Examined) -> None:
         cause = 'nothing marks where they start. Use a trl with packing_strategy="bfd"'
     else:
         return
-    result.add("rows_leak", f"{opening}, and they attend to each other: {cause}, or turn off packing and padding_free.")
-
-
-def _fills_cache(trainer: Trainer, model: PreTrainedModel) -> bool:
-    """With a cache, transformers ignores row starts. trl's compute_loss turns it off; a replacement may not."""
-    if trainer.args.gradient_checkpointing or not getattr(upstream.text_config(model), "use_cache", False):
-        return False
-    methods = [method for method in overrides(trainer, "compute_loss") if hasattr(method, "__code__")]
-    bodies = [inspect.unwrap(method).__code__ for method in methods]
-    return any("compute_loss" not in code.co_names and "use_cache" not in repr(code.co_consts) for code in bodies)
+    message = f"{opening}, and they attend to each other: {cause}, or turn off packing and padding_free."
+    result.add("rows_leak", message, certain=False)  # It is what was asked for.

@@ -6,11 +6,12 @@ import transformers
 import trl
 from datasets import Dataset
 
+from robust_trainer import RobustSFTTrainer
 from robust_trainer.compat.versions import PADDING_FREE_RESCALES
-from tests import tiny
+from tests import faults, tiny
 from tests.preflight.cases import Source, examine
 
-from .cases import alarms, first_batch, judge, message, needs, pad, tokenized, tokenizer_with_bos, unchecked, words
+from .cases import alarms, first_batch, judge, message, needs, pad, tokenized, tokenizer_with_bos, words
 
 pytestmark = pytest.mark.versioned
 
@@ -150,21 +151,27 @@ def leaks(trainer):
 )
 def test_joined_rows_are_reported_exactly_where_they_leak(tmp_path, options, name, attention):
     attention = "eager" if tiny.TORCH < (2, 1) else attention
-    trainer, found = judge(tmp_path, model=architecture(name, attention), **options)
-    assert not unchecked(found)
-    assert alarms(found) == ({"rows_leak": "warn"} if leaks(trainer) else {})
+    stock = tiny.stock(tmp_path / "stock", model=architecture(name, attention), **options)
+    tiny.ours(tmp_path, model=architecture(name, attention), max_steps=1, **options).train()
+    is_marked = "position_ids" in first_batch(stock)  # Only then can the rows be parted.
+    assert ("rows_leak" in faults.cures(tmp_path)) == (leaks(stock) and is_marked)
+    assert ("rows_leak" in faults.findings(tmp_path)) == (leaks(stock) and not is_marked)
 
 
 @needs("padding_free")
 @pytest.mark.parametrize("cache", [False, True])
 def test_a_compute_loss_that_leaves_the_cache_on_leaks(tmp_path, cache):
-    class Own(trl.SFTTrainer):
-        def compute_loss(self, model, inputs, **options):
-            return model(**inputs).loss
+    def build(base):
+        class Own(base):
+            def compute_loss(self, model, inputs, **options):
+                return model(**inputs).loss
 
-    trainer = tiny.build(Own, tmp_path, padding_free=True)
-    trainer.model.config.use_cache = cache
-    assert ("rows_leak" in alarms(examine(trainer, Source()))) == leaks(trainer)
+        trainer = tiny.build(Own, tmp_path, padding_free=True, max_steps=1)
+        trainer.model.config.use_cache = cache
+        return trainer
+
+    build(RobustSFTTrainer).train()
+    assert faults.cures(tmp_path) == (["rows_leak"] if leaks(build(trl.SFTTrainer)) else [])
 
 
 def test_padding_over_a_third_gets_a_suggestion_unless_it_is_trimmed(tmp_path):
