@@ -18,6 +18,7 @@ from . import arguments, formatting
 from .attacher import Attacher
 from .fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, default, read
 from .hooks import Hook, Original
+from .older_runs import holds_older_run
 from .versions import DTYPE_RENAMED
 
 TAKES = list(inspect.signature(trl.SFTTrainer.__init__).parameters)[1:]
@@ -48,6 +49,7 @@ class ConstructorArgs:
     is_prepared: Callable[[Any], bool] | None = None
     cut_to: int | None = None
     hides_limit: bool = False
+    bare_tokenizer: Any = None  # Stands in for the tokenizer while the datasets are prepared.
     attributes: dict[str, object] = field(default_factory=dict)
 
 
@@ -74,6 +76,7 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     call.is_prepared = formatter.is_prepared
     call.cut_to = formatter.cut_to
     call.hides_limit = formatter.hides_limit
+    call.bare_tokenizer = formatter.bare_tokenizer
     call.attributes.update(formatter.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
         for name in set(TAKES) & set(_SETTINGS) - {"dataset_text_field", "neftune_noise_alpha"}:
@@ -89,11 +92,14 @@ def adapted(adapter: Attacher, call: ConstructorArgs) -> Iterator[None]:
     trainer = adapter.trainer
 
     def prepare(original: Original, data: object, *args: object, **kwargs: object) -> object:
+        if call.bare_tokenizer is not None:
+            args = (call.bare_tokenizer, *args[1:])
         prepared = data if call.is_prepared and call.is_prepared(data) else original(data, *args, **kwargs)
         return formatting.cut(prepared, call.cut_to)
 
+    steps_in = call.is_prepared or call.cut_to or call.bare_tokenizer is not None
     with (
-        adapter.attach(Hook.PREPARE_DATASET, prepare) if call.is_prepared or call.cut_to else nullcontext(),
+        adapter.attach(Hook.PREPARE_DATASET, prepare) if steps_in else nullcontext(),
         adapter.assign(Hook.MAX_LENGTH, None, call.config) if call.hides_limit else nullcontext(),
     ):
         yield
@@ -132,8 +138,10 @@ def _configured(given: dict[str, Any], overrides: dict[str, Any]) -> Constructor
         config.neftune_noise_alpha = overrides["neftune_noise_alpha"]
     # Left on a config that has no such fields, they would leak into the next trainer that is given it.
     settings = config if hasattr(type(config), "packing") else copy.copy(config)
-    if overrides.get("packing") is False and read(config, "packing") and {"packing"} <= set(TAKES) & set(STOCK_FIELDS):
-        logger.warning("This trl takes packing=False for 'not given', so the config's packing=True holds. Unset that.")
+    # A trl that has both takes packing=False for "not given", so the field is set below.
+    unpacks = overrides.get("packing") is False and read(config, "packing")
+    if unpacks and "packing" in TAKES and "packing" in STOCK_FIELDS and holds_older_run(config):
+        logger.warning("The run in output_dir began with the config's packing=True, so that holds over packing=False.")
         del overrides["packing"]
     chose_no_packing = not read(config, "packing") and read(config, "packing_strategy") == default("packing_strategy")
     if overrides.get("packing") and chose_no_packing and "packing_strategy" in STOCK_FIELDS:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import datasets
+import tokenizers
 import transformers
 import trl
 
@@ -18,8 +19,10 @@ from .chats import Row
 from .chats import chat_text as _chat_text  # Pickled streams know it under this name.
 from .completions import PaddingCollator, labelled_completion
 from .fields import FOREIGN, STOCK_FIELDS, default, read
+from .older_runs import holds_older_run
 from .preparation import MASK_COLUMNS
 from .versions import (
+    CHAT_TOKENIZED_AS_TEXT,
     CUTS_IN_COLLATOR,
     ONLY_TABLES_OF_TEXT,
     PEEKING_CONSUMES,
@@ -50,6 +53,7 @@ class Formatter:
     is_prepared: Callable[[Any], bool] | None = None  # Tells which datasets trl must leave alone.
     cut_to: int | None = None  # The length that trl was asked for, where it would leave rows longer.
     hides_limit: bool = False  # Whether trl must not see that length.
+    bare_tokenizer: Any = None  # A copy that adds no special tokens, for a trl that can't be told to add none.
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -219,9 +223,17 @@ class Formatter:
             logger.info("The trainer was called as in 2024, so text is tokenised as it was then: no EOS is appended.")
             self._tokenize(None if plain_text else on_batches)
             return
-        for name in sorted({"add_special_tokens", "append_concat_token"} & set(self.options)):
-            if not self.options[name]:
-                logger.warning("This trl ignores %s=False in dataset_kwargs; trl 0.12 honours it.", name)
+        ignored = [name for name in ("add_special_tokens", "append_concat_token") if not self.options.get(name, True)]
+        is_rendered = is_chat and self.function is None and not _has_plain_prompt(self.data)
+        if ignored and holds_older_run(self.settings):
+            logger.warning("The run in output_dir began without %s=False, and so goes on without it.", ignored[0])
+        elif "append_concat_token" in ignored and self.packing and not is_rendered:  # Only packing ever read it.
+            if not (plain_text or self.function):
+                raise unsupported("append_concat_token", False, "trl 0.12")
+            self._tokenize(None if plain_text else on_batches)
+            return
+        elif "add_special_tokens" in ignored and (CHAT_TOKENIZED_AS_TEXT or not is_rendered):
+            self.bare_tokenizer = _without_special_tokens(self._tokenizer())
         # trl would take the columns for the data, and refuse the function.
         refused = paired and per_row and getattr(self.settings, "completion_only_loss", False) is None
         if (batched and not per_row) or (refused and "completion_only_loss" in STOCK_FIELDS):
@@ -245,7 +257,8 @@ class Formatter:
 
     def _tokenize(self, function: Callable[[Row], list[str]] | None) -> None:
         special = self.options.get("add_special_tokens", True)
-        self._map(partial(_tokens, self._tokenizer(), function, self.text_field, self._length(), special))
+        length = None if self.packing else self._length()
+        self._map(partial(_tokens, self._tokenizer(), function, self.text_field, length, special))
 
     def _length(self) -> int | None:
         if BATCHED_TRL:
@@ -289,6 +302,21 @@ def _first_row(data: Any) -> Row:
 
 def _columns(data: Any) -> list[str]:
     return getattr(data, "column_names", None) or list(_first_row(data))
+
+
+def _has_plain_prompt(data: Any) -> bool:
+    return isinstance(_first_row(data).get("prompt"), str)
+
+
+def _without_special_tokens(tokenizer: Any) -> Any:
+    """A copy of a tokenizer that adds none, or None if it adds none as it is."""
+    if not getattr(tokenizer, "tokenizer", tokenizer).num_special_tokens_to_add():
+        return None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise unsupported("add_special_tokens", False, "trl 0.12", "use a fast tokenizer")
+    bare = copy.deepcopy(tokenizer)
+    bare.backend_tokenizer.post_processor = tokenizers.processors.Sequence([])
+    return bare
 
 
 def _is_tokenized(data: Any) -> bool:
