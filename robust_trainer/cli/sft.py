@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError, DataError, RobustTrainerError
-from ..findings import Policy, row_of
+from ..findings import Policy, is_accepted, row_of
 from ..record.messages import logger, say
 from . import settings
 from .outages import raise_if_outage
@@ -85,6 +85,7 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
 
     from ..compat.arguments import PAIRS
     from ..compat.model_options import ModelOptions
+    from ..compat.older_runs import holds_older_run
     from ..config import RobustSFTConfig
     from ..sft.conversations import template_failure
     from ..trainer import RobustSFTTrainer
@@ -92,8 +93,8 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
 
     rivals = _RIVALS + [(pair.live, pair.other) for pair in PAIRS]
     given = settings.gather(argv, from_file, (ModelOptions, DataOptions, _ScriptOptions, RobustSFTConfig), rivals)
-    if not given.get("use_peft") and any(name.startswith("lora_") for name in given):
-        logger.warning("The lora_ options are ignored and the whole model is trained. Set use_peft to use them.")
+    ignores_lora = not given.get("use_peft") and any(name.startswith("lora_") for name in given)
+    declines_lora = given.get("use_peft") is False
     model, data, script = (_take(kind, given) for kind in (ModelOptions, DataOptions, _ScriptOptions))
     given = {"output_dir": "trainer_output", **given, **overrides}
     given["model_init_kwargs"] = model.init_kwargs(given.get("model_init_kwargs"))
@@ -105,10 +106,20 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
         extras = {"peft_config": model.peft_config(), "quantization_config": model.quantization_config()}
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and config.world_size == 1:
         raise ConfigError("Several processes were started, but each would train alone. On CPUs, set use_cpu.")
+    is_older_run = holds_older_run(config)
+    if ignores_lora:
+        cause = "The lora_ options are ignored and the whole model is trained. Set use_peft to use them"
+        if not (declines_lora or is_older_run):
+            raise ConfigError(f"{cause}, or set use_peft to false if this is intended.")
+        logger.warning("%s.", cause)
 
     seed = config.seed if config.data_seed is None else config.data_seed
     train_rows, eval_rows = data.load(
-        config.output_dir, seed, evaluates=config.eval_strategy != "no", text_field=given.get("dataset_text_field")
+        config.output_dir,
+        seed,
+        evaluates=config.eval_strategy != "no",
+        text_field=given.get("dataset_text_field"),
+        by_groups=not (is_older_run or is_accepted("eval_overlap", config.accept_findings or ())),
     )
     if config.dataset_text_field == "prompt" and is_taken_for_a_pair(train_rows):
         train_rows = prompt_as_text(train_rows)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import datasets
-import numpy
 
 from ..compat.arguments import unknown
 from ..compat.fields import FOREIGN
@@ -16,23 +15,11 @@ from ..errors import ConfigError, DataError
 from ..record.messages import logger
 from .outages import raise_if_outage
 from .settings import one_line
+from .split import split as split_rows
 
 _PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction")
 # With any of these, the trainer needs no column of text.
 _WITHOUT_TEXT = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"input_ids"})
-
-
-def _split(rows: datasets.Dataset, fraction: float, seed: int) -> tuple[datasets.Dataset, datasets.Dataset]:
-    """Parts the rows into those to train on and those held out.
-
-    ``train_test_split`` would have every rank write the same index files beside the data.
-    """
-    order = numpy.random.default_rng(seed).permutation(len(rows))
-    held = math.ceil(fraction * len(rows))
-    if held >= len(rows):
-        raise DataError(f"eval_fraction leaves none of the {len(rows)} rows to train on. Lower it.")
-    train, held_out = (rows.select(numpy.sort(part), keep_in_memory=True) for part in (order[held:], order[:held]))
-    return train, held_out
 
 
 def _number(written: object) -> float:
@@ -86,7 +73,9 @@ class DataOptions:
         if self.streaming:
             raise ConfigError("eval_fraction can't split a stream. Give eval_file instead.")
 
-    def load(self, output_dir: str, seed: int, evaluates: bool, text_field: str | None = None) -> tuple[Any, Any]:
+    def load(
+        self, output_dir: str, seed: int, evaluates: bool, text_field: str | None = None, by_groups: bool = True
+    ) -> tuple[Any, Any]:
         """The rows to train on, and those to evaluate on, or None."""
         name = self.dataset_name or ""
         if text_field == "text":  # The default, which conversations pass over.
@@ -100,7 +89,7 @@ class DataOptions:
             split = self.dataset_test_split
             return train, load_split(self.eval_file, split, output_dir, self.dataset_encoding, text_field)
         if self.eval_fraction:
-            return _split(train, self.eval_fraction, seed)
+            return split_rows(train, self.eval_fraction, seed, text_field, by_groups)
         if evaluates and (self.datasets or is_data_file(name)):
             raise ConfigError("Evaluation is on, but there are no rows for it. Give eval_file or eval_fraction.")
         held_out = self._source(name, output_dir, self.dataset_test_split, **options) if evaluates else None

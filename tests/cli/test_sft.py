@@ -12,6 +12,7 @@ from datasets import Dataset, DatasetDict
 from robust_trainer import ConfigError, DataError, PreflightError, RobustSFTConfig
 from robust_trainer.cli import main, settings, sft
 from robust_trainer.cli.sources import DataOptions
+from robust_trainer.cli.split import split as split_rows
 from robust_trainer.compat.model_options import ModelOptions
 from tests import faults, tiny
 
@@ -90,6 +91,34 @@ def test_every_launch_starts_from_the_same_adapter_and_split():
     assert tiny.same_weights(one, other)
     assert tokens(one.eval_dataset) == tokens(other.eval_dataset) and len(one.eval_dataset) == 5
     assert not any(row in tokens(one.train_dataset) for row in tokens(one.eval_dataset))
+
+
+def test_equal_rows_are_held_out_together_unless_an_older_run_goes_on():
+    def shared(flags=""):
+        trainer = build(f"--eval_fraction 0.25 {flags}")
+        return [row for row in tokens(trainer.eval_dataset) if row in tokens(trainer.train_dataset)]
+
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text() * 2)
+    assert not shared()
+    by_rows = shared("--accept_findings eval_overlap")
+    Path("out/checkpoint-2").mkdir(parents=True)
+    Path("out/checkpoint-2/robust_manifest.json").write_text('{"time": 1}')
+    assert shared() == by_rows != []
+
+
+def test_the_answers_of_one_conversation_are_held_out_together():
+    turns = [[{"role": role, "content": f"{talk}"} for role in ("user", "assistant") * 3] for talk in range(8)]
+    rows = Dataset.from_list([{"prompt": one[:at], "completion": [one[at]]} for one in turns for at in (1, 3, 5)])
+    train, held = ({row["prompt"][0]["content"] for row in part} for part in split_rows(rows, 0.25, 0, None, True))
+    assert (len(train), len(held)) == (6, 2)
+    plain = tiny.rows(20)
+    assert list(split_rows(plain, 0.25, 0, None, True)[1]) == list(split_rows(plain, 0.25, 0, None, False)[1])
+
+
+def test_lora_options_need_use_peft_to_be_given():
+    with pytest.raises(ConfigError, match="use_peft"):
+        build("--lora_r 2")
+    assert not isinstance(build("--lora_r 2", "use_peft: false\n").model, peft.PeftModel)
 
 
 def test_flags_override_the_file_in_either_spelling(monkeypatch):
