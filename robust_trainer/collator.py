@@ -37,9 +37,9 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
         self.padding_free = padding_free
         self._reported: set[str] = set()
         if not mlm and instruction_template and self.tokenizer.pad_token_id == self.tokenizer.eos_token_id:
-            logger.warning(
-                "The tokenizer pads with its EOS token, so the collator masks every EOS and the model won't learn to "
-                "stop. Give the tokenizer another pad_token."
+            logger.info(
+                "The tokenizer pads with its EOS token, so the collator masks every EOS. RobustSFTTrainer gives the "
+                "answers' own back their labels. With another trainer, give the tokenizer another pad_token."
             )
 
     def torch_call(self, examples: list[Any]) -> dict[str, Any]:

@@ -61,14 +61,17 @@ class Preparation:
         # The oldest trl keeps no record of packing but this mark on the dataset.
         packs = None if is_trained else getattr(settings or trainer.args, "eval_packing", None)
         self.packs = bool(setting("packing") if packs is None else packs) or hasattr(self.dataset, "infinite")
-        self.trains_prompts = getattr(settings or trainer.args, "completion_only_loss", None) is False
+        trains_prompts = getattr(settings or trainer.args, "completion_only_loss", None) is False
+        unwanted = ["completion_mask"] if trains_prompts else []
+        self.own_masks = {name: masked for name, masked in MASK_COLUMNS.items() if name not in unwanted}
         self.cuts = not self.packs or (
             "packing_strategy" in STOCK_FIELDS and setting("packing_strategy") in ("bfd", "ffd")
         )
         self.in_collator = TrainerAdapter(trainer).prepares_in_collator
         self.skipped = bool(setting("dataset_kwargs", {}).get("skip_prepare_dataset"))
         self.special_tokens = setting("dataset_kwargs", {}).get("add_special_tokens", True)
-        self.collator_cuts = getattr(trainer.data_collator, "max_length", None) is not None
+        we_cut = getattr(getattr(trainer.data_collator, "mending", None), "cut_to", None) is not None
+        self.collator_cuts = we_cut or getattr(trainer.data_collator, "max_length", None) is not None
         self._labels_completions = "completion_only_loss" in FOREIGN and setting("completion_only_loss")
 
     def _is_as_today(self, row: Row) -> bool:
@@ -131,7 +134,7 @@ class Preparation:
             text = row[self.text_field]
 
         eos = self.tokenizer.eos_token
-        special = self.special_tokens if batched else bool(as_text or not turns)
+        special = self.special_tokens and bool(batched or as_text or not turns)
         if eos and not (batched or as_text or turns or text.endswith(eos)):
             text += eos
         ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]

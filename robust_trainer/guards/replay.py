@@ -3,7 +3,7 @@
 import datasets
 
 from ..checkpoints.loader import LOADER_METHODS
-from ..compat.masks import MaskKeepingCollator
+from ..compat.masks import MendingCollator
 from ..compat.overrides import overrides
 from .base import Guard
 
@@ -22,7 +22,7 @@ class Replay(Guard):
     def is_needed(self) -> bool:
         dataset = self.trainer.train_dataset
         collator = self.trainer.data_collator
-        collator = collator.collator if isinstance(collator, MaskKeepingCollator) else collator
+        collator = collator.collator if isinstance(collator, MendingCollator) else collator
         kind = collator if hasattr(collator, "__name__") else type(collator)
         is_stock = kind.__module__.partition(".")[0] in ("transformers", "trl", "robust_trainer")
         pure_collator = is_stock and kind.__name__ in _STATELESS_COLLATORS and not getattr(collator, "mlm", False)

@@ -1,4 +1,4 @@
-"""The checks of a run's model, arguments and data that are made before step 1. None of them changes the run."""
+"""The checks of a run's model, arguments and data that are made before step 1. Only a cure changes the run."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,8 +9,8 @@ from transformers import Trainer
 from .. import randomness
 from ..engines.tensors import uncompiled
 from ..findings import Found, Policy
-from .adapters import check_targets, check_tied_head
-from .model import check_best_metric, check_generation_config, check_reloads, check_weights
+from .adapters import check_targets, check_tied_head, untie_for_merging
+from .model import check_best_metric, check_generation_config, check_graph, check_reloads, check_weights, join_graph
 from .result import CannotJudge, PreflightResult, printable
 
 Check = Callable[[PreflightResult, Trainer, torch.nn.Module], None]
@@ -19,13 +19,15 @@ OwnCheck = Callable[[Trainer], str | bool | None]  # What add_preflight_check ta
 
 CHECKS = {
     "weights": check_weights,
+    "gradient checkpointing": check_graph,
     "architecture": check_reloads,
     "adapter targets": check_targets,
     "tied head": check_tied_head,
     "generation config": check_generation_config,
     "best metric": check_best_metric,
 }
-CURES: dict[str, Cure] = {}  # For what those checks find, by the finding's name.
+# For what those checks find, by the finding's name.
+CURES: dict[str, Cure] = {"no_gradient": join_graph, "tied_head_parted": untie_for_merging}
 
 
 def examine(trainer: Trainer, data_checks: Sequence[Check]) -> PreflightResult:

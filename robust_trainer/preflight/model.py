@@ -3,14 +3,16 @@
 import tempfile
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from peft import PeftModel
 from transformers import PreTrainedModel, Trainer
 
 from ..compat import preparation as upstream
+from ..compat import recomputation
 from ..compat.adapter import TrainerAdapter
 from ..compat.overrides import overrides
 from ..engines import engine_of
-from ..engines.tensors import full_size, is_flattened, plain_name
+from ..engines.tensors import full_size, is_flattened, plain_name, uncompiled
 from .result import PreflightResult
 
 _METRIC_SOURCES = (
@@ -37,6 +39,36 @@ def check_weights(result: PreflightResult, trainer: Trainer, model: PreTrainedMo
             f"tensors are float16, {halves[0]} first. Keep the trainable weights in float32, or use bf16=True."
         )
         result.add("fp16_weights", message)
+
+
+def check_graph(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
+    """Finds the trainable tensors that reentrant checkpointing would cut off from the loss."""
+    if not recomputation.needs_input_gradient(model, trainer.args) or recomputation.has_input_gradient(model):
+        return
+    tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    if any(
+        weight.requires_grad for module in (model.get_input_embeddings(), *tables) for weight in module.parameters()
+    ):
+        return
+    stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    if cut_off := {weight for layers in stacks for weight in layers.parameters() if weight.requires_grad}:
+        message = (
+            f"{len(cut_off)} trainable tensors would get no gradient, as reentrant gradient checkpointing passes over "
+            "the layers above frozen embeddings."
+        )
+        result.add("no_gradient", message)
+
+
+def join_graph(trainer: Trainer) -> bool:
+    """Does what ``enable_input_require_grads`` does, with a hook that can be pickled."""
+    model: PreTrainedModel = uncompiled(extract_model_from_parallel(trainer.model))
+    model.get_input_embeddings().register_forward_hook(_require_gradient)
+    return True
+
+
+def _require_gradient(module: torch.nn.Module, inputs: object, output: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        output.requires_grad_(True)
 
 
 def check_reloads(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:

@@ -9,7 +9,8 @@ from ..findings import EVALUATION_PREFIX, UNCHECKED_PREFIX, Found
 
 Figure = Literal["rows_read", "rows_dropped", "rows_truncated", "rows_sampled", "trained_share", "padding_share"]
 FIGURES: tuple[Figure, ...] = get_args(Figure)
-_FAIL_AN_EVALUATION = ("token_ids", "template_fails")
+_STOP_IF_EVALUATED = ("token_ids", "template_fails", "overlap")
+_CURED_IN_EVERY_SET = ("double_bos",)
 
 
 class Summary(TypedDict):
@@ -40,6 +41,7 @@ class PreflightResult:
     summary: Summary = field(default_factory=_empty_summary)
     found: list[Found] = field(default_factory=list)
     turn_ends: list[int] = field(default_factory=list)  # The tokens after which the trained model should stop.
+    has_answers: bool = False  # Whether the rows are chats or completions, and not plain text.
     blind_spot: str | None = None  # While it is set, the checks can't be certain, for this reason.
 
     def add(self, name: str, message: str, *, certain: bool = True, intended: bool = False) -> None:
@@ -50,6 +52,9 @@ class PreflightResult:
 
     def has(self, *names: str) -> bool:
         return any(case.name in names for case in self.found)
+
+    def acts_on(self, name: str) -> bool:
+        return any(case.name == name and case.acts for case in self.found)
 
     def record(self, name: Figure, value: float, exact: bool) -> None:
         cast(dict[Figure, float], self.summary)[name] = value
@@ -83,15 +88,19 @@ class PreflightResult:
 
 @dataclass
 class EvaluationResult(PreflightResult):
-    """The findings on one evaluation set. Only what would end the run at its first evaluation is a stop."""
+    """The findings on one evaluation set. Only what would end the run, or mislead its choices, is a stop."""
 
     set_name: str = ""
     is_evaluated: bool = True
 
     def add(self, name: str, message: str, *, certain: bool = True, intended: bool = False) -> None:
-        would_fail = self.is_evaluated and name in _FAIL_AN_EVALUATION
         where = f"In the evaluation set {self.set_name!r}" if self.set_name else "In the evaluation set"
-        super().add(EVALUATION_PREFIX + name, f"{where}: {message}", certain=certain and would_fail, intended=intended)
+        message = f"{where}: {message}"
+        if certain and name in _CURED_IN_EVERY_SET and not self.blind_spot:
+            super().add(name, message)  # The sets share one collator, and so one cure.
+            return
+        may_stop = self.is_evaluated and name in _STOP_IF_EVALUATED
+        super().add(EVALUATION_PREFIX + name, message, certain=certain and may_stop, intended=intended)
 
     def has(self, *names: str) -> bool:
         return super().has(*(EVALUATION_PREFIX + name for name in names))

@@ -1,5 +1,6 @@
 """Checks of the batches that the model will be fed: their labels, their token ids, and what attends to what."""
 
+import contextlib
 import inspect
 import itertools
 from typing import Any
@@ -14,6 +15,7 @@ from ..compat.overrides import overrides
 from ..formats import ELISION
 from ..preflight.result import CannotJudge, PreflightResult
 from ..step.pieces import IGNORED
+from . import intent
 from .conversations import template_failure
 from .examined import Examined
 from .sample import Sample, collate, pick, scan
@@ -35,18 +37,24 @@ def check_row_count(result: PreflightResult, data: Examined) -> None:
     elif kept == 0:
         cause = "The dataset is empty, so there is no label to learn from."
         result.add("no_labels", f"{cause} Check its path and its filters.")
-    elif dropped and not data.truncation_remedy and _drops_unlabelled(data.preparation.dataset):
+    elif given and dropped and not data.truncation_remedy and (bare := _count_unlabelled(data.preparation.dataset)):
         cause = f"{dropped:,} of {given:,} rows were dropped for having no label."
-        result.add("rows_dropped", f"{cause} {data.remedy_for_no_labels}")
+        is_severe = data.may_run_user_code and _are_most_unmeant(data, min(bare, dropped), given)
+        result.add("rows_dropped", f"{cause} {data.remedy_for_no_labels}", certain=is_severe)
 
 
-def _drops_unlabelled(prepared: Any) -> bool:
-    """Whether a stored row that is out of use has no label. The user may have selected rows too."""
+def _count_unlabelled(prepared: Any) -> int:
+    """How many stored rows have no label, in use or not. The user may have selected rows too."""
     if not isinstance(prepared, datasets.Dataset):
-        return False
+        return 0
     stored = datasets.Dataset(prepared.data, fingerprint="unused")
     labelled, is_whole = scan(stored, "labels", lambda values: values != IGNORED)
-    return is_whole and len(labelled) < len(stored)
+    return len(stored) - len(labelled) if is_whole else 0
+
+
+def _are_most_unmeant(data: Examined, bare: int, total: int) -> bool:
+    """Whether most rows have no label, apart from those that the user has masked."""
+    return intent.is_most(bare, total) and intent.is_most(bare - intent.share_masked_by_user(data) * total, total)
 
 
 def take_sample(result: PreflightResult, data: Examined) -> None:
@@ -85,14 +93,16 @@ def check_labels(result: PreflightResult, data: Examined, sample: Sample) -> Non
         raise CannotJudge("the collator returns no labels in the shape of input_ids.")
     remedy = data.remedy_for_no_labels
     bare = sum(not trained.any() for _, trained in sample.sequences)
+    # One cause needs one stop, and one name to accept it.
+    is_severe = not result.acts_on("answers_lost") and _are_most_unmeant(data, bare, len(sample.sequences))
     if bare == len(sample.sequences):
-        _search_for_labels(result, data, sample)
+        _search_for_labels(result, data, sample, is_severe)
     elif bare and not data.preparation.packs:
         message = f"{bare} of {len(sample.sequences)} sampled rows have no label to learn from. {remedy}"
-        result.add("rows_without_labels", message)
+        result.add("rows_without_labels", message, certain=is_severe)
 
 
-def _search_for_labels(result: PreflightResult, data: Examined, sample: Sample) -> None:
+def _search_for_labels(result: PreflightResult, data: Examined, sample: Sample, is_severe: bool) -> None:
     """No sampled row has a label. The stored columns may show whether another does."""
     remedy = data.remedy_for_no_labels
     total = data.kept_rows
@@ -108,9 +118,10 @@ def _search_for_labels(result: PreflightResult, data: Examined, sample: Sample) 
     if any(is_whole and not len(rows) for rows, is_whole in scans):
         result.add("no_labels", f"{opening}, and neither has any other of the {total:,}. {remedy}")
     elif len(others) and any(trained.any() for _, trained in _collated(data, others).sequences):
-        result.add("rows_without_labels", f"{opening}; {len(others):,} of {total:,} have one. {remedy}")
+        message = f"{opening}; {len(others):,} of {total:,} have one. {remedy}"
+        result.add("rows_without_labels", message, certain=is_severe)
     elif total is None or sample.rows < upstream.ROWS // 8:
-        result.add("rows_without_labels", f"{opening}, though other rows may. {remedy}")
+        result.add("rows_without_labels", f"{opening}, though other rows may. {remedy}", certain=is_severe)
     else:
         caveat = "If rare rows outside the sample do have labels, keep only those."
         result.add("no_labels", f"{opening}, out of {total:,}. {remedy} {caveat}")
@@ -158,9 +169,38 @@ def _embedding_size(model: PreTrainedModel) -> int:
 def check_double_bos(result: PreflightResult, data: Examined, sample: Sample) -> None:
     bos = data.preparation.tokenizer.bos_token_id
     total = len(sample.sequences)
-    if doubled := sum(ids[:2].tolist() == [bos, bos] for ids, _ in sample.sequences):
-        remedy = "Take it out of the text or the template, so that only the tokenizer adds one."
-        result.add("double_bos", f"{doubled} of {total} sampled rows start with two BOS tokens. {remedy}")
+    start = [bos] * (_count_template_bos(data) + 1)
+    if doubled := sum(ids[: len(start)].tolist() == start for ids, _ in sample.sequences):
+        message = f"{doubled} of {total} sampled rows start with two BOS tokens."
+        if _is_bos_added(data, sample):
+            result.add("double_bos", f"{message} Their text has one, and the tokenizer adds another.")
+        else:
+            remedy = "Take it out of the text or the template, so that only the tokenizer adds one."
+            result.add("double_bos", f"{message} {remedy}", certain=False)
+
+
+def _count_template_bos(data: Examined) -> int:
+    """How many BOS a prompt starts with at inference. A template may open its turns with that token too."""
+    preparation = data.preparation
+    tokenizer = preparation.tokenizer
+    with contextlib.suppress(Exception):  # It may have no template, or one that wants other turns.
+        if preparation.template or preparation.processor.chat_template:
+            prompt = preparation.render([{"role": "user", "content": "?"}], {})
+            if tokenizer(prompt, add_special_tokens=False)["input_ids"][:2] == [tokenizer.bos_token_id] * 2:
+                return 2
+    return 1
+
+
+def _is_bos_added(data: Examined, sample: Sample) -> bool:
+    """Whether the first BOS is the tokenizer's, in rows that trl tokenized and whose starts are known."""
+    preparation = data.preparation
+    tokenizer = preparation.tokenizer
+    is_wrapped = preparation.packs and "position_ids" not in sample.keys
+    if preparation.in_collator or is_wrapped or intent.is_tokenized_by_user(data):
+        return False
+    if data.training is not None and intent.is_tokenized_by_user(data.training):  # The cure would reach those too.
+        return False
+    return tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
 
 
 def check_attention(result: PreflightResult, data: Examined) -> None:
@@ -185,7 +225,8 @@ def check_attention(result: PreflightResult, data: Examined) -> None:
         cause = 'nothing marks where they start. Use a trl with packing_strategy="bfd"'
     else:
         return
-    result.add("rows_leak", f"{opening}, and they attend to each other: {cause}, or turn off packing and padding_free.")
+    message = f"{opening}, and they attend to each other: {cause}, or turn off packing and padding_free."
+    result.add("rows_leak", message, certain=False)
 
 
 def _fills_cache(trainer: Trainer, model: PreTrainedModel) -> bool:

@@ -78,6 +78,7 @@ def _check_sets(result: PreflightResult, training: Examined, *evaluation: Examin
     overlap = Overlap(training)
     is_evaluated = evaluates(training.trainer.args)
     for data in evaluation:
+        data.training = training
         name = data.preparation.evaluation_set or ""
         of_set = EvaluationResult(blind_spot=result.blind_spot, set_name=name, is_evaluated=is_evaluated)
         _check_set(of_set, data)

@@ -1,6 +1,7 @@
 """Checks of what the chat template makes of the conversations: turns, answers and tool calls that it leaves out."""
 
 import collections
+import contextlib
 import copy
 import re
 import traceback
@@ -43,6 +44,8 @@ def check_templates(result: PreflightResult, data: Examined) -> None:
             unanswered = not answers and all(turn.get("role") in _USUAL_ROLES for turn in turns)
             counts["unknown_roles"] += bool(roles)
             counts["tool_calls_dropped"] += drops_tools
+            counts["with_calls"] += any(turn.get("tool_calls") for turn in turns)
+            counts["last_calls_lost"] += drops_tools and _loses_last_calls(turns, row, preparation)
             counts["empty_answers"] += unanswered or any(_is_empty(turn) for turn in answers)
         elif isinstance(row.get("completion"), str) and not source.formatting_func:
             counts["empty_answers"] += not row["completion"].strip()
@@ -61,9 +64,25 @@ def check_templates(result: PreflightResult, data: Examined) -> None:
         )
         result.add("answers_dropped", refusal)
         del messages["unknown_roles"]
+    loses_most_calls = counts["last_calls_lost"] > counts["with_calls"] / 2
     for name, message in messages.items():
         if counts[name]:
-            result.add(name, f"{counts[name]} of {of} {message}")
+            result.add(name, f"{counts[name]} of {of} {message}", certain=loses_most_calls)
+
+
+def _loses_last_calls(turns: list[Row], row: Row, preparation: Preparation) -> bool:
+    """Whether the last calls leave no trace even in a final turn. A template may drop earlier ones by design."""
+    calling = [at for at, turn in enumerate(turns) if turn.get("tool_calls")]
+    if not calling or isinstance(row.get(preparation.text_field), str):  # some versions prefer that text
+        return False
+    *earlier, last = turns[: calling[-1] + 1]
+    calls = [call.get("function") or call for call in last["tool_calls"] if isinstance(call, dict)]
+    if all(str(call.get("name")) in str(last.get("content")) for call in calls):  # They are written out there too.
+        return False
+    without = {name: value for name, value in last.items() if name != "tool_calls"}
+    with contextlib.suppress(TemplateError, TypeError):  # A template that can't do without them does read them.
+        return preparation.render([*earlier, last], row) == preparation.render([*earlier, without], row)
+    return False
 
 
 def template_failure(error: Exception) -> str | None:

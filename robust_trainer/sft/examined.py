@@ -22,6 +22,7 @@ class Examined:
     given_rows: int | None  # None for a stream.
     kept_rows: int | None
     may_run_user_code: bool = False  # Only in the forked child. Elsewhere only stored columns are read.
+    training: "Examined | None" = None  # Of an evaluation set.
     sample: Sample | None = None  # Some rows, as the real collator gives them.
     truncation_remedy: str | None = None  # Set if max_length takes whole answers away.
 

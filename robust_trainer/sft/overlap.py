@@ -5,7 +5,9 @@ from typing import Any
 import datasets
 import numpy as np
 import xxhash
+from transformers import EarlyStoppingCallback
 
+from ..compat.preparation import consults_best_metric, evaluation_sets
 from ..preflight.result import CannotJudge, PreflightResult
 from .conversations import TEXT_COLUMNS
 from .digests import digest, stored_digests, stores_tokens
@@ -34,7 +36,10 @@ class Overlap:
                 "duplicates before you split, and repeat rows only afterwards."
             )
             # A set under such a name is there to watch the training rows.
-            result.add("overlap", message, intended="train" in (evaluation.preparation.evaluation_set or ""))
+            is_intended = "train" in (evaluation.preparation.evaluation_set or "")
+            # A slice of the training set is no accident, and a few duplicates are natural.
+            is_severe = len(held_out) / 4 < both < len(held_out) and _steers_the_run(evaluation)
+            result.add("overlap", message, certain=is_severe, intended=is_intended)
 
     def _raw_columns(self, evaluation: Examined) -> tuple[str, ...]:
         """The columns of the given rows to compare, or none if the prepared tokens can be compared."""
@@ -48,6 +53,17 @@ class Overlap:
         if self._training.source.formatting_func is not None:  # It may read any.
             return tuple(sorted(shared))
         return tuple(sorted(shared & {*TEXT_COLUMNS, evaluation.preparation.text_field, "input_ids"} or shared))
+
+
+def _steers_the_run(evaluation: Examined) -> bool:
+    """Whether this set's metric chooses the best model, or stops the run."""
+    trainer = evaluation.trainer
+    metric = trainer.args.metric_for_best_model
+    stops_early = any(isinstance(callback, EarlyStoppingCallback) for callback in trainer.callback_handler.callbacks)
+    if metric is None or not (stops_early or consults_best_metric(trainer)):
+        return False
+    names = [name for name in evaluation_sets(trainer.eval_dataset) if metric.removeprefix("eval_").startswith(name)]
+    return evaluation.preparation.evaluation_set == max(names, key=len, default=None)
 
 
 def _digests(data: Examined, columns: tuple[str, ...]) -> np.ndarray:

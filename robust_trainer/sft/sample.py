@@ -35,6 +35,7 @@ class Sample:
     rows: int = 0
     joined: bool = False
     left_padded: bool = False
+    has_other_labels: bool = False  # than the tokens in their places, as when the collator shifts them
 
     @property
     def is_text(self) -> bool:
@@ -50,6 +51,7 @@ class Sample:
         if ids.ndim != 2 or labels.shape != ids.shape:
             return
         self.shapes.append(ids.shape)
+        self.has_other_labels |= bool(((labels >= 0) & (labels != ids)).any())
         real = mask != 0 if mask.shape == ids.shape else np.ones(ids.shape, dtype=bool)
         self.left_padded |= not real[:, 0].all()
         for row, keep in enumerate(real):

@@ -9,13 +9,14 @@ from transformers import Trainer
 
 from ..compat import constructor
 from ..compat.adapter import Batch, TrainerAdapter
-from ..compat.masks import keep_masks
+from ..compat.masks import MendingCollator, keep_masks
 from ..compat.preparation import Preparation, masks_by_position, uses_flash_attention
 from ..engines.tensors import uncompiled
 from ..step.pieces import BOUNDS, IGNORED, is_joined
 from ..task import Task
 from . import loss_rules
 from .checks import check_data
+from .cures import CURES
 from .source import RowFinder, Source
 
 _ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask", "seq_idx"}
@@ -31,6 +32,7 @@ class SFTTask(Task):
         self._source = Source(*given.source, given.settings, given.evaluation)
         self._finder = RowFinder(self._source, prepared=None)
         self.checks = [functools.partial(check_data, self._source)]
+        self.cures = {name: functools.partial(cure, self._source) for name, cure in CURES.items()}
 
     @contextlib.contextmanager
     def constructing(self, adapter: TrainerAdapter) -> Iterator[None]:
@@ -42,6 +44,9 @@ class SFTTask(Task):
         keep_masks(trainer, Preparation(trainer, self._source.settings))
 
     def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
+        collator = trainer.data_collator
+        if isinstance(collator, MendingCollator) and (bos := collator.mending.single_bos) is not None:
+            rows = [[*spellings, *([bos, *ids] for ids in spellings)] for spellings in rows]  # As they are stored.
         return self._finder.indices(trainer, rows)
 
     def count_labels(self, inputs: Batch) -> torch.Tensor | None:

@@ -8,7 +8,9 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ..compat.preparation import MASK_COLUMNS, Preparation, Row, trained_tokens
+from ..compat.masks import as_collated
+from ..compat.overrides import overrides
+from ..compat.preparation import Preparation, Row, trained_tokens
 from ..preflight.result import PreflightResult
 from .conversations import ANSWER_ROLES
 from .examined import Examined
@@ -30,7 +32,7 @@ def _given_rows(source: Source, preparation: Preparation) -> Iterator[Row]:
 def check_answers(result: PreflightResult, data: Examined, sample: Sample) -> None:
     source = data.source
     preparation = data.preparation
-    if result.has("answers_dropped", "unknown_roles"):  # That is the cause of whatever would be found here.
+    if result.has("answers_dropped"):  # That is the cause of whatever would be found here.
         return
     if (
         source.dataset is None
@@ -48,7 +50,12 @@ def check_answers(result: PreflightResult, data: Examined, sample: Sample) -> No
         if not turns and (not is_pair or source.formatting_func or "input_ids" in row or preparation.text_field in row):
             continue
         ids, _ = preparation.uncut(row, source.formatting_func)
-        faults = _faults(row, turns, ids, collated.get(tuple(ids)), preparation)
+        seen = as_collated(data.trainer.data_collator, {"input_ids": ids})["input_ids"]
+        is_cut = len(ids) > (preparation.limit or len(ids))
+        labels = None if is_cut else collated.get(tuple(seen))
+        faults = _faults(row, turns, ids, labels, preparation)
+        if turns:
+            counts.update(_last_answer(row, turns, "answer_not_rendered" in faults, preparation))
         counts.update(["rows", *faults])
         counts["tokens"] += len(ids)
         examples = faults | examples
@@ -61,14 +68,44 @@ def check_answers(result: PreflightResult, data: Examined, sample: Sample) -> No
         "template that keeps it, or make each such answer the last turn of a row of its own.",
         "answer_not_labelled": "have an answer that is in the batch but not wholly among the labels, such as {}. Check "
         "the collator's templates, the chat template's generation block, and that the prompt ends between two tokens.",
-        "weight_ignored": "train on an answer that has weight 0, such as {}. Read the file with load_sft_dataset.",
+        "weight_ignored": "train on an answer that has weight 0, such as {}. trl ignores weights.",
         "prompt_differs": "train their answer after another prompt than inference will give: {}. Make the chat "
         "template's generation prompt, and the start of the answers, agree.",
         "prompt_merges": "train their answer after other tokens than inference will give: {}. End the prompt between "
         "two tokens, with no trailing space, and let only the template add special tokens.",
     }
+    loses_most = counts["last_lost"] > counts["rows"] / 2 or counts["reasoning_lost"] > counts["reasoning"] / 2
     for name, example in examples.items():
-        result.add(name, f"{counts[name]} of {counts['rows']} sampled rows {messages[name].format(example)}")
+        message = f"{counts[name]} of {counts['rows']} sampled rows {messages[name].format(example)}"
+        is_certain = {"answer_not_rendered": loses_most, "weight_ignored": not sample.has_other_labels}.get(name, False)
+        if is_certain or not result.has("unknown_roles"):  # That would be the cause, and has been said.
+            result.add(name, message, certain=is_certain)
+
+
+def _last_answer(row: Row, turns: list[Row], may_be_lost: bool, preparation: Preparation) -> list[str]:
+    """What to count of the final turn's content: whether it has reasoning, and whether the template ignores a part.
+
+    Templates strip the reasoning of earlier turns by design, and one that rewords a text has not lost it.
+    """
+    last = turns[-1]
+    if last.get("role") != "assistant" or isinstance(row.get(preparation.text_field), str):
+        return []
+    pieces = list(_texts({"content": last.get("content")}))
+    has_reasoning = len(pieces) > 1 and bool(_TAG.search(str(last["content"])))
+
+    def is_ignored(piece: str) -> bool:
+        changed = {**last, "content": _with_mark(last["content"], piece)}
+        return preparation.render([*turns[:-1], changed], row) == preparation.render(turns, row)
+
+    is_lost = may_be_lost and any(map(is_ignored, pieces))
+    facts = {"reasoning": has_reasoning, "last_lost": is_lost, "reasoning_lost": has_reasoning and is_lost}
+    return [name for name, holds in facts.items() if holds]
+
+
+def _with_mark(content: Any, piece: str) -> Any:
+    if isinstance(content, str):
+        return content.replace(piece, f"{piece}@mark@")
+    return [{**part, "text": _with_mark(part["text"], piece)} if part.get("text") else part for part in content]
 
 
 def _faults(
@@ -110,7 +147,7 @@ def _faults(
         wanted = [row["completion"]]
         prompt = row["prompt"]
         whole = row["prompt"] + row["completion"]
-        prompt_ids = tokenizer(prompt, verbose=False)["input_ids"]
+        prompt_ids = tokenizer(prompt, add_special_tokens=preparation.special_tokens, verbose=False)["input_ids"]
         prompt_ids = prompt_ids[:-1] if prompt_ids[-1:] == [tokenizer.eos_token_id] else prompt_ids
     for text in wanted:
         if labels and prompt and not is_labelled(text):
@@ -163,16 +200,13 @@ def check_masks(result: PreflightResult, data: Examined, sample: Sample) -> None
     lost = 0
     columns = set[str]()
     for row in rows:
-        names = [
-            name
-            for name in MASK_COLUMNS
-            if name in row and not (name == "completion_mask" and preparation.trains_prompts)
-        ]
+        names = [name for name in preparation.own_masks if name in row]
         if not names or "input_ids" not in row:
             return
         plain = {name: np.asarray(row[name]).tolist() for name in ("input_ids", *names)}
         if any(np.shape(plain[name]) != np.shape(plain["input_ids"]) for name in names):
             continue
+        plain = as_collated(data.trainer.data_collator, plain)
         allowed = np.array(trained_tokens(plain), dtype=bool)
         seen = collated.get(tuple(plain["input_ids"])) or collated.get(tuple(plain["input_ids"][: preparation.limit]))
         if seen and all((trained & ~allowed[: len(trained)]).any() for trained in seen):
@@ -181,7 +215,10 @@ def check_masks(result: PreflightResult, data: Examined, sample: Sample) -> None
     if lost:
         message = (
             f"{lost} of {sample.rows} {'' if sample.rows == data.kept_rows else 'sampled '}rows are trained on "
-            f"tokens that their {' or '.join(sorted(columns))} masks. Use a collator that keeps the labels, such as "
-            "DataCollatorForSeq2Seq; for a completion_mask, set completion_only_loss=True."
+            f"tokens that their {' or '.join(sorted(columns))} masks: the collator doesn't keep that, or "
+            "completion_only_loss is unset."
         )
-        result.add("masks_lost", message)
+        # A loss of the user's may weigh the tokens by what else the batch holds.
+        may_be_weighed = not sample.is_text and bool(overrides(data.trainer, "compute_loss"))
+        is_passed_on = may_be_weighed and not sample.keys <= {"input_ids", "labels", "position_ids"}
+        result.add("masks_lost", message, certain=not (sample.has_other_labels or is_passed_on))

@@ -7,9 +7,11 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from ..compat.adapter import row_order
 from ..preflight.result import PreflightResult
 from .examined import Examined
-from .sample import Sample, as_python, draw, lengths, pick
+from .intent import is_most
+from .sample import Sample, as_python, collate, draw, lengths, pick
 
 _MOST_TOKENS = 150_000
 
@@ -42,9 +44,9 @@ def check_rows(result: PreflightResult, data: Examined) -> None:
         if not preparation.collator_cuts and (longer := int((widths > limit).sum())):
             message = (
                 f"{longer:,} of {total:,} rows are longer than max_length={limit}, which this trl applies only in its "
-                "own collator. Cut them in yours, or in the dataset."
+                "own collator."
             )
-            result.add("rows_uncut", message)
+            result.add("rows_uncut", message, certain=data.may_run_user_code and _passes_long_rows(data, limit))
             return
         suspects = np.flatnonzero(widths >= limit)
     if limit is None:
@@ -55,6 +57,13 @@ def check_rows(result: PreflightResult, data: Examined) -> None:
     elif stored is not None and suspects is not None and len(suspects) and preparation.limit:
         result.record("rows_truncated", len(suspects), exact=False)
         _report_full_rows(result, f"{len(suspects):,} of {total:,} rows", limit)
+
+
+def _passes_long_rows(data: Examined, limit: int) -> bool:
+    """Whether the longest row comes out of the collator too long. It may cut rows in its own way."""
+    dataset = data.preparation.dataset
+    longest = int(lengths(dataset.data.column("input_ids"))[row_order(dataset)].argmax())
+    return any(len(ids) > limit for ids, _ in collate(data.trainer, data.preparation, None, [longest]).sequences)
 
 
 def _reread(data: Examined, limit: int, suspects: np.ndarray | None, stored: pa.ChunkedArray | None) -> _Reread | None:
@@ -101,7 +110,9 @@ def _report_cut_rows(
         result.add("answers_cut", f"{share(cut)} lose their {part} to max_length={limit}. {remedy}")
     if reread.answers_lost:
         data.truncation_remedy = f"Their prompts fill max_length={limit}. {remedy}"
-        result.add("answers_lost", f"{share(reread.answers_lost)} lose the whole answer. {data.truncation_remedy}")
+        message = f"{share(reread.answers_lost)} lose the whole answer. {data.truncation_remedy}"
+        is_severe = is_most(reread.answers_lost * scale, data.given_rows or reread.rows)
+        result.add("answers_lost", message, certain=is_severe)
 
 
 def check_sample(result: PreflightResult, data: Examined, sample: Sample) -> None:

@@ -102,7 +102,7 @@ def test_pad_equal_to_eos_is_judged_by_the_labels(tmp_path, by_id):
     if 1 in first_batch(trainer)["labels"]:
         assert not by_id and not alarms(found)
     else:
-        assert alarms(found) == {"eos_never_trained": "warn"}
+        assert alarms(found) == {"eos_never_trained": "cure"}
         assert "pad token" in message(found, "eos_never_trained")
 
 

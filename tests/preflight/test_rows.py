@@ -129,7 +129,7 @@ def test_tools_are_reported_when_they_are_missing_from_the_batch(tmp_path, templ
     trainer, found = judge(tmp_path, train_dataset=data, tokenizer=tokenizer)
     rendered = tokenizer.convert_tokens_to_ids("x") in first_batch(trainer)["input_ids"]
     assert rendered == (template == TOOLS_TEMPLATE and not (part == "definition" and TOOLS_COLUMN_IGNORED))
-    assert alarms(found) == ({} if rendered else {"tool_calls_dropped": "warn"})
+    assert alarms(found) == ({} if rendered else {"tool_calls_dropped": "stop" if part == "call" else "warn"})
     assert not unchecked(found)
 
 
@@ -145,7 +145,7 @@ def test_a_template_with_bos_is_reported_where_this_trl_doubles_it(tmp_path):
     trainer, found = judge(tmp_path, train_dataset=chats([chat()] * 4), tokenizer=tokenizer)
     doubled = first_batch(trainer)["input_ids"][0, :2].tolist() == [3, 3]
     assert doubled or not CHAT_TOKENIZED_AS_TEXT
-    assert alarms(found) == ({"double_bos": "warn"} if doubled else {})
+    assert alarms(found) == ({"double_bos": "cure"} if doubled else {})
 
 
 def test_rows_whose_own_labels_are_masked_are_reported_whether_dropped_or_kept(tmp_path):

@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset
 from transformers import DataCollatorForLanguageModeling
 
-from robust_trainer import DataCollatorForCompletionOnlyLM
+from robust_trainer import DataCollatorForCompletionOnlyLM, PreflightError
 from tests import faults, tiny
 from tests.preflight.cases import alarms, chat, chats, first_batch, judge, message, needs, tokenized
 
@@ -22,8 +22,10 @@ def test_reasoning_that_the_template_strips_is_named(tmp_path):
     data = chats([chat(answer="<think> x y </think> c d"), chat()] * 4)
     assert not found(tmp_path / "kept", train_dataset=data)
     strips = tiny.CHAT_TEMPLATE.replace(CONTENT, f"{CONTENT}.split('</think>')[-1]")
-    assert found(tmp_path, strips, train_dataset=data)["answer_not_rendered"].startswith("4 of 8 ")
-    assert "'x y'" in faults.findings(tmp_path)["answer_not_rendered"]
+    with pytest.raises(PreflightError, match="^4 of 8 .*'x y'"):
+        found(tmp_path, strips, train_dataset=data)
+    earlier = chats([chat(answer="<think> x y </think> c d") + chat()] * 4)
+    assert list(found(tmp_path / "earlier", strips, train_dataset=earlier)) == ["answer_not_rendered"]
 
 
 def test_reasoning_in_a_field_that_the_template_ignores_is_named(tmp_path):
@@ -40,12 +42,6 @@ def test_an_answer_that_the_collator_masks_is_named(tmp_path):
 
     assert not with_templates("<assistant>", "<user>")
     assert "'x y'" in with_templates("<assistant>")["answer_not_labelled"]
-
-
-def test_an_answer_of_weight_zero_is_named(tmp_path):
-    question, answer = chat(answer="x y")
-    data = chats([[question, {**answer, "weight": 0}, *chat()]] * 4)
-    assert list(found(tmp_path, train_dataset=data)) == ["weight_ignored"]
 
 
 def test_a_prompt_that_inference_will_not_give_is_named(tmp_path):

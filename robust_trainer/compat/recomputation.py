@@ -1,0 +1,31 @@
+"""What gradient checkpointing will do on the installed transformers."""
+
+from transformers import PreTrainedModel, TrainingArguments
+
+# Later releases have the embeddings' output require a gradient whenever they turn checkpointing on for text.
+_KEEPS_THE_GRAPH = any(
+    "main_input_name" in getattr(getattr(method, "__code__", None), "co_names", ())
+    for name, method in vars(PreTrainedModel).items()
+    if name.endswith("checkpointing_enable")
+)
+
+
+def needs_input_gradient(model: PreTrainedModel, args: TrainingArguments) -> bool:
+    """Whether layers will be recomputed in the reentrant way, which gives no gradient unless their input needs one."""
+    if getattr(args, "activation_checkpointing", False) or vars(args).get("gradient_checkpointing"):
+        if _KEEPS_THE_GRAPH or getattr(model, "_hf_peft_config_loaded", False):
+            return False
+        return (args.gradient_checkpointing_kwargs or {}).get("use_reentrant") is not False
+    recomputed = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+    functions = [vars(module).get("_gradient_checkpointing_func") for module in recomputed]
+    return any(
+        getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions if function
+    )
+
+
+def has_input_gradient(model: PreTrainedModel) -> bool:
+    """Whether a hook, such as that of ``enable_input_require_grads``, has the embeddings' output require one."""
+    layers = model.get_input_embeddings().modules()
+    hooks = [hook for layer in layers for hook in vars(layer)["_forward_hooks"].values()]
+    names = [name for hook in hooks for name in getattr(getattr(hook, "__code__", None), "co_names", ())]
+    return any(name.startswith("requires_grad") for name in names)
