@@ -5,19 +5,22 @@ SmolLM2-135M-Instruct, SmolLM2-360M-Instruct and SmolLM-135M-Instruct with LoRA,
 The base SmolLM2-135M gets its chat model's template and LoRA, so its frozen head can't learn the end token, and it
 doesn't stop there.
 
-``templates`` puts the templates that trl ships on SmolLM2's tokenizer, to which their special tokens are plain text,
-so it overstates. Their own tokenizers are not tried. One cause of ``prompt_differs`` is a template that opens
-``<think>`` at inference only.
+``templates`` needs no download. It gives each template that trl ships a small tokenizer that has the template's markers
+as tokens, and splits words as Llama 3 and Qwen do. Each alarm is shown with its evidence, which is read from stock's
+prepared rows without preflight's help. One that has none is counted as false.
 """
 
 import collections
 import functools
 import logging
+import os
+import re
 import sys
 import tempfile
 from importlib.resources import files
 from pathlib import Path
 
+import tokenizers
 import transformers
 from datasets import Dataset, disable_progress_bars
 
@@ -32,6 +35,9 @@ from .turns import REAL_MODEL, build
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = [REAL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM-135M-Instruct"]
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
+WORD = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+TURNS = [{"role": role, "content": f"Turn {at}."} for at, role in enumerate(["user", "assistant"] * 2)]
 
 
 def models():
@@ -55,28 +61,61 @@ def models():
                     print(f"    {row['message']}")
 
 
+def tokenizer_for(template):
+    """A byte-level BPE that is trained on what the template writes."""
+    specials = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    as_words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([as_words, as_bytes])
+    core.decoder = tokenizers.decoders.ByteLevel()
+
+    blank = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **specials)
+    text = blank.apply_chat_template(TURNS, tokenize=False) + prompt_for(blank, TURNS)
+    markers = sorted({*MARKER.findall(text), *specials.values()})
+    options = {"special_tokens": markers, "initial_alphabet": as_bytes.alphabet(), "show_progress": False}
+    core.train_from_iterator(MARKER.split(text), tokenizers.trainers.BpeTrainer(vocab_size=1000, **options))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **specials)
+
+
+def prompt_for(words, turns):
+    return words.apply_chat_template(turns[:-1], tokenize=False, add_generation_prompt=True)
+
+
+def evidence(name, words, ids):
+    """What shows the fault in stock's tokens of the first exchange, or None."""
+    trained = words.decode(ids)
+    prompt = prompt_for(words, TURNS[:2])
+    asked = words(prompt, add_special_tokens=False)["input_ids"]
+    if name == "answers_dropped" and TURNS[1]["content"] not in trained:
+        return f"stock trains on {trained!r}, which lacks the answer"
+    if name in ("prompt_differs", "prompt_merges") and ids[: len(asked)] != asked:
+        at = len(os.path.commonprefix([ids, asked]))
+        given, learned = (words.convert_ids_to_tokens(one[at - 1 : at + 3]) for one in (asked, ids))
+        return f"inference gives {given}, and stock trains on {learned}"
+    return None
+
+
 def templates():
-    """The chat templates that trl ships, on a real tokenizer. Their own special tokens are plain text to it."""
-    turns = [{"role": role, "content": f"Turn {at}."} for at, role in enumerate(["user", "assistant"] * 2)]
-    data, words = (
-        Dataset.from_dict({"messages": [turns, turns[:2]]}),
-        transformers.AutoTokenizer.from_pretrained(REAL_MODEL),
-    )
+    """The chat templates that trl ships. Their end tokens aren't known, so eos_never_trained counts only as a stop."""
+    data = Dataset.from_dict({"messages": [TURNS[:2], TURNS]})
     paths = [one for one in files("trl").joinpath("chat_templates").iterdir() if one.name.endswith(".jinja")]
-    net, raised = tiny.model(vocab_size=len(words)), collections.defaultdict(list)
+    net, raised = tiny.model(vocab_size=1000), collections.Counter()
     for path in (chosen := sorted(one for one in paths if "training" not in one.name)):
-        words.chat_template = path.read_text()
         with tempfile.TemporaryDirectory() as folder:
             try:
+                words = tokenizer_for(path.read_text())
                 trainer = build("stock", folder, "cpu", model=net, tokenizer=words, train_dataset=data)
             except Exception:
-                raised["stock refuses it"].append(path.stem)
+                raised["stock refuses it"] += 1
                 continue
             for note in preflight.examine(trainer, [functools.partial(check_data, Source(data))]).found:
-                if note.policy.value != "note" and note.name != "eos_never_trained" or "unchecked" in note.name:
-                    raised[note.name].append(path.stem)
-                    print(f"{path.stem}: {note.message}")
-    print(f"Of {len(chosen)} templates:", *(f"{name}: {len(some)}" for name, some in raised.items()), sep="\n  ")
+                is_alarm = note.acts or (note.policy.value == "warn" and note.name != "eos_never_trained")
+                if is_alarm or "unchecked" in note.name:
+                    shown = evidence(note.name, words, min(trainer.train_dataset["input_ids"], key=len))
+                    raised[f"{note.name} ({note.policy.value}, {'true' if shown else 'FALSE'})"] += 1
+                    print(f"{path.stem}: {note.name}: {shown or note.message}", flush=True)
+    print(f"Of {len(chosen)} templates:", *(f"{name}: {count}" for name, count in raised.items()), sep="\n  ")
 
 
 if __name__ == "__main__":
