@@ -96,9 +96,9 @@ def test_it_trains_the_same_tokens_at_the_same_scale(tmp_path, text_field):
     torch.testing.assert_close(tiny.weights(trainer), weights)
 
 
-def test_padding_with_eos_masks_it_as_it_did(tmp_path):
+def test_padding_with_eos_no_longer_masks_it(tmp_path):
     _, seen = with_our_imports(tmp_path, tiny.tokenizer(pad_token="<eos>"))
-    assert seen == [text.removesuffix(" <eos>") for text in TOKENS]
+    assert seen == TOKENS
 
 
 def test_stock_agrees_in_2024_and_fails_later(tmp_path):

@@ -126,3 +126,11 @@ def test_the_configs_dataset_kwargs_are_honoured_unless_an_older_run_goes_on(tmp
     (tmp_path / "checkpoint-1").mkdir()
     (tmp_path / "checkpoint-1/robust_manifest.json").write_text(json.dumps({"time": 1}))
     assert first_row(dataset_kwargs=bare)["input_ids"] == [3, 3, 6, 1]
+
+
+@needs("packing_strategy")
+def test_a_stream_is_cured_in_the_loaders_workers(tmp_path):
+    question, answer = chat(answer="x y")
+    data = chats([[question, {**answer, "weight": 0}, *chat()]] * 4).to_iterable_dataset()
+    (row,) = learned(run(tmp_path, train_dataset=data, dataloader_num_workers=1))
+    assert "x" not in row and row.endswith("c d <eos>")
