@@ -110,7 +110,8 @@ FINDINGS = {
     "target_unmatched": _stop_if_severe("The adapter's config names a layer that the model lacks."),
     "end_unlearnable": _stop_if_severe("The frozen head's row for the end of a turn is untrained."),
     "tied_head_parted": _cured_at_the_start(
-        "The adapter trains a tied head apart from the embeddings.", "The model and its config are untied."
+        "The adapter trains a tied head apart from the embeddings.",
+        "The model and its config are untied when the adapter is merged.",
     ),
     "not_reloadable": _in_preflight(Policy.WARN, "The model has trainable tensors that its config wouldn't build."),
     # The audit and the rehearsal.

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +157,13 @@ class TrainerAdapter(Attacher):
         if isinstance(dataset, datasets.Dataset):
             return self.trainer._remove_unused_columns(dataset, description="training"), collator
         return dataset, self.trainer._get_collator_with_removed_columns(collator, description="training")
+
+    def keep_columns(self, names: Iterable[str]) -> list[str]:
+        """Has upstream take these columns for used ones. Returns those that it would have removed."""
+        self.trainer._set_signature_columns_if_needed()
+        added = [name for name in names if name not in self.trainer._signature_columns]
+        self.trainer._signature_columns = [*self.trainer._signature_columns, *added]
+        return added
 
     @property
     def splits_model(self) -> bool:
