@@ -77,6 +77,8 @@ class Hook(Enum):
     CREATE_OPTIMIZER = Owner.TRAINER, "create_optimizer"
     OPTIMIZER_STEP = Owner.OPTIMIZER, "step", Due.EACH_STEP
     BEFORE_INNER_STEP = Owner.GIVEN, "register_step_pre_hook", Due.NEVER, ("optimizer_state",)
+    BEFORE_WIDE_STEP = Owner.GIVEN, "register_step_pre_hook", Due.NEVER, ("steps",)
+    AFTER_WIDE_STEP = Owner.GIVEN, "register_step_post_hook", Due.NEVER, ("steps",)
     ZERO_STEP = Owner.GIVEN, "step", Due.EACH_STEP
     ZERO_INNER_STEP = Owner.GIVEN, "step", Due.NEVER, ("steps",)
     ZERO_OFFLOADED_NORM = Owner.GIVEN, "complete_grad_norm_calculation_for_cpu_offload", Due.NEVER, ("steps",)

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 COMPILED = "_orig_mod"
 _WRAPPERS = (COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_SAMPLED = 2048
 _SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
 
 
@@ -19,6 +20,12 @@ def local(tensor: Any) -> torch.Tensor:
         tensor = getattr(tensor, "ds_tensor", tensor).detach()
         tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def spread_sample(weight: torch.Tensor) -> torch.Tensor:
+    """A copy of a few thousand of this rank's values, from all over the tensor."""
+    flat = local(weight).detach().reshape(-1)
+    return flat[:: max(len(flat) // _SAMPLED, 1) | 1].clone()
 
 
 def whole(norm: torch.Tensor | float) -> torch.Tensor:

@@ -18,6 +18,7 @@ from .preflight import Preflight
 from .registered import RegisteredState
 from .replay import Replay
 from .rollbacks import Rollbacks
+from .rounding import Rounding
 from .signals import Signals
 from .spikes import Spikes
 from .stalls import Stalls
@@ -42,6 +43,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Losses,
     LossTrend,
     Learning,
+    Rounding,
     SynchronisedSteps,
     OptimizerState,
     RegisteredState,

@@ -2,29 +2,24 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 from ..checkpoints import weights
 from ..compat.overrides import overrides
-from ..engines.tensors import innermost, local, norms, plain_name
+from ..engines.tensors import innermost, local, norms, plain_name, spread_sample
 from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 
 UPDATES = 3  # Half of a LoRA adapter has no gradient in the first, and not every batch reaches every layer.
-_SAMPLED = 2048
 _CHUNK = 1 << 22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPERT = re.compile(r"(?<=expert)(s?[._])\d+")
-_KEEPS_SMALL_UPDATES = re.compile("kahan|stochastic|master|compensat")
 _TOWER = re.compile(r"((?:vision|visual|audio)\w*)\..*")
 _UNSEEN_GRADIENT = 1e-4  # Assumed where the engine hides it.
-
-
-def _sample(weight: torch.Tensor) -> torch.Tensor:
-    flat = local(weight).detach().reshape(-1)
-    return flat[:: max(len(flat) // _SAMPLED, 1) | 1].clone()
+_TELLING_RATE = 1e-6  # At which any optimizer changes some float32 weight.
 
 
 def _sums(weight: torch.Tensor) -> torch.Tensor:
@@ -33,9 +28,25 @@ def _sums(weight: torch.Tensor) -> torch.Tensor:
     return torch.stack([part.sum() for part in flat.view(_INTEGERS[flat.element_size()]).split(_CHUNK)])
 
 
+def _rate_of(group: dict[str, float | None]) -> float:
+    """A schedule-free optimizer warms up by itself, and Adafactor may have no rate."""
+    rate = group.get("scheduled_lr", group.get("lr"))
+    return 1.0 if rate is None else float(rate)
+
+
 def _listed(names: Iterable[str]) -> str:
     names = list(map(plain_name, names))
     return ", ".join(names if len(names) <= 6 else [*names[:4], "...", names[-1]])
+
+
+class _Seen(NamedTuple):
+    """What one rank has seen of the trainable tensors, by their names."""
+
+    names: list[str]
+    graded: set[str]
+    moved: set[str]
+    stuck: list[str]  # Those that should have moved.
+    is_telling: bool  # Whether it proves a fault if none has moved.
 
 
 class Learning(Guard):
@@ -72,7 +83,7 @@ class Learning(Guard):
         if self._is_done or skip or stats.is_scalers_own_skip:
             return
         groups = innermost(self.trainer.optimizer).param_groups
-        rates = [1.0 if group.get("lr") is None else float(group["lr"]) for group in groups]  # Adafactor has none.
+        rates = [_rate_of(group) for group in groups]
         if not any(rates):
             self._idle_updates += 1
             return
@@ -82,7 +93,9 @@ class Learning(Guard):
                 name: weight for name, weight in watched.items() if local(weight).numel() and not local(weight).is_meta
             }
             self._before = {
-                name: (_sample(weight), _sums(weight)) for name, weight in held.items() if weight.is_floating_point()
+                name: (spread_sample(weight), _sums(weight))
+                for name, weight in held.items()
+                if weight.is_floating_point()
             }
         self._updates += 1
         for group, rate in zip(groups, rates, strict=True):
@@ -111,7 +124,7 @@ class Learning(Guard):
                 f"{len(left_out)} of {len(learning)} trainable tensors did not move, as they were thawed after the "
                 f"optimizer was built: {_listed(left_out)}. Give them to it with add_param_group."
             )
-            self.findings.add("not_moved", message)
+            self.findings.add("not_moved", message, certain=False)
 
     def on_train_end(self) -> None:
         if self._idle_updates > 1 and self._idle_updates == self.trainer.state.global_step:
@@ -129,18 +142,35 @@ class Learning(Guard):
         moved = {
             name
             for name, weight in now.items()
-            if not (torch.equal(_sample(weight), before[name][0]) and torch.equal(_sums(weight), before[name][1]))
+            if not (torch.equal(spread_sample(weight), before[name][0]) and torch.equal(_sums(weight), before[name][1]))
         }
         # A zero in the only update proves nothing.
         graded = {name for name, size in self._gradients.items() if size or self._updates == 1}
         stuck = [
             name for name in now if name not in moved and self._should_have_moved(name, now[name], before[name][0])
         ]
-        everyone = self.session.ranks.gather((list(now), graded, moved, stuck))
-        names, *kinds = ([name for rank in everyone for name in rank[part]] for part in range(4))
-        self._report_idle(list(dict.fromkeys(names)), *map(set, kinds))
-        self._report_rounding({name: (weight, before[name][0]) for name, weight in now.items()})
+        is_telling = bool(stuck) or self._rules_out_rounding(now.values())
+        everyone = self.session.ranks.gather(_Seen(list(now), graded, moved, stuck, is_telling))
+        names = list(dict.fromkeys(name for seen in everyone for name in seen.names))
+        graded = {name for seen in everyone for name in seen.graded}
+        moved = {name for seen in everyone for name in seen.moved}
+        if names and not moved and self._updates >= UPDATES and any(seen.is_telling for seen in everyone):
+            message = (
+                f"None of the {len(names)} trainable tensors moved in {self._updates} updates with a learning rate, so "
+                "nothing is learned. See that the optimizer holds this model's weights, and that the loss depends on "
+                "them."
+            )
+            self.findings.add("not_moved", message)
+        self._report_idle(names, graded, moved, {name for seen in everyone for name in seen.stuck})
         self._rates = {}
+
+    def _rules_out_rounding(self, held: Iterable[torch.Tensor]) -> bool:
+        """Whether weights that stand still can't be put down to updates that are too small, as in a warm-up."""
+        if self.session.engine.is_sharded:  # A rank sees only some of the gradients.
+            return False
+        has_only_zeros = bool(self._gradients) and not any(self._gradients.values())
+        is_wide = all(weight.element_size() >= 4 for weight in held)
+        return has_only_zeros or (is_wide and max(self._rates.values(), default=0.0) >= _TELLING_RATE)
 
     def _should_have_moved(self, name: str, weight: torch.Tensor, sample: torch.Tensor) -> bool:
         """Whether even plain SGD would have changed it, or else the optimizer doesn't hold it."""
@@ -171,40 +201,10 @@ class Learning(Guard):
                 "data never reaches them, so freeze them; or the graph is cut, as by reentrant gradient checkpointing "
                 "above frozen embeddings, so set use_reentrant=False or call model.enable_input_require_grads()."
             )
-            self.findings.add("no_gradient", message)
+            self.findings.add("no_gradient", message, certain=False)
         if still := [name for name in without(families(moved)) if name in stuck and name not in idle]:
             message = (
                 f"{len(still)} of {len(names)} trainable tensors did not move {within}: {_listed(still)}. Give them to "
                 "the optimizer with a learning rate above 0 and see that a gradient reaches them, or freeze them."
             )
-            self.findings.add("not_moved", message)
-
-    def _report_rounding(self, sampled: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """An update is at most about the learning rate, so this takes the peak and not that of a warm-up."""
-        optimizer = innermost(self.trainer.optimizer)
-        options = {**vars(optimizer), **optimizer.param_groups[0], **next(iter(optimizer.state.values()), {})}
-        is_on = (name for name, value in options.items() if value is not None and value is not False)
-        if self.session.engine.updates_in_backward or any(map(_KEEPS_SMALL_UPDATES.search, map(str, is_on))):
-            return
-        groups = optimizer.param_groups
-        peaks = {
-            weight: float(group.get("initial_lr") or group.get("lr") or 0)
-            for group in groups
-            for weight in group["params"]
-        }
-        lost = 0.0
-        total = 0
-        dtype = None
-        for weight, sample in sampled.values():
-            total += local(weight).numel()
-            if sample.element_size() == 2 and peaks.get(weight):
-                stays = (sample.float() + peaks[weight]).to(sample.dtype) == sample
-                lost = lost + float(stays.float().mean()) * local(weight).numel()
-                dtype = sample.dtype
-        if lost > total / 2:
-            message = (
-                f"The trainable weights are in {dtype}, where an update of the size of the learning rate rounds away "
-                f"for {lost / total:.0%} of them. Load them in float32 and keep bf16=True for the arithmetic, or use "
-                "an optimizer with Kahan summation or stochastic rounding."
-            )
-            self.findings.add("updates_round_away", message)
+            self.findings.add("not_moved", message, certain=False)

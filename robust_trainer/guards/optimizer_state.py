@@ -8,20 +8,11 @@ from torch.utils.hooks import RemovableHandle
 from ..compat import versions
 from ..compat.hooks import Handler, Hook, Original
 from ..engines import Feature
+from ..engines.optimizers import SCALAR_STATE, mirrors_parameters
 from ..engines.tensors import innermost
 from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Guard
-
-_SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
-
-
-def _mirrors_parameters(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the optimizer is known to want a match. Others may keep 8-bit moments or master weights on purpose."""
-    home = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
-    # torch gives every subclass its own profiled copy of step, which names the module that it came from.
-    module = vars(home)["step"].__module__
-    return module.startswith("torch.optim.") or (module, home.__name__) == ("transformers.optimization", "AdamW")
 
 
 class SynchronisedSteps(Guard):
@@ -56,7 +47,7 @@ class OptimizerState(Guard):
             if self._match in list(getattr(inner, "_optimizer_step_pre_hooks", {}).values())[-1:]:  # It is the last.
                 return
             self._armed.remove()
-        if not self.inactive_reason() and _mirrors_parameters(inner):
+        if not self.inactive_reason() and mirrors_parameters(inner):
             self._armed = self.adapter.register(Hook.BEFORE_INNER_STEP, self._match, inner)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
@@ -77,7 +68,7 @@ class OptimizerState(Guard):
                 grad.data = grad.data.to(device, dtype)
             state = optimizer.state.get(parameter) or {}
             for name, value in state.items():
-                if name in _SCALAR_STATE or not isinstance(value, torch.Tensor):
+                if name in SCALAR_STATE or not isinstance(value, torch.Tensor):
                     continue
                 if (value.dtype is not dtype or value.device != device) and value.is_floating_point():
                     repaired.append(f"{name} was {value.dtype} on {value.device}, its parameter {dtype} on {device}")

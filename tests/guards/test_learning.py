@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from robust_trainer import PreflightError
 from tests import faults, tiny
 
 pytestmark = pytest.mark.versioned
@@ -73,11 +74,16 @@ def test_an_expert_that_the_router_passes_by_is_no_finding(tmp_path):
     assert not found(tmp_path, model=net, max_steps=3, per_device_train_batch_size=1)
 
 
-def test_updates_that_round_away_are_named(tmp_path):
-    trainer = tiny.trained(tiny.ours(tmp_path, model=tiny.model().bfloat16(), learning_rate=1e-5))
-    start = torch.cat([one.detach().bfloat16().float().flatten() for one in tiny.model().parameters()])
-    assert (tiny.weights(trainer) == start).float().mean() > 0.5
-    assert list(faults.findings(tmp_path)) == ["updates_round_away"]
+def test_a_run_in_which_nothing_moves_is_stopped(tmp_path):
+    def run(**options):
+        return tiny.trained(
+            tiny.ours(tmp_path, optimizers=(torch.optim.AdamW(tiny.model().parameters()), None), **options)
+        )
+
+    with pytest.raises(PreflightError, match="None of the 21 trainable tensors moved in 3 updates"):
+        run(warmup_steps=2)
+    assert faults.status(tmp_path)["step"] == 4
+    assert run(accept_findings=["not_moved"]).state.global_step == 6
 
 
 def test_a_warm_up_longer_than_the_run_is_named(tmp_path):
