@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 
 from ..checkpoints import weights
 from ..compat.adapter import TrainerAdapter
@@ -13,6 +14,13 @@ from ..step.runner import Skip, StepStats
 from .base import Guard
 
 RECENT_STEPS = 100
+_FEWEST_TO_STOP = 10  # Of skipped steps among the recent ones.
+_QUOTED_ROW = re.compile(r"(, among them| \(the batch begins) ['\"].*", re.DOTALL)
+
+
+def _without_text(fault: str) -> str:
+    """A fault without the row that it quotes, since checkpoints are pushed to hubs and mirrors."""
+    return _QUOTED_ROW.sub(lambda quote: ")" if quote[1].startswith(",") else "", fault)
 
 
 class Steps(Guard):
@@ -27,6 +35,8 @@ class Steps(Guard):
         self._last_update = 0
         self._first_spike = 0
         self._last_fault = ""  # What was wrong with the last step that was skipped.
+        self._non_finite_steps: list[int] = []  # The recent ones.
+        self._has_new_skips = False  # Whether any has come since their share was judged.
 
     def inactive_reason(self) -> str | None:
         return "this optimizer updates during the backward pass" if updates_in_backward(self.trainer) else None
@@ -34,13 +44,17 @@ class Steps(Guard):
     def state_dict(self) -> Part:
         return {
             "counts": [self.streak, self._updates, self._last_update, self._first_spike],
-            "finding": self._last_fault,
+            "finding": _without_text(self._last_fault),
+            "non_finite": list(self._non_finite_steps),
+            "has_new_skips": self._has_new_skips,
         }
 
     def load_state_dict(self, saved: Part) -> None:
         unknown = [0, self.trainer.state.global_step, 0, 0]
         self.streak, self._updates, self._last_update, self._first_spike = saved.get("counts", unknown)
         self._last_fault = saved.get("finding", "")
+        self._non_finite_steps = list(saved.get("non_finite", []))
+        self._has_new_skips = saved.get("has_new_skips", False)
 
     def check_step(self, stats: StepStats) -> Skip | None:
         runner = self.session.runner
@@ -64,6 +78,9 @@ class Steps(Guard):
         if skip is not None:
             self.streak = self.streak + 1
             self._last_fault = skip.description
+            if skip.reason == "non_finite":  # A spike is skipped on request, and preflight judges rows without labels.
+                self._non_finite_steps = [*self._non_finite_steps, stats.step][-RECENT_STEPS:]
+                self._has_new_skips = True
             message = (
                 f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: "
                 f"{skip.description}. That makes {self.streak} in a row; at {limit} the run has diverged. "
@@ -80,7 +97,22 @@ class Steps(Guard):
             self.streak = 0
             self._updates = self._updates + 1
             self._last_update = stats.step
+            self._judge_share_of_skips(stats.step)
         self.session.runner.keeps_evidence = self.streak > 0 or limit == 1
+
+    def _judge_share_of_skips(self, step: int) -> None:
+        """Called once a streak has ended, because until then it is for ``max_bad_steps`` and a rollback to judge."""
+        if not self._has_new_skips:
+            return
+        self._has_new_skips = False
+        recent = min(step, RECENT_STEPS)
+        skipped = sum(bad_step > step - recent for bad_step in self._non_finite_steps)
+        if skipped >= _FEWEST_TO_STOP and skipped > recent / 4:
+            message = (
+                f"{skipped} of the last {recent} steps were skipped as not finite, so their rows were not learned. In "
+                f"the last, {_without_text(self._last_fault)}. Mend those rows, lower the learning rate, or leave fp16."
+            )
+            self.findings.add("often_skipped", message)
 
     def note_applied_spike(self, step: int) -> None:
         if not self._first_spike or step - self._first_spike > RECENT_STEPS:
@@ -101,6 +133,8 @@ class Steps(Guard):
         self.streak = 0
         self._first_spike = 0
         self._last_update = self.trainer.state.global_step + 1
+        self._non_finite_steps = list(parts.get(self.name, {}).get("non_finite", []))  # The later ones are given up.
+        self._has_new_skips = False
 
     def on_train_end(self) -> None:
         steps = self.trainer.state.global_step
@@ -111,6 +145,7 @@ class Steps(Guard):
             self.findings.add("no_update", f"The run ended too soon. {what} The scaler needs more steps to settle.")
         if name := self.session.ranks.first(weights.first_non_finite(weights.trainable(self.trainer.model))):
             raise diverged(self.adapter, f"{name} is not finite after the last update.")
+        self._judge_share_of_skips(steps)
 
 
 def diverged(adapter: TrainerAdapter, why: str) -> DivergedError:

@@ -86,6 +86,20 @@ def test_divergence_stops_the_run_and_names_the_parameter(tmp_path, limit):
     assert faults.status(tmp_path)["error"]["type"] == "DivergedError"
 
 
+def test_a_run_that_skips_often_is_stopped_and_no_checkpoint_quotes_a_row(tmp_path):
+    def run(bad_steps, **options):
+        trainer = tiny.ours(tmp_path, model=tiny.model(num_hidden_layers=1), max_steps=19, save_steps=50, **options)
+        return tiny.trained(faults.poison_loss(trainer, bad_steps), resume_from_checkpoint=True)
+
+    bad_steps = [2, 3, 4, 5, 6, 8, 9, 10, 11, 13, 16]
+    run(bad_steps, callbacks=[faults.At("on_step_end", 12, faults.pause)])  # Nine are too few.
+    with pytest.raises(DivergedError, match="10 of the last 14 steps were skipped.*often_skipped"):
+        run(bad_steps)
+    quoted = faults.events(tmp_path, "step_skipped")[-1]["texts"][0].encode()
+    assert not [path for path in tmp_path.glob("checkpoint-*/*") if quoted[:7] in path.read_bytes()]
+    assert run(bad_steps, accept_findings=["often_skipped"]).state.global_step == 19
+
+
 def test_a_run_without_any_update_is_no_success(tmp_path):
     with pytest.raises(DivergedError, match="None of its 3 steps"):
         faults.poison_loss(tiny.ours(tmp_path, max_steps=3), range(9)).train()
