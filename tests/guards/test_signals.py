@@ -1,7 +1,9 @@
 """Real signals, sent to real processes."""
 
+import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -82,20 +84,57 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert (faults.status(tmp_path)["state"], faults.checkpoints(tmp_path)) == ("interrupted", [])
 
 
-def test_an_earlier_handler_is_called_after_the_save_and_restored(tmp_path):
+@pytest.mark.parametrize(
+    ("number", "exits", "accepted", "code"),
+    [
+        (signal.SIGUSR1, False, [], None),
+        (signal.SIGHUP, True, [], 7),
+        (signal.SIGUSR1, False, ["own_signal_handler"], 128 + signal.SIGUSR1),
+        (signal.SIGTERM, False, [], 128 + signal.SIGTERM),
+    ],
+)
+def test_an_earlier_handler_is_called_after_the_save_and_restored(tmp_path, unbroken, number, exits, accepted, code):
     seen = []
 
     def handler(number, _):
         seen.append((number, faults.checkpoints(tmp_path)))
+        if exits:
+            sys.exit(7)
 
+    callbacks = [faults.At("on_step_begin", 0, faults.send(number))]
+    trainer = build(tiny.ours, tmp_path, callbacks=callbacks, accept_findings=accepted)
+    before = signal.signal(number, handler)
+    try:
+        with pytest.raises(SystemExit, match=f"^{code}$") if code else contextlib.nullcontext():
+            trainer.train()
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.signal(number, before)
+    assert seen == [(number, [1])]
+    assert faults.status(tmp_path)["state"] == ("interrupted" if code else "finished")
+    if exits:
+        trainer = tiny.trained(build(tiny.ours, tmp_path), resume_from_checkpoint=True)
+    assert tiny.same_weights(trainer, unbroken) == (exits or not code)
+
+
+def test_the_scripts_handler_does_not_wait_for_an_evaluation(tmp_path, unbroken):
+    def handler(*_):
+        seen.append([row for row in trainer.state.log_history if "eval_loss" in row])
+        shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "checkpoint-2")
+
+    seen, numbers = [], [signal.SIGUSR1]
+    once = faults.At("on_prediction_step", 2, lambda **_: numbers and os.kill(os.getpid(), numbers.pop()))
+    trainer = build(tiny.ours, tmp_path / "run", save_steps=2, callbacks=[once])
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        with pytest.raises(SystemExit):
-            build(tiny.ours, tmp_path, callbacks=[faults.At("on_step_begin", 0, faults.send(signal.SIGUSR1))]).train()
-        assert signal.getsignal(signal.SIGUSR1) is handler
+        trainer.train()
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert seen == [(signal.SIGUSR1, [1])]
+    assert seen == [[]]
+    assert [event["step"] for event in faults.events(tmp_path / "run", "saved")] == [2, 2, 4, 6]
+    resumed = tiny.trained(build(tiny.ours, tmp_path / "again"), resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert tiny.same_weights(trainer, unbroken) and tiny.same_weights(resumed, unbroken)
+    assert [row["step"] for row in resumed.state.log_history] == [row["step"] for row in unbroken.state.log_history]
 
 
 def test_training_in_a_thread(tmp_path, unbroken):

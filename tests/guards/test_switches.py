@@ -65,7 +65,8 @@ def signals(folder, **off):
     before = signal.signal(signal.SIGUSR1, lambda *_: None)
     try:
         stop = faults.At("on_step_begin", 2, faults.send(signal.SIGUSR1))
-        return not survives(tiny.ours(folder, callbacks=[stop], **off), SystemExit)
+        tiny.ours(folder, callbacks=[stop], **off).train()
+        return bool(faults.checkpoints(folder))
     finally:
         signal.signal(signal.SIGUSR1, before)
 
