@@ -9,6 +9,7 @@ STATUS_FILE = f"{OWN_FOLDER}/status.json"
 EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
 MANIFEST_FILE = "robust_manifest.json"
 UNFINISHED_FILE = "robust_unfinished"  # In a checkpoint that is written in place, until it is whole.
+UNSAVED_PART = "unsaved"  # Among a resume point's parts: why each registered state that it lacks was left out.
 ELISION = " ... "  # Stands for text that is left out of the example in the ``preflight`` event.
 
 # Mappings whose keys upstream, a library or a guard chooses.

@@ -2,13 +2,14 @@
 
 import copy
 import io
-import logging
 from collections import OrderedDict
 from typing import Any
 
 import torch
 
-from ..formats import Part, ResumePoint
+from ..compat.hooks import Handler, Hook, Original
+from ..formats import UNSAVED_PART, Part, ResumePoint
+from ..session import Session
 from .base import Guard
 
 PLAIN = "Use tensors, Python numbers and strings, and lists and dicts of them"
@@ -30,7 +31,37 @@ def _copied(value: Any) -> Any:
         return type(value)((key, _copied(item)) for key, item in value.items())
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))
-    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # It can't be pickled either, which the next save reports.
+        return value
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_is_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_is_equal, one, other))
+    if isinstance(one, torch.Tensor):
+        return one.device == other.device and torch.equal(one, other)
+    return repr(one) == repr(other)
+
+
+def _set_back(start: Any, now: Any, before_gap: Any, after_gap: Any) -> Any:
+    """The state as it was at the step's ``start``, but for the entries that change in a gap between micro-batches.
+
+    A collator or ``on_substep_end`` changes those, and a redo calls neither again.
+    """
+    if _is_equal(before_gap, after_gap):
+        return start
+    states = (start, now, before_gap, after_gap)
+    if not all(isinstance(state, dict) and state.keys() == now.keys() for state in states):
+        return now
+    return type(now)((key, _set_back(*(state[key] for state in states))) for key in now)
 
 
 class RegisteredState(Guard):
@@ -39,6 +70,42 @@ class RegisteredState(Guard):
     name = "checkpoints"
     part = "registered"
     _resumed: Part | None = None  # The checkpoint's states, until the first step after it.
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._at_step_start: Part = {}
+        # The states that differ across the attempt's first gap between two micro-batches.
+        self._before_gap: Part = {}
+        self._after_gap: Part | None = None
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.TRAINING_STEP: self._note_state_after} if self.session.passes.recovers else {}
+
+    def _note_state_after(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
+        loss = training_step(*args, **kwargs)
+        if self._after_gap is None and self.trainer.args.gradient_accumulation_steps > 1:
+            self._before_gap = self.state_dict()
+        return loss
+
+    def on_micro_batch(self) -> None:
+        if not self.session.passes.recovers:
+            return
+        if not self.session.runner.window:
+            self._at_step_start = self.state_dict()
+        elif self._after_gap is None:
+            now = self.state_dict()
+            changed = [name for name, state in self._before_gap.items() if not _is_equal(state, now[name])]
+            self._before_gap = {name: self._before_gap[name] for name in changed}
+            self._after_gap = {name: now[name] for name in changed}
+
+    def before_redo(self, seconds_lost: float) -> None:
+        """Undo what the step's passes have counted, as they are run again."""
+        states = dict(self._at_step_start)
+        for name, after_gap in (self._after_gap or {}).items():
+            if name in states:
+                now = self.session.registered[name].state_dict()
+                states[name] = _set_back(states[name], now, self._before_gap[name], after_gap)
+        self.load_state_dict(states)
 
     def state_dict(self) -> Part:
         return {name: _copied(stateful.state_dict()) for name, stateful in self.session.registered.items()}
@@ -59,6 +126,7 @@ class RegisteredState(Guard):
             self.load_state_dict({name: self._resumed[name]})
 
     def on_step_end(self) -> None:
+        self._at_step_start = {}
         saved = self._resumed
         self._resumed = None
         if saved is None:
@@ -71,10 +139,15 @@ class RegisteredState(Guard):
             self.events.report("inexact_resume", f"The registered state {name!r} {what}.")
 
     def before_commit(self, point: ResumePoint) -> None:
-        """A resume file that can't be loaded would cost the whole checkpoint."""
-        for states in [moment["parts"].get(self.part, {}) for moment in (point, point["closed"]) if moment]:
+        """Leave out a state that can't be loaded, which would cost the whole checkpoint. The run then stops."""
+        for parts in [moment["parts"] for moment in (point, point["closed"]) if moment]:
+            states = parts.get(self.part, {})
             for name in list(states):
                 if why := why_not_loadable(states[name]):
                     del states[name]
-                    message = f"The registered state {name!r} is left out of checkpoints ({why}). {PLAIN}."
-                    self.events.once("unsaved_state", message, logging.ERROR, key=name, this_rank=True)
+                    parts.setdefault(UNSAVED_PART, {})[name] = why
+                    message = (
+                        f"The registered state {name!r} can't be saved ({why}). The weights are saved without it, and "
+                        f"a resume from there would start it afresh. {PLAIN}."
+                    )
+                    self.findings.add("unsaved_state", message)
