@@ -4,13 +4,14 @@ import random
 import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from transformers import TrainerCallback
 
-from robust_trainer import ConfigError, DivergedError, PreflightError, RobustSFTTrainer
+from robust_trainer import CheckpointError, ConfigError, DivergedError, PreflightError, RobustSFTTrainer
 from robust_trainer.checkpoints import verify
 from tests import faults, tiny
 from tests.checkpoints.test_save import DISK_FULL, fail_saves
@@ -60,6 +61,25 @@ def test_state_is_exact_after_a_crash_in_mid_step(tmp_path, crash_at):
     resumed = tiny.trained(tiny.build(Ramped, tmp_path / "run", **options), resume_from_checkpoint=True)
     assert resumed.seen.count == whole.seen.count
     assert tiny.same_weights(resumed, whole)
+
+
+def test_a_redone_step_counts_once(tmp_path):
+    class Counting(RobustSFTTrainer):
+        loss_is_token_mean = True
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            counts["rows"] += len(inputs["input_ids"])
+            if counts["rows"] == 8 and next(shortages, False):
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory (injected)")
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    counts, shortages = {"rows": 0, "gaps": 0}, iter([True])
+    gap = faults.At("on_substep_end", range(3), lambda **_: counts.update(gaps=counts["gaps"] + 1))
+    trainer = tiny.build(Counting, tmp_path, gradient_accumulation_steps=2, max_steps=3, callbacks=[gap])
+    trainer.register_state("counts", SimpleNamespace(state_dict=counts.copy, load_state_dict=counts.update))
+    trainer.train()
+    assert len(faults.events(tmp_path, "out_of_memory")) == 1
+    assert counts == {"rows": 12, "gaps": 3}
 
 
 class CountsEvents(Tally, TrainerCallback):
@@ -121,9 +141,12 @@ def test_state_that_turns_unloadable_costs_no_checkpoint_and_is_named(tmp_path):
     trainer.register_state("odd", odd)
     trainer.register_state("gone", Tally())
     trainer.add_callback(faults.At("on_step_end", 1, lambda **_: setattr(odd, "count", np.zeros(2))))
-    trainer.train()
-    assert len(faults.events(tmp_path, "unsaved_state")) == 1
-    resumed = tiny.ours(tmp_path)
+    with pytest.raises(CheckpointError, match="'odd' can't be saved"):
+        trainer.train()
+    assert (len(faults.events(tmp_path, "unsaved_state")), faults.checkpoints(tmp_path)) == (1, [2])
+    with pytest.raises(CheckpointError, match="checkpoint-2 lacks the registered state 'odd'"):
+        tiny.ours(tmp_path).train(resume_from_checkpoint=True)
+    resumed = tiny.ours(tmp_path, accept_findings=["unsaved_state"])
     resumed.register_state("odd", Tally())
     resumed.train(resume_from_checkpoint=True)
     gone, afresh = (event["message"] for event in faults.events(tmp_path, "inexact_resume"))

@@ -1,6 +1,6 @@
 """Digests of the training data, by which a resume tells whether it is the same, and in the same order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import datasets
 import numpy as np
@@ -11,11 +11,12 @@ import xxhash
 from ..compat.adapter import row_order
 from ..compat.preparation import MASK_COLUMNS
 from ..formats import Settings
+from . import row_digests
 
 _SAMPLED_ROWS = 256
 
 
-def describe(dataset: datasets.Dataset, token_columns: Sequence[str] | None) -> Settings:
+def describe(dataset: datasets.Dataset, token_columns: Sequence[str] | None, markers: Collection[int] = ()) -> Settings:
     """Reads the Arrow table directly, so that no transform runs. ``datasets``' own fingerprint isn't stable."""
     try:
         found: Settings = {"rows": len(dataset)}
@@ -26,14 +27,21 @@ def describe(dataset: datasets.Dataset, token_columns: Sequence[str] | None) -> 
     order = np.arange(dataset.data.num_rows)[row_order(dataset)]
     lengths = np.sum([_lengths(column) for column in columns], axis=0)[order].astype("<i8")
     rows = [int(row) for row in order[:: max(len(order) // _SAMPLED_ROWS, 1)]]
-    masks = [dataset.data.column(name) for name in MASK_COLUMNS if name in dataset.column_names]
+    mask_names = [name for name in MASK_COLUMNS if name in dataset.column_names]
+    masks = [dataset.data.column(name) for name in mask_names]
     contents = {
         "lengths": lengths.tobytes(),
         "sorted_lengths": np.sort(lengths).tobytes(),
         "sample": str([column[row].as_py() for column in columns for row in rows]).encode(),
         "labels": str([column[row].as_py() for column in masks for row in rows]).encode(),
     }
-    return found | {name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()}
+    found |= {name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()}
+    return found | {"mask_columns": mask_names, "each_row": [_row(columns, masks, row, markers) for row in rows]}
+
+
+def _row(columns: list[pa.ChunkedArray], masks: list[pa.ChunkedArray], row: int, markers: Collection[int]) -> str:
+    tokens = [token for column in columns for token in column[row].as_py() or ()]
+    return row_digests.describe(tokens, [column[row].as_py() for column in masks], markers)
 
 
 def _columns(dataset: object, names: Sequence[str] | None) -> list[pa.ChunkedArray]:

@@ -15,10 +15,11 @@ from ..compat.hooks import Handler, Hook, Original
 from ..engines import Engine
 from ..engines.tensors import innermost
 from ..errors import CheckpointError, agreed
-from ..formats import Manifest, Part, Position, ResumePoint, Settings
+from ..formats import UNSAVED_PART, Manifest, Part, Position, ResumePoint, Settings
 from ..ranks import Ranks
 from ..record.events import Events
-from . import resume_point, settings, verify, weights
+from ..record.findings import Findings
+from . import other_run, rates, resume_point, settings, verify, weights
 from .loader import position_at
 from .weight_loader import WeightLoader
 
@@ -39,6 +40,7 @@ class Resume:
         weight_loader: WeightLoader,
         ranks: Ranks,
         events: Events,
+        findings: Findings,
         is_rolling_back: Callable[[], bool],
     ) -> None:
         self._engine = engine
@@ -47,6 +49,9 @@ class Resume:
         self._weight_loader = weight_loader
         self._ranks = ranks
         self._events = events
+        self._findings = findings
+        self._follows_arguments = rates.follows_arguments(engine)
+        self._new_rates: dict[str, rates.NewValue] = {}  # What is to be applied once the optimizer is loaded.
         self._is_rolling_back = is_rolling_back
         self._was = manifest["settings"] if manifest else None
         self._now = now
@@ -64,21 +69,82 @@ class Resume:
         self.point = resume_point.read(path, ranks.rank)
 
     def compare_settings(self, run_dir: Path) -> None:
-        """Refuse the changes since the checkpoint that a resume can't follow, and warn of the others."""
+        """Collective. Refuse the changes since the checkpoint that a resume can't follow, and warn of the others."""
         if not self._was:
             self._compare_stock()
             return
         settings.refuse_changes(self._was, self._now, self.path.name, self._engine, self.keeps_place)
+        if self._ranks.rank == 0:  # The manifest describes its weights and rows. Another rank may hold other shards.
+            self._find_other_run(self._was, run_dir)
+        self._find_unsaved_state()
+        given = rates.changed(self._was.get("given_optimizer", {}), self._now.get("given_optimizer", {}))
+        self._decide_rates(given or rates.changed(self._was, self._now))
+        self._findings.enforce(self._ranks)
         for change in settings.changes(self._was, self._now, self.keeps_place, run_dir):
-            settings.warn_of(change, self.path.name, self._events)
-        settings.adopt_restored(self._was, self._now)
+            if change.setting not in self._new_rates:
+                settings.warn_of(change, self.path.name, self._events)
+        settings.adopt_restored(self._was, self._now, self._new_rates)
+
+    def _find_other_run(self, was: Settings, run_dir: Path) -> None:
+        reasons = {
+            "base_changed": self._shows_its_base() and other_run.other_base(was, self._now, self.path, run_dir),
+            "data_changed": other_run.other_data(was, self._now, self.path),
+            "model_changed": other_run.other_arithmetic(was, self._now, self.path),
+        }
+        for name, reason in reasons.items():
+            if reason:
+                self._findings.add(name, reason)
+
+    def _shows_its_base(self) -> bool:
+        """Whether the model is still what a run starts from, and not sharded or loaded from this very checkpoint."""
+        model = self._trainer.model
+        if model is None or (self._engine.is_sharded and self._trainer.state.global_step):
+            return False
+        probes = self.point["weights"] if self.point and not self._now["base"]["is_needed"] else {}
+        return not probes or probes != weights.probe(model)
+
+    def _find_unsaved_state(self) -> None:
+        latest = self.point and (self.point["closed"] or self.point)
+        unsaved = latest["parts"].get(UNSAVED_PART, {}) if latest else {}
+        for name, why in unsaved.items():
+            message = (
+                f"{self.path.name} lacks the registered state {name!r}, which could not be saved ({why}), so that "
+                "would start afresh. Resume from an earlier checkpoint, or load these weights in a new run."
+            )
+            self._findings.add("unsaved_state", message)
+
+    def _decide_rates(self, changes: dict[str, rates.NewValue]) -> None:
+        if not changes:
+            return
+        message = rates.described(changes, self.path.name)
+        if not self._follows_arguments:
+            remedy = (
+                "The optimizer or the schedule is your own, so the checkpoint's values would replace the new. Restore "
+                "them, or load these weights as the model of a new run."
+            )
+            self._findings.add("rate_changed", f"{message} {remedy}")
+        elif self._findings.cure("rate_changed", message):
+            self._new_rates = changes
+
+    def _decide_rates_of_stocks(self, built: Settings) -> None:
+        """Collective. Without a manifest, only the loaded optimizer tells. ``built`` is what it had before the load."""
+        loaded = rates.as_settings(innermost(self._trainer.optimizer).param_groups[0])
+        if self._follows_arguments:  # DeepSpeed had loaded it already.
+            built = {**built, "learning_rate": self._now["learning_rate"]}
+        else:  # A schedule of the user's may move the decay and the betas.
+            built = {name: value for name, value in built.items() if name == "learning_rate"}
+        changes = rates.changed(loaded, built)
+        self._decide_rates(changes)
+        self._findings.enforce(self._ranks)
+        if self._follows_arguments and not self._new_rates:  # So that later manifests say what applied.
+            self._now.update({name: change.was for name, change in changes.items()})
 
     def _compare_stock(self) -> None:
         saved = self.saved_state
         args = self._trainer.args
         self._events.report(
             "unverified",
-            f"{self.path.name} has no manifest, so only its structure could be checked, and its learning rate and "
+            f"{self.path.name} has no manifest, so only its structure could be checked, and its "
             "intervals apply. Make sure that the data, the seed and the rows per step are as they were.",
         )
         batch_size = saved.get("train_batch_size") or args.train_batch_size
@@ -151,9 +217,13 @@ class Resume:
         if not verify.has_optimizer(self.path):
             load(checkpoint)
             return
+        built = rates.as_settings(innermost(trainer.optimizer).param_groups[0])
         had_state = self.point is None or any(self._ranks.gather(self.point["optimizer_states"]))
         with self._engine.loading_optimizer() if had_state else nullcontext(), self._adapter.loadable_device():
             load(checkpoint)
+        if not self._was:
+            self._decide_rates_of_stocks(built)
+        rates.apply(trainer, self._new_rates)
         if self.point and self.point["scaler"] and trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler.load_state_dict(self.point["scaler"])  # Old stacks don't save it.
         state = innermost(trainer.optimizer).state

@@ -10,7 +10,7 @@ from ..formats import Part
 from ..ranks import Ranks
 from ..record.events import Events
 from ..storage.base import Storage, step_of
-from . import resume_point, verify
+from . import rates, resume_point, verify
 from .examiner import Examiner
 from .lineage import Lineage
 from .weight_loader import WeightLoader
@@ -42,12 +42,15 @@ def find_target(
 def load(trainer: Trainer, weight_loader: WeightLoader, target: Target, rank: int) -> dict[str, Part]:
     """Collective. Load the weights and the optimizer, but keep the schedule. Returns what the guards had saved."""
     schedule = trainer.lr_scheduler.state_dict()
-    rates = [group["lr"] for group in trainer.optimizer.param_groups]
+    # The target may date from before a resume that changed these.
+    present = [
+        {key: group[key] for key in rates.GROUP_KEYS if key in group} for group in trainer.optimizer.param_groups
+    ]
     with randomness.preserved():
         weight_loader.roll_back(target.path)
     trainer.lr_scheduler.load_state_dict(schedule)
-    for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
-        group["lr"] = rate
+    for group, values in zip(trainer.optimizer.param_groups, present, strict=True):
+        group.update(values)
     point = resume_point.read(target.path, rank)
     return (point["closed"] or point)["parts"] if point else {}
 

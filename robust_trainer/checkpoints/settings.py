@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +13,13 @@ from transformers import PretrainedConfig, Trainer
 
 from ..compat import versions
 from ..engines import Engine
-from ..engines.tensors import active_adapters, innermost, uncompiled
+from ..engines.tensors import active_adapters, innermost, plain_name, uncompiled
 from ..errors import CheckpointError
 from ..formats import Settings
 from ..record.events import Events
 from ..record.secrets import masked, masked_values
 from ..storage.files import strict_json
-from . import data_digests
+from . import data_digests, rates
 from .weights import sample_of
 
 _ORDER = ("group_by_length", "train_sampling_strategy", "dataloader_drop_last")
@@ -69,12 +69,21 @@ def describe(trainer: Trainer, engine: str, token_columns: Sequence[str] | None)
         "accumulation": args.gradient_accumulation_steps,
         "world_size": args.world_size,
         "engine": engine,
-        "data": data_digests.describe(trainer.train_dataset, token_columns),
+        "data": data_digests.describe(trainer.train_dataset, token_columns, _markers(trainer)),
         "versions": versions.stack_versions(),
         "others": _other_settings(trainer),
         "base": None if trainer.model is None else _describe_base(uncompiled(trainer.model)),
     }
+    if (optimizer := rates.given_optimizer(trainer)) is not None:
+        found["given_optimizer"] = rates.as_settings(getattr(optimizer, "defaults", {}), "lr")
     return json.loads(strict_json(found))
+
+
+def _markers(trainer: Trainer) -> set[int]:
+    """The tokens that one stack puts around a row, and another doesn't."""
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    ids = [getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad")]
+    return {number for number in ids if isinstance(number, int)}
 
 
 def _other_settings(trainer: Trainer) -> Settings:
@@ -111,15 +120,25 @@ def base_digest(held: Sequence[torch.Tensor], dtype: torch.dtype | None = None) 
 def _describe_base(model: torch.nn.Module) -> Settings:
     """The weights that the run starts from, by a few values of some tensors. A new adapter's are random."""
     is_adapter = isinstance(model, PeftModel)
-    held = [weight for weight in model.parameters() if not (weight.is_meta or (is_adapter and weight.requires_grad))]
+    named = {plain_name(name): weight for name, weight in model.named_parameters() if not weight.is_meta}
+    held = {name: weight for name, weight in named.items() if not (is_adapter and weight.requires_grad)}
+    # An adapter that is frozen is as random as a new one, and quantized values say little.
+    adapters = set(model.peft_config) if isinstance(model, PeftModel) else set()
+    telling = [name for name, weight in held.items() if _is_unquantized(weight) and not adapters & {*name.split(".")}]
+    sampled = telling[:: max(len(telling) // _SAMPLED_TENSORS, 1) | 1]
     name = getattr(getattr(model, "config", None), "name_or_path", "")
     return {
         "name": masked(str(name)),
-        "digest": base_digest(held),
+        "digest": base_digest(list(held.values())),
+        "values": {name: sample_of(held[name]) for name in sampled},
         "is_needed": is_adapter,
         "dtype": str(getattr(model, "dtype", "")).removeprefix("torch."),
         "adapters": active_adapters(model) if isinstance(model, PeftModel) else [],
     }
+
+
+def _is_unquantized(weight: torch.Tensor) -> bool:
+    return weight.is_floating_point() and weight.element_size() > 1 and not hasattr(weight, "quant_state")
 
 
 def rows_per_batch(settings: Settings) -> int:
@@ -178,18 +197,20 @@ def warn_of(change: Change, checkpoint: str, events: Events) -> None:
     events.report("setting_changed", message, setting=setting, was=was, now=now, applies=applies)
 
 
-def adopt_restored(was: Settings, now: Settings) -> None:
+def adopt_restored(was: Settings, now: Settings, applied: Collection[str]) -> None:
     """Put into ``now`` the values that stock restores from a checkpoint, so that later manifests say what applied."""
-    now.update({name: was[name] for name in _CHECKPOINT_WINS if name in was and name in now})
+    restored = [name for name in (*_CHECKPOINT_WINS, "given_optimizer") if name not in applied]
+    now.update({name: was[name] for name in restored if name in was and name in now})
 
 
 def _data_changes(was: Settings, now: Settings) -> Iterator[Change]:
-    if any(now["data"].get(name) != value for name, value in was["data"].items()):
+    of_all_rows = {name: value for name, value in was["data"].items() if name not in ("each_row", "mask_columns")}
+    if any(now["data"].get(name) != value for name, value in of_all_rows.items()):
         yield Change("The training data", "other tokens or labels", "changed", "the new data")
 
 
 def _base_changes(was: Settings, now: Settings, run_dir: Path) -> Iterator[Change]:
-    if was.get("base") and now["base"] and (outcome := _base_outcome(was["base"], now["base"], run_dir)):
+    if was.get("base") and now["base"] and (outcome := base_outcome(was["base"], now["base"], run_dir)):
         yield Change("The base model", repr(was["base"]["name"]), repr(now["base"]["name"]), *outcome)
 
 
@@ -221,7 +242,7 @@ def _version_changes(was: Settings, now: Settings) -> Iterator[Change]:
             yield Change(package, old, version, version, " Results may differ from an unbroken run's.")
 
 
-def _base_outcome(was: Settings, now: Settings, run_dir: Path) -> tuple[str, str] | None:
+def base_outcome(was: Settings, now: Settings, run_dir: Path) -> tuple[str, str] | None:
     """What applies, and what to do. A full checkpoint replaces every weight, so there only another name counts."""
     if was["digest"] == now["digest"]:
         return None

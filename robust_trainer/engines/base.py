@@ -57,6 +57,7 @@ class Engine:
     updates_in_backward = False
     shows_weights = True
     keeps_master_weights = False
+    configures_schedule = False  # Whether its own config, and not the arguments, sets the learning rate's schedule.
 
     def __init__(self, adapter: TrainerAdapter) -> None:
         self.adapter = adapter

@@ -30,6 +30,7 @@ class DeepSpeed(ShardedEngine):
         stage = self.trainer.accelerator.state.deepspeed_plugin.zero_stage
         self.name = f"zero{stage}"
         self.gradient_is_sharded = stage != 0
+        self.configures_schedule = "scheduler" in self.trainer.accelerator.state.deepspeed_plugin.deepspeed_config
 
     def why_not(self, feature: Feature) -> str | None:
         plugin = self.trainer.accelerator.state.deepspeed_plugin

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints import lock, settings, sharing, weights
+from ..checkpoints import lock, rates, settings, sharing, weights
 from ..checkpoints.choose import Choice, Chooser
 from ..checkpoints.examiner import Examiner
 from ..checkpoints.fetch import Fetcher, url_for_trial
@@ -51,6 +51,7 @@ class Checkpoints(Guard):
         self._stats: StepStats | None = None
         self._learned: Sequence[torch.Tensor] = ()
         self._weights_version = 0
+        self._builds_optimizer = False
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -96,6 +97,7 @@ class Checkpoints(Guard):
         path = self._choice.path
         replay = session.guard(Replay)
         session.index_weights()
+        self._builds_optimizer = rates.given_optimizer(self.trainer) is None
         now = settings.describe(self.trainer, session.engine.name, session.task.token_columns)
         self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
         resume = self._resume_from(path, now) if path else None
@@ -123,6 +125,7 @@ class Checkpoints(Guard):
             weight_loader=self.weight_loader,
             ranks=session.ranks,
             events=self.events,
+            findings=self.findings,
             is_rolling_back=lambda: session.phase is Phase.ROLLBACK,
         )
         resume.compare_settings(session.storage.path)
@@ -151,6 +154,8 @@ class Checkpoints(Guard):
             self._uploader.start()
 
     def on_train_begin(self) -> None:
+        if self._builds_optimizer:
+            rates.note_built(self.trainer.optimizer)
         self.saver.warn_if_no_room()
         self._tracker.train_begins()
         if self._choice.path:  # Only now, or later launches would follow a checkpoint that was refused.

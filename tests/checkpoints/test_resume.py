@@ -274,7 +274,7 @@ def test_the_same_rows_per_step_in_other_batches_go_on_at_the_right_row(tmp_path
 
 
 def test_other_changes_are_named_with_the_value_that_applies(folder, unbroken):
-    assert tiny.same_weights(resumed(folder, learning_rate=1e-5, seed=7), unbroken)
+    assert tiny.same_weights(resumed(folder, learning_rate=1e-5, seed=7, accept_findings=["rate_changed"]), unbroken)
     changes = {event["setting"]: event["applies"] for event in faults.events(folder, "setting_changed")}
     assert changes == {"learning_rate": 1e-2, "seed": 42}
     other_words = tiny.rows().map(lambda row: {"text": row["text"].replace("b ", "c ")})

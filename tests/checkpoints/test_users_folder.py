@@ -124,7 +124,8 @@ def test_a_setting_that_did_not_apply_is_reported_at_every_resume(tmp_path):
     pause_at_3(tmp_path)
     for steps in (4, 6):
         pause = faults.At("on_step_end", steps, faults.pause)
-        tiny.ours(tmp_path, save_steps=3, learning_rate=5e-3, callbacks=[pause]).train(resume_from_checkpoint=True)
+        options = {"learning_rate": 5e-3, "accept_findings": ["rate_changed"]}
+        tiny.ours(tmp_path, save_steps=3, callbacks=[pause], **options).train(resume_from_checkpoint=True)
     assert changes(tmp_path) == ["learning_rate"] * 2
 
 
@@ -161,7 +162,13 @@ def named(seed, name):
 )
 def test_any_change_that_is_not_harmless_is_named(tmp_path, before, after, setting):
     pause_at_3(tmp_path, **before())
-    tiny.ours(tmp_path, save_steps=3, **after()).train(resume_from_checkpoint=True)
+    stop = {"The base model": "base_changed", "LoraConfig.lora_alpha": "model_changed"}.get(setting)
+    if stop:
+        with pytest.raises(CheckpointError, match=stop):
+            tiny.ours(tmp_path, save_steps=3, **after()).train(resume_from_checkpoint=True)
+        assert faults.checkpoints(tmp_path) == [3]
+    accepted = {"accept_findings": [stop]} if stop else {}
+    tiny.ours(tmp_path, save_steps=3, **after(), **accepted).train(resume_from_checkpoint=True)
     assert changes(tmp_path) == [setting] * bool(setting)
 
 
