@@ -20,6 +20,7 @@ from .registered import RegisteredState
 from .rehearsal import Rehearsal
 from .replay import Replay
 from .rollbacks import Rollbacks
+from .rounding import Rounding
 from .signals import Signals
 from .spikes import Spikes
 from .stalls import Stalls
@@ -46,6 +47,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Losses,
     LossTrend,
     Learning,
+    Rounding,
     SynchronisedSteps,
     OptimizerState,
     RegisteredState,
