@@ -1,17 +1,46 @@
 """Tells which run each checkpoint of an ``output_dir`` belongs to, and rotates a run's checkpoints."""
 
+import json
 import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..storage.base import Storage
+from ..storage.base import Storage, step_of
 from . import manifest
+from .verify import STATE_FILE
 
 
 def _runs(storage: Storage) -> dict[str, dict[str, object] | None]:
     names = [*storage.names(), *storage.names_set_aside("earlier")]
     return {name: (manifest.read_if_sound(storage.path / name) or {}).get("run") for name in names}
+
+
+def _step(name: str) -> int:
+    """The step of a checkpoint, which may have been set aside as ``checkpoint-4.2``."""
+    return step_of(Path(name).stem) or 0
+
+
+def _best_step(checkpoint: Path) -> int | None:
+    """The step that was the best of its run when this checkpoint was saved."""
+    try:
+        state = json.loads((checkpoint / STATE_FILE).read_bytes())
+        return step_of(Path(state.get("best_model_checkpoint") or "").name) or state.get("best_global_step")
+    except (OSError, ValueError, AttributeError, TypeError):
+        return None
+
+
+def _unsurpassed(storage: Storage, earlier: dict[str, "Lineage"], own_step: int) -> set[str]:
+    """The newest and the best checkpoint of each earlier run that no later run has got as far as."""
+    spared = set()
+    for run in {run.id: run for run in earlier.values()}.values():
+        names = [name for name, its_run in earlier.items() if its_run.id == run.id]
+        newest = max(names, key=_step)
+        later_steps = [_step(name) for name, other in earlier.items() if other.generation > run.generation]
+        if _step(newest) > max([own_step, *later_steps]):
+            steps = (_step(newest), _best_step(storage.path / newest))
+            spared |= {name for name in names if _step(name) in steps}
+    return spared
 
 
 @dataclass
@@ -65,7 +94,8 @@ class Lineage:
     def rotate(self, storage: Storage, limit: int | None, best: set[str | None], pinned: set[str]) -> list[str]:
         """Keep ``limit`` of this run's checkpoints, in any case its newest and its best, and the last run's.
 
-        ``pinned`` ones stay for now, beyond the limit. Returns those of still earlier runs that were removed.
+        Still earlier runs keep their newest and their best, until a later run has got as far. ``pinned`` ones stay for
+        now, beyond the limit. Returns those of earlier runs that were removed.
         """
         if not limit or limit < 0:
             return []
@@ -76,8 +106,9 @@ class Lineage:
         kept = {latest, *self.spares}
         superseded = [name for name, run in old.items() if run.generation not in kept and run.id != self.id]
         surplus = [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]
+        spared = best | _unsurpassed(storage, old, max(map(_step, own), default=0)) if superseded else best
         superseded = [
-            name for name in superseded if name not in best and str((storage.path / name).resolve()) != self.parent
+            name for name in superseded if name not in spared and str((storage.path / name).resolve()) != self.parent
         ]
         for name in [*surplus, *superseded]:
             if name not in pinned:
