@@ -12,19 +12,25 @@ from transformers.utils import cached_file
 from ..engines.tensors import plain_name
 
 _PREFIX = "base_model.model."
+_ADAPTED = "base_layer"  # What peft calls the layer inside one of its own.
+_INITIALISATIONS_THAT_LEAVE_THE_BASE = ("gaussian", "eva", "orthogonal")
+_SAMPLED_ROWS = 16
+_MOST_VALUES_READ_WHOLE = 1 << 16
 
 
 def altered_weights(model: Any) -> list[str]:
     """Name the frozen weights that were resized, edited, loaded from an earlier adapter, or trained before.
 
-    Adapted layers are left out, as some initialisations change them and do so again when the adapter is loaded.
+    A layer that an earlier adapter was merged into is one of them.
     """
     if not isinstance(model, PeftModel) or not (name := getattr(model.config, "name_or_path", None)):
         return []
     held = {plain_name(its_name): weight for its_name, weight in model.named_parameters() if not weight.requires_grad}
     held = {its_name: weight for its_name, weight in held.items() if _is_whole(weight)}
+    if _changes_its_layers(model):
+        held = {its_name: weight for its_name, weight in held.items() if _ADAPTED not in its_name.split(".")}
     # transformers moves a model's parts into and out of these when it loads them.
-    wrappers = {"base_model", "model", "language_model", getattr(model, "base_model_prefix", "")}
+    wrappers = {"base_model", "model", "language_model", _ADAPTED, getattr(model, "base_model_prefix", "")}
 
     def core(its_name: str) -> tuple[str, ...]:
         return tuple(part for part in its_name.split(".") if part not in wrappers)
@@ -49,11 +55,31 @@ def altered_weights(model: Any) -> list[str]:
                     its_name = _PREFIX + stored if _PREFIX + stored in held else by_core[core(stored)]
                     weight = held[its_name]
                     part = file.get_slice(stored)
-                    # Training changes a matrix everywhere, but an embedding only in some rows.
-                    rows = len(weight) if weight.ndim == 1 or weight in ends else 1
-                    if part.get_shape() == list(weight.shape) and _differs(weight[:rows].cpu(), part[:rows]):
+                    if part.get_shape() != list(weight.shape):
+                        continue
+                    if any(_differs(weight[rows].cpu(), part[rows]) for rows in _rows_to_read(weight, weight in ends)):
                         altered.append(its_name)
     return list(dict.fromkeys(altered))
+
+
+def _changes_its_layers(model: Any) -> bool:
+    """Whether the adapter itself has changed the layers that it adapts, which loading it would do once more.
+
+    PiSSA, OLoRA, LoftQ and their like do so when they are initialised, and any adapter while it is merged.
+    """
+    for config in model.peft_config.values():
+        initialisation = getattr(config, "init_lora_weights", getattr(config, "init_weights", True))
+        if isinstance(initialisation, str) and initialisation.lower() not in _INITIALISATIONS_THAT_LEAVE_THE_BASE:
+            return True
+    return any(getattr(module, "merged_adapters", None) for module in model.modules())
+
+
+def _rows_to_read(weight: torch.Tensor, is_embedding: bool) -> list[slice]:
+    """Training changes a matrix nearly everywhere, but an embedding only in some rows."""
+    if is_embedding or weight.ndim == 1 or weight.numel() <= _MOST_VALUES_READ_WHOLE:
+        return [slice(0, len(weight))]
+    rows = {place * (len(weight) - 1) // (_SAMPLED_ROWS - 1) for place in range(_SAMPLED_ROWS)}
+    return [slice(row, row + 1) for row in sorted(rows)]
 
 
 def _tokens(config: Any) -> int | None:
@@ -68,4 +94,7 @@ def _is_whole(weight: torch.Tensor) -> bool:
 def _differs(weight: torch.Tensor, stored: torch.Tensor) -> bool:
     """Whether they differ by more than rounding: a load may have narrowed it, and a cast widened it again."""
     dtypes = (weight.dtype, torch.bfloat16, torch.float16)
-    return not any(torch.equal(weight, stored.to(dtype).to(weight.dtype)) for dtype in dtypes)
+    if any(torch.equal(weight, stored.to(dtype).to(weight.dtype)) for dtype in dtypes):
+        return False
+    # Merging an adapter and taking it out again, as for generation, leaves an error in float32's last digits.
+    return not torch.allclose(weight.float(), stored.float(), rtol=1e-6, atol=1e-7)

@@ -108,7 +108,7 @@ def stop_at(trainer: Trainer, events: Events, findings: Findings, ends: list[int
             "model's config and not the one beside the adapter. Use `robust-trainer export`, or pass "
             "GenerationConfig.from_pretrained(adapter_folder) to generate."
         )
-        findings.add("base_stop_tokens", message)
+        findings.add("base_stop_tokens", message, certain=False)
     return bool(new)
 
 

@@ -11,7 +11,7 @@ from ..engines.tensors import plain_name, unwrapped
 from ..errors import CheckpointError
 from ..record.events import Events
 from ..storage.models import DRAFT, replacing_model
-from . import checks, weights
+from . import checks, saved_values, weights
 from .weights import WeightIndex
 
 
@@ -42,8 +42,18 @@ def save_model(
             if state is not None and index.trainable_names:
                 learned = {name: tensor for name, tensor in state.items() if plain_name(name) in index.trainable_names}
             bad = weights.first_non_finite(learned)
-            if problem := f"{bad} is not finite" if bad else checks.problem_with(trainer, index, draft):
+            problem = f"{bad} is not finite" if bad else checks.problem_with(trainer, index, draft)
+            if problem := problem or _wrong_values(engine, index, draft, state):
                 raise CheckpointError(
                     f"The model was not saved: {problem}. What {target} held is untouched. "
                     "Use the last checkpoint, or pass disabled_guards=['checkpoints'] to save it regardless."
                 )
+
+
+def _wrong_values(engine: Engine, index: WeightIndex, draft: Path, state: dict[str, torch.Tensor] | None) -> str | None:
+    """Which weight was written with other values than it has. A sharded engine hands over its gathered ``state``."""
+    if state is None and engine.is_sharded:
+        return None
+    intended = unwrapped(engine.trainer.model).state_dict() if state is None else state
+    name, _ = next(saved_values.differing(index, intended, draft), (None, None))
+    return name and f"{name} was written with other values than the model has"

@@ -4,11 +4,17 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
+from peft import PeftModel
+
+from ..compat.overrides import overrides
 from ..engines import Engine
+from ..engines.tensors import active_adapters, unwrapped
 from ..errors import CheckpointError, agreed
 from ..record.events import Events
-from . import reloadable
+from . import reloadable, resume_point, saved_values, verify, weights
 from .examiner import Examiner
 from .problem import listed
 from .weights import WeightIndex
@@ -56,7 +62,7 @@ class WeightLoader:
             self._engine.roll_back(folder, self._index().trainable_names, lambda: self.complete(folder))
 
     def load_best(self, examiner: Examiner, load_best_model: Callable[[], None]) -> None:
-        """Collective. Verify the best checkpoint, and have upstream load it."""
+        """Collective. Verify the best checkpoint, have upstream load it, and see that its weights arrived."""
         best = Path(self._trainer.state.best_model_checkpoint)
         found = examiner.examine(best).problems
         # People delete the optimizer from older checkpoints to save space, and loading the best model doesn't need it.
@@ -67,4 +73,45 @@ class WeightLoader:
             )
         with reloadable.named_as_in(self._engine, best), self._engine.loading_weights(self._index().trainable_names):
             load_best_model()
-        self.complete(best)
+        if self._engine.is_sharded:
+            message = "The best checkpoint is verified, but its weights are not compared with the shards once loaded."
+            self._events.once("best_loaded", message, logging.INFO)
+        elif overrides(self._trainer, "_load_best_model"):  # That may mean to end with other weights, such as a mean.
+            self.complete(best)
+        else:
+            self._load_named_adapters(best)
+            self.complete(best)
+            self._make_sure_of(best)
+
+    def _load_named_adapters(self, best: Path) -> None:
+        """Stock looks only for the adapter that is called ``default``. peft saves any other in a subfolder."""
+        model: Any = unwrapped(self._trainer.model)
+        active = active_adapters(model) if isinstance(model, PeftModel) else []
+        named = [name for name in active if name != "default" and verify.has_any(best / name, verify.ADAPTER_FILES)]
+        if not named:
+            return
+        with reloadable.named_as_in(self._engine, best), self._engine.loading_adapter(best):
+            for name in named:
+                model.load_adapter(str(best / name), name)
+        message = f"The adapter {', '.join(named)} is loaded from {best.name}, where stock doesn't find it."
+        self._events.once("best_loaded", message, logging.INFO)
+
+    def _make_sure_of(self, best: Path) -> None:
+        """Load each trainable weight that still differs from the checkpoint's. Raise if there is none to load."""
+        model = self._trainer.model
+        state = model.state_dict()
+        mended = []
+        for name, saved in saved_values.differing(self._index(), state, best):
+            with torch.no_grad():
+                state[name].copy_(saved)
+            mended.append(name)
+        if mended:
+            message = f"{len(mended)} tensors of {best.name}, among them {mended[0]}, had not arrived, and are loaded."
+            self._events.once("best_loaded", message, logging.INFO)
+        point = None if verify.has_weights(best) else resume_point.read(best, self._trainer.args.process_index)
+        if point and (unloaded := weights.first_unloaded(model, point["weights"])):
+            message = (
+                f"The best checkpoint, {best}, has no weights that stock can load, so {unloaded} is still the last "
+                "step's. Override _load_best_model to read your format, or unset load_best_model_at_end."
+            )
+            raise agreed(CheckpointError(message))

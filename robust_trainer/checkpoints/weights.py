@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from .. import randomness
-from ..engines.tensors import COMPILED, full_size, local, plain_name
+from ..engines.tensors import COMPILED, active_adapters, full_size, local, plain_name
+from ..storage.files import replacing
 from .base_model import altered_weights
 from .problem import Problem
 from .verify import ADAPTER_FILES, WEIGHT_FILES, has_shards, tensor_sizes
@@ -65,6 +66,54 @@ def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     with safe_open(path, "pt") as file:
         names = file.keys()
         yield from ((name, file.get_tensor(name)) for name in names)
+
+
+def saved_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """A folder's weights, one at a time. Those of a named adapter begin with its subfolder, as in ``billing/``."""
+    for path in _weight_files(folder):
+        prefix = "" if path.parent == folder else f"{path.parent.name}/"
+        yield from ((prefix + plain_name(name), tensor) for name, tensor in _tensors(path))
+
+
+def _adapter_file(model: torch.nn.Module, folder: Path) -> Path | None:
+    """The file that peft loads the active adapter from. One that isn't called ``default`` has a subfolder."""
+    if not isinstance(model, PeftModel):
+        return None
+    homes = [*(folder / adapter for adapter in active_adapters(model)[:1] if adapter != "default"), folder]
+    return next((home / name for home in homes for name in ADAPTER_FILES if (home / name).is_file()), None)
+
+
+def left_out_by_peft(model: torch.nn.Module, names: list[str], folder: Path) -> list[str]:
+    """Those of these weights that the folder's adapter file lacks. A prompt encoder is saved as its output."""
+    path = _adapter_file(model, folder) if names else None
+    if path is None:
+        return []
+    saved = {plain_name(name) for name, _ in _tensors(path)}
+    return [name for name in dict.fromkeys(names) if name not in saved and not name.startswith("prompt_encoder.")]
+
+
+def add_to_adapter(model: torch.nn.Module, added: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Put these weights into the adapter's own file, all of which peft loads."""
+    path = _adapter_file(model, folder)
+    if path is None or not added:
+        return
+    tensors = {name: weight.clone() for name, weight in _tensors(path)}
+    tensors |= {name: weight.detach().to("cpu", copy=True).contiguous() for name, weight in added.items()}
+    with replacing(path) as draft:
+        if path.suffix == ".safetensors":
+            save_file(tensors, draft, {"format": "pt"})
+        else:
+            with draft.open("wb") as file:  # torch refuses the draft's name.
+                torch.save(tensors, file)
+
+
+def trained_extras(folder: Path) -> list[str]:
+    """The names of a checkpoint's extra weights, without those that were frozen when its run began."""
+    if not (folder / EXTRA_WEIGHTS_FILE).is_file():
+        return []
+    with safe_open(folder / EXTRA_WEIGHTS_FILE, "pt") as file:
+        frozen = (file.metadata() or {}).get("frozen", "").split()
+        return sorted(set(file.keys()) - set(frozen))
 
 
 def has_compiled_names(folder: Path) -> bool:
@@ -131,24 +180,27 @@ class WeightIndex:
             return None
         return f"{len(absent)} trainable tensors are not in the saved weights, among them {next(iter(absent))}"
 
-    def unsaved_by_peft(self, folder: Path) -> list[str]:
-        saved = _saved_sizes(folder) or {}
-        return [name for name in self.beyond_adapter if name not in saved and not name.startswith("prompt_encoder.")]
+    def name_in_a_save(self, name: str) -> str:
+        """What ``saved_tensors`` calls one of the model's weights."""
+        adapter = next((part for part in name.split(".") if part in self._adapters - {"default"}), None)
+        return f"{adapter}/{self._as_saved(name)}" if adapter else self._as_saved(name)
+
+    def unsaved_by_peft(self, model: torch.nn.Module, folder: Path) -> list[str]:
+        if _adapter_file(model, folder) is None:  # An engine's shards, or a format of the user's.
+            saved = _saved_sizes(folder) or {}
+            return [
+                name for name in self.beyond_adapter if name not in saved and not name.startswith("prompt_encoder.")
+            ]
+        return left_out_by_peft(model, self.beyond_adapter, folder)
 
     def complete_adapter(self, model: Any, state: dict[str, torch.Tensor] | None, folder: Path) -> list[str]:
-        """Adds what peft left out to the adapter's own file, all of which it loads. Returns the names."""
-        path = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
-        if not self._is_adapter or path is None:
+        """Adds what peft left out to the adapter's own file. Returns the names."""
+        if not self._is_adapter:
             return []
         held = _by_plain_name(model) if state is None else {plain_name(name): weight for name, weight in state.items()}
-        names = [*self.unsaved_by_peft(folder), *(set(altered_weights(model)) - set(_saved_sizes(folder) or ()))]
-        added = {name: held[name].detach().to("cpu", copy=True).contiguous() for name in names if name in held}
-        if added:
-            tensors = {name: weight.clone() for name, weight in _tensors(path)} | added
-            if path.suffix == ".safetensors":
-                save_file(tensors, path, {"format": "pt"})
-            else:
-                torch.save(tensors, path)
+        names = left_out_by_peft(model, [*self.beyond_adapter, *altered_weights(model)], folder)
+        added = {name: held[name] for name in names if name in held}
+        add_to_adapter(model, added, folder)
         return list(added)
 
     def save_extras(self, model: torch.nn.Module, stepped: Container[object], altered: list[str], folder: Path) -> None:
@@ -161,7 +213,8 @@ class WeightIndex:
         ]
         self.beyond_adapter = list(dict.fromkeys([*self.beyond_adapter, *thawed]))
         if names := [*self.beyond_adapter, *altered]:
-            save_file({name: held[name].detach().contiguous() for name in names}, folder / EXTRA_WEIGHTS_FILE)
+            extras = {name: held[name].detach().contiguous() for name in names}
+            save_file(extras, folder / EXTRA_WEIGHTS_FILE, {"frozen": " ".join(altered)})
 
     def complete_load(self, model: Any, folder: Path) -> bool:
         """Load what upstream's loader passes over. Returns whether the folder had the weights under other names."""

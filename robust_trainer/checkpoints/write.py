@@ -15,7 +15,7 @@ from ..compat.overrides import overrides
 from ..engines.tensors import innermost, unwrapped
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
-from . import checks, resume_files, verify, weights
+from . import checks, resume_files, verify, weights, whole_adapter
 from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
@@ -139,11 +139,21 @@ class Writer:
             if not self._engine.is_sharded:
                 stepped = innermost(trainer.optimizer).state
                 self._session.weights.save_extras(trainer.model, stepped, self._altered, folder)
+                self._complete_adapter(save, folder)
             if files:
                 resume_files.write(folder, files)
                 resume_files.write_first_manifest(folder, self.manifest(save))
 
         self._together(lambda: write() if self._ranks.is_owner and folder.is_dir() else None)
+
+    def _complete_adapter(self, save: Save, folder: Path) -> None:
+        def complete() -> None:
+            whole_adapter.complete_from_extras(unwrapped(self._trainer.model), folder, self._session.findings)
+
+        if save.jobs:  # One of them writes the adapter's file.
+            save.jobs.append(complete)
+        else:
+            complete()
 
     def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
         """Collective. Complete the point, and return the resume files for this rank's disk."""
@@ -170,15 +180,15 @@ class Writer:
         index = self._session.weights
         if problem := checks.problem_with(self._trainer, index, folder):
             raise RuntimeError(problem)
-        if left_out := index.beyond_adapter and index.unsaved_by_peft(folder):
-            self._session.findings.add(
-                "unsaved_weights",
-                f"{len(left_out)} trainable tensors, among them {left_out[0]}, are no part of the adapter, so peft "
-                "loads a checkpoint without what they learn. save_model() and `robust-trainer export` include them. "
-                "Or name their modules in the PEFT config's modules_to_save.",
+        if left_out := index.beyond_adapter and index.unsaved_by_peft(unwrapped(self._trainer.model), folder):
+            message = (
+                f"{whole_adapter.describe(left_out)} save_model() and `robust-trainer export` include them. "
+                "Or name their modules in the PEFT config's modules_to_save."
             )
+            # What is left has no adapter file to go into, or was never gathered from the shards.
+            self._session.findings.add("unsaved_weights", message, certain=False)
         if problem := checks.unloadable(folder):
-            self._session.findings.add("unresumable", problem)
+            self._session.findings.add("unresumable", problem, certain=False)
 
     def stage(self, write_checkpoint: Callable[[], None]) -> None:
         """Collective. Write into staging and publish, so that an override finds ``checkpoint-N`` after ``super()``."""

@@ -8,8 +8,8 @@ import peft
 import torch
 from safetensors.torch import save_file
 
-from ..checkpoints.verify import has_shards, tensor_sizes
-from ..checkpoints.weights import EXTRA_WEIGHTS_FILE
+from ..checkpoints.verify import has_shards
+from ..checkpoints.weights import trained_extras
 from ..engines.shards import LazyTensors
 from ..errors import ConfigError
 from ..record.events import count_events
@@ -113,9 +113,8 @@ def _fill(model: Any, stored: LazyTensors, source: Source) -> None:
             f"the run trained weights outside the adapter, and {source.folder} doesn't hold them",
             "Export a checkpoint that does, or train with their modules in the PEFT config's modules_to_save.",
         )
-    if (extras := source.folder / EXTRA_WEIGHTS_FILE).is_file():
-        for name in tensor_sizes(extras):
-            places[tensors.unwrapped(name)].requires_grad_()
+    for name in trained_extras(source.folder):
+        places[tensors.unwrapped(name)].requires_grad_()
 
 
 def merged(model: Any, dtype: torch.dtype | None) -> Any:

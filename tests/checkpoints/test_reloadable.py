@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from robust_trainer import CheckpointError
 from robust_trainer.cli import main
 from tests import faults, tiny
 from tests.preflight.cases import chat, chats, tokenized
@@ -106,6 +107,30 @@ def test_a_second_stage_keeps_what_the_first_learned_outside_the_adapter(tmp_pat
     assert torch.equal(tiny.logits(loaded("second")), tiny.logits(second))
     assert main(["export", str(tmp_path / "second"), "--to", str(tmp_path / "export")]) == 0
     assert loads_the_same(tmp_path / "export", SimpleNamespace(model=second))
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("options", [{}, {"background_save": True}, {"accept_findings": ["unsaved_weights"]}], ids=str)
+def test_peft_loads_a_checkpoint_with_a_merged_base_and_trained_norms(tmp_path, options):
+    first = get_peft_model(tiny.published(tmp_path / "base"), tiny.lora(init_lora_weights=False))
+    net = get_peft_model(first.merge_and_unload(), tiny.lora())
+    net.get_base_model().model.norm.requires_grad_()
+    trainer = tiny.trained(tiny.ours(tmp_path / "run", model=net, max_steps=2, save_steps=2, **options))
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    loaded = PeftModel.from_pretrained(base, tmp_path / "run/checkpoint-2")
+    assert torch.equal(tiny.logits(loaded), tiny.logits(net)) == ("accept_findings" not in options)
+    assert not faults.findings(tmp_path / "run")
+    if not options:
+        assert main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
+        assert loads_the_same(tmp_path / "export", trainer)
+
+
+def test_a_model_that_is_written_with_other_values_is_refused(tmp_path):
+    trainer = tiny.ours(tmp_path)
+    trainer.model.save_pretrained = tiny.model(seed=1).save_pretrained
+    with pytest.raises(CheckpointError, match="other values"):
+        trainer.save_model()
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_an_untouched_base_adds_nothing_to_an_adapter(tmp_path):
