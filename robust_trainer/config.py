@@ -11,6 +11,7 @@ from .compat import arguments
 from .compat.fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, added_field
 from .guards import NAMES
 from .options import Options
+from .record.secrets import MASK, replacements
 
 # HfArgumentParser takes only simple types. Mappings are still welcome from Python and YAML.
 _FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None, "accept_findings": list[str] | None}
@@ -49,7 +50,10 @@ class RobustSFTConfig(_Fields):
     def __post_init__(self) -> None:
         Options.of(self, NAMES)
         arguments.settle_new(self)
+        is_direction_unset = self.greater_is_better is None
         super().__post_init__()
+        # Stock guesses it from the metric's name, and the guard of the best model may put a guess right.
+        self._guessed_greater = is_direction_unset and bool(self.greater_is_better)
         arguments.mirror(self)
         self._built = True
 
@@ -57,6 +61,8 @@ class RobustSFTConfig(_Fields):
         super().__setattr__(name, value)
         if "_built" in vars(self) and name in self.__dataclass_fields__:
             arguments.assign(self, name, value)
+            if name == "greater_is_better":
+                self._guessed_greater = False
 
     def to_dict(self) -> dict[str, object]:
         """Each setting once, in the installed stack's spelling, so that an edited copy builds a config again."""
@@ -70,7 +76,7 @@ class RobustSFTConfig(_Fields):
                 found[name] = value
             elif name in ("run_metadata", "model_init_kwargs") and isinstance(value, Mapping):
                 found[name] = json.loads(json.dumps(dict(value), default=_plain, skipkeys=True))
-        return found
+        return found | replacements(found, MASK)
 
 
 def _plain(value: object) -> object:

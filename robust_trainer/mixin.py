@@ -12,12 +12,15 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from . import attempt
-from .checkpoints import reloadable
+from .checkpoints import reloadable, whole_adapter
+from .checkpoints.push import push_safely
 from .checkpoints.save_model import save_model
+from .checkpoints.stored_args import pickled_without_secrets
 from .compat import overrides, versions
 from .compat.adapter import Batch
 from .compat.attacher import Watched, unhooked
-from .compat.hooks import Hook
+from .compat.hooks import Hook, Original
+from .engines.tensors import unwrapped
 from .errors import ConfigError, DivergedError
 from .guards import GUARDS
 from .guards.checkpoints import Checkpoints
@@ -27,6 +30,7 @@ from .guards.memory import Memory
 from .guards.registered import PLAIN, RegisteredState, why_not_loadable
 from .phase import Phase
 from .preflight import OwnCheck
+from .record import report_place
 from .session import Session, Stateful
 from .task import Task
 
@@ -38,6 +42,18 @@ def session_of(trainer: Trainer) -> Session:
     if _SESSION not in vars(trainer):
         raise ConfigError(f"{type(trainer).__name__} is not built yet. Call super().__init__() first.")
     return vars(trainer)[_SESSION]
+
+
+def _keep_secrets_from_own_saves(session: Session) -> None:
+    """An override that never calls ``super()`` may pickle the config as stock does."""
+
+    def save(override: Original, /, *args: object, **kwargs: object) -> object:
+        with pickled_without_secrets(session.adapter):
+            return override(*args, **kwargs)
+
+    for hook in (Hook.SAVE_MODEL, Hook.SAVE_CHECKPOINT):
+        if overrides.overrides(session.trainer, "_save", hook.attribute):
+            session.adapter.attach_lasting(hook, save)
 
 
 class GuardedTrainerMixin(_Base):
@@ -63,6 +79,7 @@ class GuardedTrainerMixin(_Base):
             if session.options.enabled("signals") and getattr(config, "enable_jit_checkpoint", False):
                 stack.enter_context(session.adapter.assign(Hook.JIT_CHECKPOINT, False, config))  # We take over.
             super().__init__(**stock_kwargs)
+        _keep_secrets_from_own_saves(session)
         if newer := versions.newer_than_tested():
             message = f"{', '.join(newer)} is newer than this release was tested with. Report anything amiss."
             session.events.once("untested_stack", message)
@@ -87,6 +104,7 @@ class GuardedTrainerMixin(_Base):
         self.__session = session
         session.registered = dict(registered)
         session.own_checks = list(own_checks)
+        _keep_secrets_from_own_saves(session)
 
     @property
     def processing_class(self) -> PreTrainedTokenizerBase:
@@ -212,20 +230,42 @@ class GuardedTrainerMixin(_Base):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
         session = self.__session
         target = Path(self.args.output_dir if output_dir is None else output_dir)
+        upstream = super()._save
+
+        def stock(folder: str | None, state: reloadable.State) -> None:
+            with pickled_without_secrets(session.adapter):
+                upstream(folder, state_dict=state)
+
         if not session.options.enabled("checkpoints"):
-            return super()._save(output_dir, state_dict=state_dict)
+            return stock(output_dir, state_dict)
         save = functools.partial(
             reloadable.save,
             session.engine,
             session.events,
-            super()._save,
+            stock,
             state=state_dict,
             has_own_stops=session.has_own_stops,
         )
         if session.storage.is_staged(target):
-            return save(str(target))
+            save(str(target))
+            if session.engine.is_sharded and state_dict and self.args.should_save:  # Only here are the weights whole.
+                beyond = whole_adapter.gathered_beyond(session.weights, state_dict)
+                whole_adapter.complete(unwrapped(self.model), beyond, target, session.findings)
+            return None
         session.index_weights()
         save_model(session.engine, session.weights, session.events, save, target, state_dict)
+
+    def push_to_hub(self, *args: object, **kwargs: object) -> Any:
+        """Stock's push, without the config's secrets and without ``report.html``."""
+        return push_safely(self.__session.adapter, functools.partial(super().push_to_hub, *args, **kwargs))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        push = functools.partial(super()._push_from_checkpoint, checkpoint_folder)
+        push_safely(self.__session.adapter, push, Path(checkpoint_folder))
+
+    def _finish_current_push(self) -> None:
+        super()._finish_current_push()
+        report_place.put_back_if_done(Path(self.args.output_dir))  # The upload's own thread may be a moment late.
 
     def end(self) -> None:
         """Release the trackers and the process group, as transformers 5's ``Trainer.end`` does."""

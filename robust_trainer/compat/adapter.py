@@ -43,6 +43,10 @@ class TrainerAdapter(Attacher):
     def push(self, checkpoint: Path) -> None:
         self.trainer._push_from_checkpoint(str(checkpoint))
 
+    def background_uploads(self) -> list[object]:
+        """The futures of the pushes that upstream has begun in mid-run."""
+        return list(getattr(getattr(self.trainer, "push_in_progress", None), "jobs", ()))
+
     def load_weights(self, checkpoint: Path) -> None:
         self.trainer._load_from_checkpoint(str(checkpoint))
 
@@ -188,6 +192,11 @@ class TrainerAdapter(Attacher):
     @property
     def prepares_in_collator(self) -> bool:
         return bool(getattr(self.trainer, "_is_vision_dataset", False))
+
+    @property
+    def evaluates_by_epoch(self) -> bool:
+        args = self.trainer.args
+        return (getattr(args, "eval_strategy", None) or args.evaluation_strategy) == "epoch"
 
     @property
     def ranks_without_saving(self) -> bool:

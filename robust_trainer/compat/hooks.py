@@ -5,6 +5,7 @@ that nothing checks that the change takes effect:
 
 - ``checkpoints/reloadable.py`` takes the ``torch.compile`` wrappers off the model for a save or a load.
 - ``compat/tracker_runs.py`` stands in for a tracker's client while that opens its run.
+- ``compat/evaluation_scale.py`` adds a forward hook to see what an override passes to the model.
 - ``compat/masks.py`` wraps the trainer's collator.
 - ``step/fast/memory_model.py`` adds forward hooks to measure a pass, and turns gradient checkpointing off.
 
@@ -92,6 +93,7 @@ class Hook(Enum):
     DDP_FORWARD = Owner.GIVEN, "_run_ddp_forward", Due.NEVER, _PIECES
 
     # Evaluation and logging.
+    EVALUATION = Owner.TRAINER, "evaluate"
     EVALUATION_LOOP = Owner.TRAINER, "evaluation_loop"
     PREDICTION_STEP = Owner.TRAINER, "prediction_step"
     COMPUTE_METRICS = Owner.TRAINER, "compute_metrics", Due.NEVER, ("values",)
@@ -106,6 +108,7 @@ class Hook(Enum):
     OUTPUT_DIR = Owner.TRAINER, "_get_output_dir", Due.NEVER, _SAVES
     PUSH = Owner.TRAINER, "_push_from_checkpoint", Due.NEVER, _SAVES
     SAVE_LIMIT = Owner.ARGS, "save_total_limit", Due.NEVER, _SAVES
+    PICKLE_ARGS = Owner.ARGS, "__reduce_ex__"
     MODEL_CARD = Owner.TRAINER, "create_model_card", Due.NEVER, _SAVES
     SAVE_MODEL = Owner.TRAINER, "save_model", Due.NEVER, _SAVES
     SAVE_OPTIMIZER = Owner.TRAINER, "_save_optimizer_and_scheduler", Due.NEVER, _SAVES

@@ -10,11 +10,14 @@ from typing import cast
 
 from transformers import TrainerCallback, TrainerState
 
+from ..checkpoints.stored_args import pickled_without_secrets
 from ..compat import reporting
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import handles
 from ..compat.tracker_runs import TrackerRun, kind_of_run
 from ..phase import Phase
+from ..record.row_texts import without_row_texts
+from ..record.secrets import MASK, replacements, without_secrets
 from ..session import Session
 from .base import Guard
 from .checkpoints import Checkpoints
@@ -53,6 +56,7 @@ class Trackers(Guard):
         self._traffic: Traffic | None = None  # Watched from a normal end on.
         self._held_up = 0.0
         self._polled_at = 0.0
+        self._masked_fields: dict[str, object] | None = None  # Those of the config that hold a secret, without it.
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -127,6 +131,8 @@ class Trackers(Guard):
             self._open.append(tracker)
         elif not handles(tracker, event):
             return None
+        if event == "on_intervention":
+            kwargs["event"] = without_row_texts(cast(dict, kwargs["event"]))
 
         def begin() -> object:
             shared = {
@@ -137,7 +143,7 @@ class Trackers(Guard):
             if run is not None:
                 run.fill_gaps(lambda then, logs: tracker.on_log(args, then, control, logs=logs, **shared))
             if (metadata := self.session.options.run_metadata) and state.is_world_process_zero:
-                reporting.send_metadata(tracker, metadata)
+                reporting.send_metadata(tracker, without_secrets(metadata))
             return result
 
         if event == "on_train_begin":
@@ -178,6 +184,28 @@ class Trackers(Guard):
                 lineage.trackers = {**lineage.trackers, key: run.id}
                 self.session.status.write(run=lineage.as_json())
 
+    @contextlib.contextmanager
+    def _config_masked(self, event: str) -> Iterator[None]:
+        """Inside, the config has no secret that a tracker would record.
+
+        A copy won't do, since some trackers change the config. Stock itself hides the fields that end in ``_token``.
+        """
+        fields = vars(self.trainer.args)
+        if self._masked_fields is None or event == "on_train_begin":  # The search is too slow for every step.
+            self._masked_fields = replacements(fields, MASK)
+        if not self._masked_fields:
+            yield
+            return
+        masks = {name: value for name, value in self._masked_fields.items() if not name.endswith("_token")}
+        live = {name: fields[name] for name in masks}
+        fields.update(masks)
+        try:
+            # wandb saves the model once more, with a copy of the config, and uploads that.
+            with pickled_without_secrets(self.adapter) if event == "on_train_end" else contextlib.nullcontext():
+                yield
+        finally:
+            fields.update(live)
+
     def _attempt(self, tracker: TrainerCallback, event: str, action: Callable[[], object]) -> object:
         key = (id(tracker), event)
         name = type(tracker).__name__
@@ -187,7 +215,7 @@ class Trackers(Guard):
             outage.missed += 1
             return None
         try:
-            with CUTOFF.call():
+            with self._config_masked(event), CUTOFF.call():
                 result = action()
         except Exception as error:
             seconds = time.monotonic() - started

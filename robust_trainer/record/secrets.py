@@ -1,15 +1,19 @@
 """Takes secrets out of text that is stored or shown."""
 
+import copy
 import functools
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar, cast
+from enum import Enum
+from types import ModuleType
+from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
 
 MASK = "***"
 _Value = TypeVar("_Value")
+_DEEPEST = 8  # How far into a config secrets are looked for.
 
 # These read a name as lower-case words, each with an underscore before it.
 _SECRET = re.compile(
@@ -70,6 +74,42 @@ def masked_values(value: _Value, name: str = "") -> _Value:
     if value is None or isinstance(value, int | float):
         return value
     return cast(_Value, MASK if _holds_secret(name, str(value)) else masked(str(value)))
+
+
+def without_secrets(value: Any, name: str = "", blank: str | None = MASK, within: tuple[int, ...] = ()) -> Any:
+    """A copy of any object with ``blank`` for each secret. One that holds none is returned itself."""
+    if isinstance(value, Enum | ModuleType) or callable(value) or id(value) in within or len(within) > _DEEPEST:
+        return value
+    within = (*within, id(value))
+    if isinstance(value, str):
+        text = blank if _holds_secret(name, value) else masked(value)
+        return value if text == value else text
+    if isinstance(value, list | tuple):
+        items = [without_secrets(item, name, blank, within) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return items if isinstance(value, list) else tuple(items)
+    parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    changes = replacements(parts, blank, name, within)
+    if not changes:
+        return value
+    if isinstance(value, Mapping):
+        return {**value, **changes}
+    twin = copy.copy(value)
+    if twin is not value:  # The copy of a singleton is the live object.
+        object.__setattr__(twin, "__dict__", {**parts, **changes})
+    return twin
+
+
+def replacements(
+    parts: Mapping[Any, object], blank: str | None, owner: str = "", within: tuple[int, ...] = ()
+) -> dict[Any, object]:
+    """The entries that hold a secret, each without it. All are secret if their ``owner`` is, as in ``credentials``."""
+    is_all_secret = _is_secret(_words(owner))
+    cleaned = {
+        key: without_secrets(item, owner if is_all_secret else str(key), blank, within) for key, item in parts.items()
+    }
+    return {key: item for key, item in cleaned.items() if item is not parts[key]}
 
 
 def masked_command(words: Sequence[str]) -> list[str]:

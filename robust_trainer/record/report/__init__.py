@@ -7,6 +7,7 @@ from pathlib import Path
 from ...errors import ConfigError, RobustTrainerError
 from ...storage.files import replacing
 from ..messages import logger
+from ..report_place import REPORT_FILE, place_to_write
 from .page import render
 from .run import read_run
 
@@ -41,7 +42,12 @@ def write_report(
 
         charts = page_charts(run)
     # Paths and errors can hold lone surrogates, which UTF-8 can't.
-    return _replace(target or run_dir / "report.html", render(run, charts).encode(errors="backslashreplace"))
+    page = render(run, charts).encode(errors="backslashreplace")
+    if target:
+        return _replace(target, page)
+    with place_to_write(run_dir) as place:
+        _replace(place, page)
+    return run_dir / REPORT_FILE
 
 
 def write_loss_plots(run_dir: Path) -> list[Path]:
