@@ -58,8 +58,9 @@ SETUPS = {
 
 
 def comparable(history):
-    timings = ("runtime", "per_second", "preparation_time")
-    return [{name: value for name, value in entry.items() if not name.endswith(timings)} for entry in history]
+    """Without the timings, and the one metric that we add."""
+    left_out = ("runtime", "per_second", "preparation_time", "token_loss")
+    return [{name: value for name, value in entry.items() if not name.endswith(left_out)} for entry in history]
 
 
 @pytest.mark.contract

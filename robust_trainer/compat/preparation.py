@@ -225,7 +225,7 @@ def consults_best_metric(trainer: Trainer) -> bool:
 
 
 def built_in_metrics() -> list[str]:
-    names = ["loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time"]
+    names = ["loss", "token_loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time"]
     return [*names, "mean_token_accuracy", "entropy", "num_tokens", "aux_loss"] if OWN_METRICS_RANK else names
 
 

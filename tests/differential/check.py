@@ -31,7 +31,7 @@ from . import draws
 
 # Every difference that is allowed, with its reason.
 # Clocks differ, and our counts of interventions reach the trackers (guards.rst).
-UNCOMPARED_METRICS = ("*runtime", "*per_second", "*preparation_time", "interventions/*")
+UNCOMPARED_METRICS = ("*runtime", "*per_second", "*preparation_time", "interventions/*", "eval_token_loss")
 # What we add to output_dir (formats.rst).
 OUR_FILES = ("_robust/*", "trainer_log.jsonl", "*/robust_manifest.json", "*/robust_resume_0.pt")
 # It pickles the config, with the time in logging_dir, and our class if an option is ours. Only its name is compared.

@@ -61,6 +61,8 @@ def test_a_later_evaluation_of_other_rows_does_not_count(tmp_path, verdict):
     other = Dataset.from_dict({"input_ids": [[31, 7, 20, 9, 28]], "labels": [[31, 7, 20, 9, 28]]})
     assert trainer.evaluate(other)["eval_loss"] > 3
     assert verdict() == before and before["sound"]
+    last = faults.status(tmp_path)["evaluations"]["eval_token_loss"][-1][1]
+    assert f"to {last:.4g}." in before["reason"]
 
 
 @pytest.mark.parametrize(("damaged", "is_sound"), [(20, False), (24, True)])

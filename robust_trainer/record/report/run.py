@@ -51,7 +51,8 @@ class RunRecord:
     def evaluations(self) -> dict[str, Curve]:
         """The evaluation loss, or one for each named set. Beside ``eval_loss``, such a name is an auxiliary loss."""
         prefix = "eval_loss" if "eval_loss" in self.curves else "eval_"
-        return {key: curve for key, curve in self.curves.items() if key.startswith(prefix)}
+        per_token = {token_loss_beside(key) for key in self.curves}
+        return {key: curve for key, curve in self.curves.items() if key.startswith(prefix) and key not in per_token}
 
     def own_checkpoints(self) -> list[Checkpoint]:
         """Without those that an earlier run left in the folder."""
@@ -94,6 +95,11 @@ class RunRecord:
     @property
     def error(self) -> dict[str, object]:
         return mapping(self.status.get("error") or self.last("failed").get("error")) if self.state == "failed" else {}
+
+
+def token_loss_beside(loss: str) -> str:
+    """The name of the mean over all labels that is logged beside an evaluation loss."""
+    return f"{loss.removesuffix('loss')}token_loss"
 
 
 def mapping(value: object) -> dict[str, object]:

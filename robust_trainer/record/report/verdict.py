@@ -7,7 +7,7 @@ import numpy as np
 
 from ...findings import PREFLIGHT_EVENT
 from .curves import Curve, number
-from .run import Checkpoint, RunRecord, listed, mapping
+from .run import Checkpoint, RunRecord, listed, mapping, token_loss_beside
 
 _RISE = 1.25  # A loss this many times its earlier level is no longer noise.
 _GUESSING = 14.0  # The loss of a blind guess among a million tokens.
@@ -66,7 +66,8 @@ def is_it_sound(run: RunRecord) -> Answer:
     if (course := _course(run)) is None:
         return Answer("plain", "Not known", "Too few steps were recorded to tell whether the loss fell.")
     facts = [f"Loss went from {course[0]:.4g} to {course[1]:.4g}."]
-    if curve := _evaluations(run).get("eval_loss", Curve()).finite():
+    evaluations = _evaluations(run)
+    if curve := (evaluations.get("eval_token_loss") or evaluations.get("eval_loss", Curve())).finite():
         went = f"went from {curve.values[0]:.4g} to" if len(curve) > 1 else "is"
         facts.append(f"Evaluation loss {went} {curve.values[-1]:.4g}.")
     if newest and newest["weights_finite"]:
@@ -75,14 +76,21 @@ def is_it_sound(run: RunRecord) -> Answer:
 
 
 def _evaluations(run: RunRecord) -> dict[str, Curve]:
+    """The curve of each evaluation set: its mean over all labels if there is one, which no batch size sways."""
+    curves = _recorded_evaluations(run)
+    keys = [token_loss_beside(key) if token_loss_beside(key) in curves else key for key in sorted(run.evaluations())]
+    return {key: curves[key] for key in keys if key in curves}
+
+
+def _recorded_evaluations(run: RunRecord) -> dict[str, Curve]:
     if not isinstance(recorded := run.status.get("evaluations"), dict):
-        return run.evaluations()
+        return run.curves
     found = {}
-    for key in recorded.keys() & run.evaluations().keys():
+    for key in recorded:
         pairs = [pair for pair in map(listed, listed(recorded[key])) if len(pair) == 2]
         if by_step := {number(step): number(value, np.nan) for step, value in pairs}:
             found[key] = Curve(np.array(list(by_step)), np.array(list(by_step.values())))
-    return dict(sorted(found.items()))
+    return found
 
 
 def _course(run: RunRecord) -> tuple[float, float] | None:
