@@ -3,6 +3,7 @@
 from ..session import names_of
 from .base import Guard
 from .best import BestModel
+from .best_direction import BestDirection
 from .checkpoints import Checkpoints
 from .console import Console
 from .evaluation import EvaluationLoss, EvaluationMemory
@@ -23,6 +24,7 @@ from .spikes import Spikes
 from .stalls import Stalls
 from .steps import Steps
 from .stops import Stops
+from .token_loss import TokenLoss
 from .trackers import Trackers
 from .values import Values
 
@@ -37,6 +39,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Memory,
     EvaluationLoss,
     EvaluationMemory,
+    TokenLoss,  # An evaluation that is begun again is counted afresh.
     Steps,  # A step that is not finite is no spike.
     Spikes,
     Losses,
@@ -47,6 +50,7 @@ GUARDS: tuple[type[Guard], ...] = (
     RegisteredState,
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
+    BestDirection,  # After the checkpoint is chosen, which says what cures the run has.
     BestModel,
     Stops,  # After the save, and after every guard that may find something at the run's end.
     Replay,

@@ -158,6 +158,7 @@ def test_a_mirror_with_only_a_damaged_copy_is_no_fresh_start(tmp_path, local, na
 
 def first_is_best():
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best["accept_findings"] = ["best_is_worst"]
     return {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2, **best}
 
 

@@ -121,6 +121,19 @@ def test_a_fresh_start_spares_an_earlier_run_and_a_resume_follows_the_newer(tmp_
     assert [row["current_steps"] for row in faults.log_rows(tmp_path)] == [1, 2, 3, 4, 5, 6, 6]
 
 
+def test_an_earlier_run_keeps_its_newest_and_best_until_a_later_one_gets_as_far(tmp_path):
+    def kept_of_the_first():
+        found = [json.loads(path.read_text()) for path in tmp_path.rglob("robust_manifest.json")]
+        return sorted(content["step"] for content in found if content["run"]["generation"] == 1)
+
+    tiny.ours(tmp_path, max_steps=4, **by_metric(1, 9, 2, 3)).train()
+    for _ in range(2):
+        tiny.ours(tmp_path, max_steps=2, save_steps=2, save_total_limit=1).train()
+    assert kept_of_the_first() == [2, 4]
+    tiny.ours(tmp_path, max_steps=4, save_steps=4, save_total_limit=1).train()
+    assert kept_of_the_first() == []
+
+
 def fail_saves(trainer, steps, error):
     save = trainer._save_optimizer_and_scheduler
 
@@ -262,7 +275,8 @@ def test_saving_by_the_clock_changes_neither_the_weights_nor_the_best(tmp_path):
         return {**by_metric(9, 1, 2, 3, 1, 1), "save_steps": 2}
 
     stock = tiny.trained(tiny.stock(tmp_path / "stock", **options()))
-    assert tiny.same_weights(tiny.trained(tiny.ours(tmp_path / "often", save_every_minutes=1e-9, **options())), stock)
+    by_clock = {"save_every_minutes": 1e-9, "accept_findings": ["best_unsaved"]}  # The cure would save the best.
+    assert tiny.same_weights(tiny.trained(tiny.ours(tmp_path / "often", **by_clock, **options())), stock)
     assert faults.checkpoints(tmp_path / "often") == [1, 2, 3, 4, 5, 6]
     tiny.ours(tmp_path / "seldom", save_every_minutes=60).train()
     assert faults.checkpoints(tmp_path / "seldom") == []

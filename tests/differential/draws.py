@@ -229,6 +229,8 @@ def build(one, base, folder):
     if one.background and base is not trl.SFTTrainer:
         options["background_save"] = True
     trainer = tiny.build(subclass(base, one.overrides), folder, **options)
+    if one.best:  # Older stacks don't evaluate the last step, and the run is to be stock's in every event.
+        trainer.args.accept_findings = ["last_not_evaluated"]
     if one.patience:
         trainer.add_callback(EarlyStoppingCallback(one.patience))
     if one.draws_in:

@@ -21,7 +21,8 @@ def finished(tmp_path_factory):
     """Its best checkpoint is the first, as the highest loss is made to count as the best."""
     folder = tmp_path_factory.mktemp("whole")
     evaluation = {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 1}
-    train(folder, max_steps=3, save_steps=1, metric_for_best_model="loss", greater_is_better=True, **evaluation)
+    ranking = {"metric_for_best_model": "loss", "greater_is_better": True, "accept_findings": ["best_is_worst"]}
+    train(folder, max_steps=3, save_steps=1, **ranking, **evaluation)
     return folder / "run"
 
 

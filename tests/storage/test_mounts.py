@@ -54,6 +54,7 @@ def test_a_kill_and_a_resume_on_a_bucket(tmp_path, unbroken, kind, point):  # no
 def keep_the_best(kind, folder, **options):
     evaluation = {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best["accept_findings"] = ["best_is_worst"]
     return tiny.trained(kind(folder, save_total_limit=1, **evaluation, **best, **options))
 
 
