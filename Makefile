@@ -18,7 +18,7 @@ demo: .venv/for-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/for-tests
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not engines"
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "not engines"
 
 lint: .venv/for-checks
 	$(BIN)/ruff check .

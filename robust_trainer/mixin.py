@@ -148,6 +148,7 @@ class GuardedTrainerMixin(_Base):
         """Train. ``resume_from_checkpoint=True`` is always right: it starts afresh when there is nothing to resume.
 
         SIGTERM, SIGUSR1 and SIGHUP raise ``SystemExit``, and Ctrl-C ``KeyboardInterrupt``, once the step is saved.
+        If the script has its own handler for SIGUSR1 or SIGHUP, that is called instead, and the run goes on.
         """
         upstream = functools.partial(super().train, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
         self.__session.ignore_keys_for_eval = ignore_keys_for_eval

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 
 from ..checkpoints import weights
 from ..compat.adapter import TrainerAdapter
@@ -15,12 +14,6 @@ from .base import Guard
 
 RECENT_STEPS = 100
 _FEWEST_TO_STOP = 10  # Of skipped steps among the recent ones.
-_QUOTED_ROW = re.compile(r"(, among them| \(the batch begins) ['\"].*", re.DOTALL)
-
-
-def _without_text(fault: str) -> str:
-    """A fault without the row that it quotes, since checkpoints are pushed to hubs and mirrors."""
-    return _QUOTED_ROW.sub(lambda quote: ")" if quote[1].startswith(",") else "", fault)
 
 
 class Steps(Guard):
@@ -34,7 +27,7 @@ class Steps(Guard):
         self._updates = 0
         self._last_update = 0
         self._first_spike = 0
-        self._last_fault = ""  # What was wrong with the last step that was skipped.
+        self._last_fault = ""  # Of the last skipped step. It quotes no row, as checkpoints go to hubs and mirrors.
         self._non_finite_steps: list[int] = []  # The recent ones.
         self._has_new_skips = False  # Whether any has come since their share was judged.
 
@@ -44,7 +37,7 @@ class Steps(Guard):
     def state_dict(self) -> Part:
         return {
             "counts": [self.streak, self._updates, self._last_update, self._first_spike],
-            "finding": _without_text(self._last_fault),
+            "finding": self._last_fault,
             "non_finite": list(self._non_finite_steps),
             "has_new_skips": self._has_new_skips,
         }
@@ -53,6 +46,8 @@ class Steps(Guard):
         unknown = [0, self.trainer.state.global_step, 0, 0]
         self.streak, self._updates, self._last_update, self._first_spike = saved.get("counts", unknown)
         self._last_fault = saved.get("finding", "")
+        if self._last_fault and "non_finite" not in saved:  # Release 0.1 quoted a row there.
+            self._last_fault = "a fault was found, which events.jsonl describes"
         self._non_finite_steps = list(saved.get("non_finite", []))
         self._has_new_skips = saved.get("has_new_skips", False)
 
@@ -71,19 +66,21 @@ class Steps(Guard):
             if not math.isfinite(stats.norm) and not stats.origin_is_lost and (names := runner.bad_parameters()):
                 fault += f"; the first of {len(names)} parameters with a non-finite gradient is {names[0]}"
         rows = runner.culprits(None if math.isfinite(stats.loss) else lambda loss: not math.isfinite(loss))
-        return Skip(reason, f"{fault} ({rows})", rows)
+        return Skip(reason, fault, rows)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         limit = self.session.options.max_bad_steps
         if skip is not None:
-            self.streak = self.streak + 1
-            self._last_fault = skip.description
+            self.streak += 1
+            rows = skip.culprits
+            self._last_fault = f"{skip.description} ({rows.numbers})" if rows.indices else skip.description
+            where = f" ({rows})" if rows.texts else ""
             if skip.reason == "non_finite":  # A spike is skipped on request, and preflight judges rows without labels.
                 self._non_finite_steps = [*self._non_finite_steps, stats.step][-RECENT_STEPS:]
                 self._has_new_skips = True
             message = (
                 f"Step {stats.step} is skipped, leaving the weights and the optimizer as they were: "
-                f"{skip.description}. That makes {self.streak} in a row; at {limit} the run has diverged. "
+                f"{skip.description}{where}. That makes {self.streak} in a row; at {limit} the run has diverged. "
                 "Check those rows."
             )
             details = {"reason": skip.reason, "seconds": stats.seconds, "step": stats.step, **skip.culprits.details()}
@@ -95,7 +92,7 @@ class Steps(Guard):
             return
         else:
             self.streak = 0
-            self._updates = self._updates + 1
+            self._updates += 1
             self._last_update = stats.step
             self._judge_share_of_skips(stats.step)
         self.session.runner.keeps_evidence = self.streak > 0 or limit == 1
@@ -110,7 +107,7 @@ class Steps(Guard):
         if skipped >= _FEWEST_TO_STOP and skipped > recent / 4:
             message = (
                 f"{skipped} of the last {recent} steps were skipped as not finite, so their rows were not learned. In "
-                f"the last, {_without_text(self._last_fault)}. Mend those rows, lower the learning rate, or leave fp16."
+                f"the last, {self._last_fault}. Mend those rows, lower the learning rate, or leave fp16."
             )
             self.findings.add("often_skipped", message)
 

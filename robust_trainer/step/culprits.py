@@ -32,11 +32,17 @@ class Culprits:
         rows = self.texts[:_MOST_TRIED] if self.indices is None else self.indices[:_MOST_ROWS]
         return {"rows": rows, "texts": self.texts[:_MOST_TEXTS]}
 
+    @property
+    def numbers(self) -> str:
+        """The first few indices, as a phrase."""
+        indices = self.indices or []
+        more = f" and {len(indices) - 8} more" if len(indices) > 8 else ""
+        return f"dataset rows {', '.join(map(str, indices[:8]))}{more}"
+
     def __str__(self) -> str:
         if not self.indices:
             return f"the batch begins {self.texts[0][:120]!r}" if self.texts else "its rows are unknown"
-        more = f" and {len(self.indices) - 8} more" if len(self.indices) > 8 else ""
-        return f"dataset rows {', '.join(map(str, self.indices[:8]))}{more}, among them {self.texts[0][:120]!r}"
+        return f"{self.numbers}, among them {self.texts[0][:120]!r}"
 
     @classmethod
     def joined(cls, of_ranks: list["Culprits"]) -> "Culprits":
