@@ -111,9 +111,12 @@ class Rehearsal(FirstBatchGuard):
             raise error
 
     def _train_on(self, longest: Longest, inputs: Batch) -> None:
+        # fast_steps fits each pass to the free memory, so stock's pass could need far more than the run ever does.
+        is_fast = self.session.options.fast_steps
+        batch = longest.alone if is_fast else longest.batch
         # DDP's static graph would take this backward pass for its first.
-        backward = not self.session.engine.why_not(Feature.PIECES)
-        if (error := self._failure(longest.batch, backward)) is None:
+        backward = not (is_fast or self.session.engine.why_not(Feature.PIECES))
+        if (error := self._failure(batch, backward)) is None:
             return
         self._require_control(inputs)
         row = self._described(longest.alone)

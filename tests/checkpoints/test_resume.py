@@ -255,8 +255,9 @@ def test_a_change_that_would_repeat_or_skip_rows_is_refused(folder, change, mess
 
 
 def rows_seen(trainer, seen):
-    def note(_, args, kwargs):
-        seen.extend(kwargs.get("input_ids", args[0] if args else None)[:, 0].tolist())
+    def note(module, args, kwargs):
+        if module.training:  # Or it is a trial before step 1.
+            seen.extend(kwargs.get("input_ids", args[0] if args else None)[:, 0].tolist())
 
     trainer.model.model.register_forward_pre_hook(note, with_kwargs=True)
     return trainer

@@ -96,12 +96,12 @@ def test_saving_a_model_spares_every_file_but_the_model_that_it_replaces(tmp_pat
     assert [(tmp_path / name).read_text() for name in mine] == ["mine"] * 4
 
 
-@pytest.mark.parametrize("steps", [[2, 2, 2, 2], [8, 6, 4, 2]])
-def test_reruns_keep_the_limit_and_the_last_run(tmp_path, steps):
+@pytest.mark.parametrize(("steps", "kept"), [([2, 2, 2, 2], [3, 4]), ([6, 4, 6, 2], [3, 4]), ([8, 2, 2, 2], [1, 3, 4])])
+def test_reruns_keep_the_limit_the_last_run_and_the_one_that_got_furthest(tmp_path, steps, kept):
     for count in steps:
         tiny.ours(tmp_path, max_steps=count, save_steps=2, save_total_limit=1).train()
     runs = [json.loads(path.read_text())["run"]["generation"] for path in tmp_path.rglob("robust_manifest.json")]
-    assert sorted(runs) == [3, 4]
+    assert sorted(runs) == kept
 
 
 def test_a_requeued_script_keeps_the_checkpoint_that_it_names(tmp_path):

@@ -108,15 +108,17 @@ def own_mean(outputs, labels, num_items_in_batch=None):
 @pytest.mark.parametrize(
     "options", [{"model": DropsTheCount}, {"compute_loss_func": own_mean}, {}], ids=lambda one: "".join(one)
 )
-def test_an_inflated_loss_is_named_exactly_where_it_is_inflated(tmp_path, options):
+def test_an_inflated_loss_is_cured_exactly_where_it_is_inflated(tmp_path, options):
     def run(kind):
         net = options.get("model", transformers.LlamaForCausalLM)(tiny.model().config)
         given = {**tiny.WHOLE_LOGITS, **options, "model": net}
         return tiny.trained(kind(tmp_path, max_steps=1, gradient_accumulation_steps=4, **given))
 
     stock, ours = run(tiny.stock), run(tiny.ours)
-    assert tiny.same_weights(ours, stock)
-    assert ("inflated_loss" in faults.findings(tmp_path)) == (stock.state.log_history[0]["loss"] > 10)
+    is_inflated = stock.state.log_history[0]["loss"] > 10
+    assert faults.cures(tmp_path) == ["inflated_loss"] * is_inflated
+    assert ours.state.log_history[0]["loss"] < 4
+    assert is_inflated or tiny.same_weights(ours, stock)
 
 
 class CopyingTheCount(transformers.LlamaForCausalLM):
@@ -132,5 +134,5 @@ def test_no_inflated_loss_is_claimed_under_data_parallel(tmp_path):
     several = faults.At("on_train_begin", 0, lambda args, **_: setattr(args, "_n_gpu", 2))
     options = {"model": CopyingTheCount(tiny.model().config), "callbacks": [several], **tiny.WHOLE_LOGITS}
     tiny.ours(tmp_path, max_steps=1, gradient_accumulation_steps=4, **options).train()
-    assert "inflated_loss" not in faults.findings(tmp_path)
+    assert not faults.cures(tmp_path)
     assert "under DataParallel" in faults.events(tmp_path, "loss_scaling")[0]["message"]

@@ -56,11 +56,11 @@ def passes_of(trainer, name="layers.0.mlp"):
     return sizes
 
 
-def both(folder, kind=RobustSFTTrainer, net=tiny.model, **options):
+def both(folder, kind=RobustSFTTrainer, net=tiny.model, accept_findings=(), **options):
     """Trains both, compares them, and returns the positions that each computed."""
     control = trl.SFTTrainer if kind is RobustSFTTrainer else kind
     stock = build(control, folder / "stock", model=net(), **options)
-    ours = build(kind, folder, model=net(), fast_steps=True, **options)
+    ours = build(kind, folder, model=net(), fast_steps=True, accept_findings=list(accept_findings), **options)
     start, sizes = tiny.weights(stock), (passes_of(stock), passes_of(ours))
     stock.train(), ours.train()
     assert (tiny.weights(ours) - tiny.weights(stock)).norm() < 1e-4 * (tiny.weights(stock) - start).norm()
@@ -217,7 +217,10 @@ def seeing_the_padding():
     [
         pytest.param({"net": windowed}, "shares no prefixes among long rows", marks=SHARING),
         ({"net": mixing_without_a_mask}, "shares no prefixes, because a trial"),
-        ({"net": seeing_the_padding}, "neither regroups rows nor shares prefixes, because a trial"),
+        (
+            {"net": seeing_the_padding, "accept_findings": ["padding_leaks"]},
+            "neither regroups rows nor shares prefixes, because a trial",
+        ),
         ({"kind": OwnMean}, "because the loss or the inputs are your own"),
         ({"label_smoothing_factor": 0.1, **tiny.WHOLE_LOGITS}, "is not the plain cross-entropy"),
     ],
