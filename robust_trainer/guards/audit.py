@@ -124,17 +124,19 @@ class Audit(FirstBatchGuard):
         micro_batches = self.adapter.micro_batches
         counted_ranks = self.adapter.counted_ranks
         checks_scale = bool(is_counted and micro_batches * counted_ranks > 1 and scaling and scaling.trusts_the_model())
+
+        def on_any_rank(answer: bool) -> bool:
+            return bool(session.ranks.most(int(answer))) if is_sharded else bool(answer)
+
         if is_sharded:  # Each pass gathers all weights, so only the set-ups that are most at risk get any.
             layout = layout if layout and layout.is_joined else None
-            checks_scale = checks_scale and bool(session.task.why_not_summed(self.trainer))
+            is_at_risk = checks_scale and bool(session.task.why_not_summed(self.trainer))
+            checks_scale = all(session.ranks.gather(is_at_risk))
             self.leave_out(
                 "gradient", "under a sharded engine only joined rows and a router's loss are tried, forwards"
             )
         if layout is None and not checks_scale:
             return
-
-        def on_any_rank(answer: bool) -> bool:
-            return bool(session.ranks.most(int(answer))) if is_sharded else bool(answer)
 
         with isolated(session.engine) as model:
             auditor = Auditor(self.adapter, model, tokens, on_any_rank)
@@ -142,7 +144,7 @@ class Audit(FirstBatchGuard):
                 is_other = layout.is_joined or layout.pads_left
                 measured.padding_helps = is_other and not auditor.changes_rows(layout.padded_on_the_right())
                 measured.layout = layout
-            elif layout and layout.is_joined and self._may_fill_cache():
+            elif layout and layout.is_joined and on_any_rank(self._may_fill_cache()):
                 measured.cache_leaks = auditor.changes_rows(layout, use_cache=True)
             if checks_scale:
                 measured.inflation = auditor.inflation(micro_batches, counted_ranks)
