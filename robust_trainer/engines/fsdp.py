@@ -73,6 +73,7 @@ class Fsdp(ShardedEngine):
             ]
             jobs.extend(write.result for write in self._writes)
             if self.trainer.args.should_save:
+                Path(folder).mkdir(parents=True, exist_ok=True)  # The threads above may not have got that far.
                 torch.save(self.trainer.lr_scheduler.state_dict(), Path(folder, "scheduler.pt"))
 
         return self.adapter.attach(Hook.SAVE_OPTIMIZER, save)
