@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -159,12 +160,14 @@ class LossScaling(Guard):
         scaled = self._is_scaled(loss, batch)
         batch.is_custom = self._custom and loss is not batch.stocks
         loss = tracing.plain(loss)
+        is_divided = self._is_divided_by_accumulation(loss)
         if not scaled and batch.share != 1:
             loss = loss * batch.share
+        scaled = scaled or is_divided
         if not self._custom or batch.accumulated == 1 or scaled != batch.upstream_divides:
             return loss
         batch.rescaled = True
-        what = "is already divided by num_items_in_batch" if scaled else "is a mean over one micro-batch"
+        what = "is already scaled for accumulation" if scaled else "is a mean over one micro-batch"
         self.events.once(
             "loss_scaling",
             f"The loss from {type(self.trainer).__name__}.compute_loss {what}. It is rescaled, because this stack "
@@ -172,6 +175,21 @@ class LossScaling(Guard):
             f"the accumulation count itself: {_DECLARE}",
         )
         return loss * batch.accumulated if scaled else loss / batch.accumulated
+
+    def _is_divided_by_accumulation(self, loss: object) -> bool:
+        """Whether the override reads the accumulation count, and its last operation divides by that number.
+
+        Either alone proves nothing: the count may be read for a log, and a mean of two terms is divided by 2.
+        """
+        trainer = self.trainer
+        methods = [inspect.unwrap(method) for method in overrides(trainer, "compute_loss")]
+        names = [name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())]
+        if trainer.loss_is_scaled_for_ga is not None or not any("accumulation_steps" in name for name in names):
+            return False
+        operation = getattr(loss, "grad_fn", None)
+        divisor = getattr(operation, "_saved_other", None) if "DivBackward" in type(operation).__name__ else None
+        counts = (trainer.args.gradient_accumulation_steps, self.adapter.micro_batches)
+        return divisor is not None and float(divisor) in counts
 
     def _is_scaled(self, loss: object, batch: _MicroBatch) -> bool:
         declared = self.trainer.loss_is_scaled_for_ga

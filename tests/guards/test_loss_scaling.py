@@ -32,6 +32,16 @@ class MeanIgnoringTheCount(RobustSFTTrainer):
         return mean_loss(model, inputs)
 
 
+class DividesByTheAccumulation(RobustSFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return mean_loss(model, inputs) / self.args.gradient_accumulation_steps
+
+
+class MeanOfFourTerms(RobustSFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return sum([mean_loss(model, inputs)] * 4) / 4
+
+
 class MeanSwallowingKeywords(RobustSFTTrainer):
     def compute_loss(self, model, inputs, **kwargs):
         return model(**inputs).loss
@@ -108,6 +118,7 @@ def doubts(folder):
     [
         OldMean, MeanIgnoringTheCount, MeanSwallowingKeywords, MeanAfterPassingTheCountOn, DividesByTheCount,
         GivesTheModelTheCount, SuperPlusAMean, DropsTheCount, MasksMoreLabels, OwnBackward, DeclaredMean,
+        DividesByTheAccumulation, MeanOfFourTerms,
     ],
 )  # fmt: skip
 def test_accumulation_does_not_change_the_scale(tmp_path, subclass):
