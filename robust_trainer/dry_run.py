@@ -19,6 +19,7 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from .attempt import DryRunOver
+from .checkpoints.foresight import refuse_as_a_resume_would
 from .compat import reporting
 from .compat.adapter import Batch
 from .compat.hooks import Hook, Original
@@ -54,10 +55,12 @@ def dry_run(trainer: Trainer) -> RunPlan:
             trainer.remove_callback(callback)
     meter = _Meter(trainer)
     trainer.add_callback(meter)
-    adapter = session_of(trainer).adapter
+    session = session_of(trainer)
+    if session.options.enabled("checkpoints"):
+        refuse_as_a_resume_would(session)
     with (
         _scratch_folder(trainer),
-        adapter.attach(Hook.TRAINING_STEP, meter.note_batch),
+        session.adapter.attach(Hook.TRAINING_STEP, meter.note_batch),
         contextlib.suppress(DryRunOver),
     ):
         trainer.train(resume_from_checkpoint=False)

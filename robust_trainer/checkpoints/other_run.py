@@ -1,6 +1,6 @@
 """Tells when a resume would pass off another run as the checkpoint's: on another base, other data or other arithmetic.
 
-Each function takes the settings of then and of now, and returns why the resume must stop, or None.
+Each ``other_`` function takes the settings of then and of now, and returns why the resume must stop, or None.
 """
 
 import re
@@ -17,9 +17,19 @@ _HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _ALTERS_THE_BASE = re.compile("pissa|olora|loftq|corda|lora_ga")
 # Only these stop, because each release adds fields to a config, and most fields leave the weights' meaning alone.
 _CHANGES_THE_OUTPUT = re.compile(
-    r"(lora_)?alpha|alpha_pattern|use_rslora|use_dora|rope_.*|.*rotary_(pct|factor|emb_base|dim)|"
+    r"r|num_virtual_tokens|(lora_)?alpha|alpha_pattern|use_rslora|use_dora|rope_.*|.*rotary_(pct|factor|emb_base|dim)|"
     r".*norm_eps(ilon)?|hidden_act(ivation)?|activation_function|.*_softcapping|num_attention_heads|num_experts_per_tok"
 )
+
+
+def reasons(was: Settings, now: Settings, checkpoint: Path, run_dir: Path, shows_base: bool) -> dict[str, str]:
+    """Each reason to stop, by the name of its finding. ``shows_base`` is whether the model is still the run's base."""
+    found = {
+        "base_changed": other_base(was, now, checkpoint, run_dir) if shows_base else None,
+        "data_changed": other_data(was, now, checkpoint),
+        "model_changed": other_arithmetic(was, now, checkpoint),
+    }
+    return {name: reason for name, reason in found.items() if reason}
 
 
 def other_base(was: Settings, now: Settings, checkpoint: Path, run_dir: Path) -> str | None:
@@ -92,6 +102,9 @@ def other_data(was: Settings, now: Settings, checkpoint: Path) -> str | None:
 
 
 def other_arithmetic(was: Settings, now: Settings, checkpoint: Path) -> str | None:
+    if was.get("base") and now["base"] and was["base"]["is_needed"] != now["base"]["is_needed"]:
+        trained = ["an adapter" if one["base"]["is_needed"] else "the whole model" for one in (was, now)]
+        return f"{checkpoint.name} holds {trained[0]}, and this run trains {trained[1]}. {settings.REMEDY_FOR_A_MISFIT}"
     old = dict(_deciding_fields(was.get("others", {})))
     new = dict(_deciding_fields(now["others"]))
     changed = [name for name in old if name in new and old[name] != new[name]]
@@ -102,7 +115,7 @@ def other_arithmetic(was: Settings, now: Settings, checkpoint: Path) -> str | No
     listed = "; ".join(f"{name} was {old[name]} and is now {new[name]}" for name in changed)
     return (
         f"The weights of {checkpoint.name} would compute something else than they were trained to: {listed}. "
-        "Restore that, or load the weights as the model of a new run."
+        f"{settings.REMEDY_FOR_A_MISFIT}"
     )
 
 

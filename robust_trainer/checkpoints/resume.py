@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from transformers import TrainerState
 from ..compat import loop
 from ..compat.hooks import Handler, Hook, Original
 from ..engines import Engine
-from ..engines.tensors import innermost
+from ..engines.tensors import innermost, is_out_of_memory
 from ..errors import CheckpointError, agreed
 from ..formats import UNSAVED_PART, Manifest, Part, Position, ResumePoint, Settings
 from ..ranks import Ranks
@@ -75,7 +75,9 @@ class Resume:
             return
         settings.refuse_changes(self._was, self._now, self.path.name, self._engine, self.keeps_place)
         if self._ranks.rank == 0:  # The manifest describes its weights and rows. Another rank may hold other shards.
-            self._find_other_run(self._was, run_dir)
+            reasons = other_run.reasons(self._was, self._now, self.path, run_dir, self._shows_its_base())
+            for name, reason in reasons.items():
+                self._findings.add(name, reason)
         self._find_unsaved_state()
         given = rates.changed(self._was.get("given_optimizer", {}), self._now.get("given_optimizer", {}))
         self._decide_rates(given or rates.changed(self._was, self._now))
@@ -84,16 +86,6 @@ class Resume:
             if change.setting not in self._new_rates:
                 settings.warn_of(change, self.path.name, self._events)
         settings.adopt_restored(self._was, self._now, self._new_rates)
-
-    def _find_other_run(self, was: Settings, run_dir: Path) -> None:
-        reasons = {
-            "base_changed": self._shows_its_base() and other_run.other_base(was, self._now, self.path, run_dir),
-            "data_changed": other_run.other_data(was, self._now, self.path),
-            "model_changed": other_run.other_arithmetic(was, self._now, self.path),
-        }
-        for name, reason in reasons.items():
-            if reason:
-                self._findings.add(name, reason)
 
     def _shows_its_base(self) -> bool:
         """Whether the model is still what a run starts from, and not sharded or loaded from this very checkpoint."""
@@ -125,6 +117,7 @@ class Resume:
             self._findings.add("rate_changed", f"{message} {remedy}")
         elif self._findings.cure("rate_changed", message):
             self._new_rates = changes
+            self._findings.reopen("updates_round_away")
 
     def _decide_rates_of_stocks(self, built: Settings) -> None:
         """Collective. Without a manifest, only the loaded optimizer tells. ``built`` is what it had before the load."""
@@ -193,8 +186,22 @@ class Resume:
         return loads | {Hook.LOAD_RANDOM_STATE: self._load_random_state}
 
     def _load_weights(self, load: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
-        with self._weight_loader.resuming(Path(checkpoint)):  # In a rollback that is another than this one.
-            load(checkpoint, *args, **kwargs)
+        folder = Path(checkpoint)  # In a rollback that is another than this one.
+        with self._misfit_explained(), self._weight_loader.resuming(folder):
+            self._weight_loader.load(load, checkpoint, *args, **kwargs)
+
+    @contextmanager
+    def _misfit_explained(self) -> Iterator[None]:
+        """torch's error for a model of another shape names no setting."""
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            changes = settings.config_changes(self._was, self._now) if self._was else []
+            if not changes or is_out_of_memory(error):
+                raise
+            listed = "; ".join(f"{change.setting} was {change.was} and is now {change.now}" for change in changes)
+            message = f"{self.path.name} doesn't fit this model: {listed}. {settings.REMEDY_FOR_A_MISFIT}"
+            raise CheckpointError(message) from error
 
     def _check_weights(self) -> None:
         """Collective. Complete the load of the weights, and compare them with the probes that were saved."""
@@ -219,7 +226,8 @@ class Resume:
             return
         built = rates.as_settings(innermost(trainer.optimizer).param_groups[0])
         had_state = self.point is None or any(self._ranks.gather(self.point["optimizer_states"]))
-        with self._engine.loading_optimizer() if had_state else nullcontext(), self._adapter.loadable_device():
+        keeping_dtypes = self._engine.loading_optimizer() if had_state else nullcontext()
+        with self._misfit_explained(), keeping_dtypes, self._adapter.loadable_device():
             load(checkpoint)
         if not self._was:
             self._decide_rates_of_stocks(built)
@@ -241,6 +249,15 @@ class Resume:
     def _load_random_state(self, load: Original, checkpoint: str) -> None:
         with loop.numpy_state_allowed():
             load(checkpoint)
+
+    def refuse_untrained_changes(self) -> None:
+        """Collective. The run has ended, so its model would pass for one that had the new rates or rows."""
+        outcome = "But the run has already ended, so nothing would be trained. Choose another output_dir for a new run."
+        if self._new_rates:
+            self._findings.add("rate_changed", f"{rates.described(self._new_rates, self.path.name)} {outcome}")
+        if self._was and (was := self._was["data"]["rows"]) != (now := self._now["data"]["rows"]):
+            self._findings.add("data_changed", f"The training data had {was} rows and now has {now}. {outcome}")
+        self._findings.enforce(self._ranks)
 
     def require_optimizer(self) -> None:
         if not verify.has_optimizer(self.path):

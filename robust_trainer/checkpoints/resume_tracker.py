@@ -153,7 +153,9 @@ class ResumeTracker:
             )
         self._stopped_early = early and state.max_steps <= resume.saved_state["max_steps"]
         self.loader.nothing_left = self._stopped_early or state.global_step >= state.max_steps
-        if not self.loader.nothing_left:
+        if self.loader.nothing_left:
+            resume.refuse_untrained_changes()
+        else:
             resume.require_optimizer()
             if self.loader.batches and not loop.step_boundaries_survive_resume(trainer, self.loader.batches):
                 message = "An epoch is shorter than a step, so on this transformers the resume isn't exact. Upgrade it."

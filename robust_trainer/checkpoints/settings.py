@@ -45,6 +45,7 @@ _BOOKKEEPING = re.compile(
 )
 _GEOMETRY = ("batch_size", "accumulation", "world_size")
 _REMEDY_FOR_LOADING = "Resume as it was trained, or load its weights as the model of a new run."
+REMEDY_FOR_A_MISFIT = "Restore that, or choose another output_dir for a new run."
 _REMEDY_FOR_THE_PLACE = "Restore the setting, or set ignore_data_skip=True to accept that rows are repeated or skipped."
 
 
@@ -210,8 +211,19 @@ def _data_changes(was: Settings, now: Settings) -> Iterator[Change]:
 
 
 def _base_changes(was: Settings, now: Settings, run_dir: Path) -> Iterator[Change]:
-    if was.get("base") and now["base"] and (outcome := base_outcome(was["base"], now["base"], run_dir)):
-        yield Change("The base model", repr(was["base"]["name"]), repr(now["base"]["name"]), *outcome)
+    old = was.get("base")
+    new = now["base"]
+    if not (old and new and (outcome := base_outcome(old, new, run_dir))):
+        return
+    if old["name"] == new["name"] and old.get("dtype", new["dtype"]) != new["dtype"]:
+        yield Change("The base model's dtype", old["dtype"], new["dtype"], new["dtype"])
+    else:
+        yield Change("The base model", repr(old["name"]), repr(new["name"]), *outcome)
+
+
+def config_changes(was: Settings, now: Settings) -> list[Change]:
+    """The changes to the model's and the adapter's configs, whose fields are named as in ``LoraConfig.r``."""
+    return [change for change in _other_changes(was, now) if "." in change.setting]
 
 
 def _other_changes(was: Settings, now: Settings) -> Iterator[Change]:

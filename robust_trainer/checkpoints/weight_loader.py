@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from ..compat.hooks import Hook, Original
 from ..compat.overrides import overrides
 from ..engines import Engine
 from ..engines.tensors import active_adapters, unwrapped
 from ..errors import CheckpointError, agreed
 from ..record.events import Events
-from . import reloadable, resume_point, saved_values, verify, weights
+from . import injected_adapter, reloadable, resume_point, saved_values, verify, weights
 from .examiner import Examiner
 from .problem import listed
 from .weights import WeightIndex
@@ -58,8 +59,18 @@ class WeightLoader:
 
     def roll_back(self, folder: Path) -> None:
         """Collective. Load the folder's weights and optimizer state in mid-run."""
-        with self._engine.adapter.loadable_device(), reloadable.named_as_in(self._engine, folder):
+        adapter = self._engine.adapter
+        with (
+            adapter.loadable_device(),
+            reloadable.named_as_in(self._engine, folder),
+            adapter.attach(Hook.LOAD_WEIGHTS, self.load),
+        ):
             self._engine.roll_back(folder, self._index().trainable_names, lambda: self.complete(folder))
+
+    def load(self, upstream: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
+        """Upstream's load of the weights, unless it is of a kind that upstream can't load."""
+        if not injected_adapter.load(self._trainer.model, Path(checkpoint)):
+            upstream(checkpoint, *args, **kwargs)
 
     def load_best(self, examiner: Examiner, load_best_model: Callable[[], None]) -> None:
         """Collective. Verify the best checkpoint, have upstream load it, and see that its weights arrived."""
@@ -72,7 +83,8 @@ class WeightLoader:
                 CheckpointError(f"{message} Restore it, or unset load_best_model_at_end to keep the last weights.")
             )
         with reloadable.named_as_in(self._engine, best), self._engine.loading_weights(self._index().trainable_names):
-            load_best_model()
+            if overrides(self._trainer, "_load_best_model") or not injected_adapter.load(self._trainer.model, best):
+                load_best_model()
         if self._engine.is_sharded:
             message = "The best checkpoint is verified, but its weights are not compared with the shards once loaded."
             self._events.once("best_loaded", message, logging.INFO)

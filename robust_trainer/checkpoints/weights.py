@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from .. import randomness
 from ..engines.tensors import COMPILED, active_adapters, full_size, local, plain_name
 from ..storage.files import replacing
+from . import injected_adapter
 from .base_model import altered_weights
 from .problem import Problem
 from .verify import ADAPTER_FILES, WEIGHT_FILES, has_shards, tensor_sizes
@@ -229,7 +230,8 @@ class WeightIndex:
                 {spellings.get(plain_name(name), name): weight for name, weight in extras}, strict=False
             )
         saved = _saved_sizes(folder)
-        if self._is_adapter or saved is None or not self._absent(saved) or not hasattr(model, "from_pretrained"):
+        is_whole = not (self._is_adapter or injected_adapter.is_in(model))
+        if not is_whole or saved is None or not self._absent(saved) or not hasattr(model, "from_pretrained"):
             return False
         with randomness.preserved():  # Only from_pretrained knows how to convert the names back.
             converted = type(model).from_pretrained(folder, config=model.config, torch_dtype=model.dtype)

@@ -3,6 +3,7 @@
 from ..session import names_of
 from .audit import Audit
 from .base import Guard
+from .baseline import Baseline
 from .best import BestModel
 from .best_direction import BestDirection
 from .checkpoints import Checkpoints
@@ -35,6 +36,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Preflight,
     Audit,  # Its cures come before any other guard sees a batch.
     Rehearsal,
+    Baseline,
     LossScaling,
     Values,  # Before anything that reads a logged value.
     LogRows,

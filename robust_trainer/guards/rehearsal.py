@@ -18,6 +18,7 @@ from ..preflight import child
 from ..step import layouts, rehearsal
 from ..step.culprits import RowNamer
 from ..step.isolation import CannotTry
+from ..step.pieces import is_joined
 from ..step.rehearsal import Longest
 from ..step.trial import sequences
 from .first_batch import FirstBatchGuard
@@ -123,10 +124,11 @@ class Rehearsal(FirstBatchGuard):
         if is_out_of_memory(error):
             self._judge_shortage(longest, row, backward)
         elif not (self._has_own_loss and longest.batch.keys() - rehearsal.MODEL_KEYS):
-            message = (
-                f"The model fails on the longest row ({row}) with {type(error).__name__}: {str(error)[:300]}. Lower "
-                "max_length, or take that row out."
-            )
+            remedy = "Lower max_length, or take that row out."
+            if is_joined(longest.batch):
+                remedy += " If the model can't take rows that share a sequence, turn off packing and padding_free."
+            cause = f"{type(error).__name__}: {str(error)[:300]}"
+            message = f"The model fails on the longest row ({row}) with {cause}. {remedy}"
             self.findings.add("row_fails", message, certain=self._meets_every_row())
 
     def _judge_shortage(self, longest: Longest, row: str, backward: bool) -> None:

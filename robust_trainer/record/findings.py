@@ -33,6 +33,7 @@ class Findings:
         self._lock = threading.RLock()
         self._is_resumed = False
         self._cures: list[str] | None = []
+        self._reopened: set[str] = set()
         self._decided: dict[str, bool] = {}
         self._said: set[tuple[str, bool]] = set()
         self.found: list[Found] = []
@@ -49,6 +50,10 @@ class Findings:
             return None
         return [name for name in self._cures if not is_accepted(name, self._accepted)]
 
+    def reopen(self, name: str) -> None:
+        """Let a cure begin in mid-run, because a change at this resume may have brought its fault about."""
+        self._reopened.add(name)
+
     def may_cure(self, name: str) -> bool:
         """Whether this run gets a cure: the user has not accepted the finding, and the run didn't begin without it."""
         if is_accepted(name, self._accepted):
@@ -56,7 +61,7 @@ class Findings:
         reach = FINDINGS[name].reach
         if reach is Reach.EVERY_RUN or not self._is_resumed:
             return True
-        return self._cures is not None and (reach is Reach.NEW_RUNS or name in self._cures)
+        return self._cures is not None and (reach is Reach.NEW_RUNS or name in {*self._cures, *self._reopened})
 
     def cure(self, name: str, message: str) -> bool:
         """Report a finding that has a cure, unless this attempt already has. Returns whether to apply the cure.

@@ -127,6 +127,6 @@ def check_head(result: PreflightResult, data: Examined) -> None:
         message = (
             f"The turns end in {word}, whose row in the frozen head is untrained: the "
             "model can't tell it from other tokens, and won't learn to stop. Train the head (in a PEFT config, "
-            "modules_to_save=['lm_head'] or trainable_token_indices), or end the turns in the base model's own EOS."
+            "modules_to_save=['lm_head']), or end the turns in the base model's own EOS."
         )
         result.add("end_unlearnable", message, certain=result.has_answers and untrained == result.turn_ends)

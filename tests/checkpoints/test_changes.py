@@ -124,3 +124,25 @@ def test_a_copy_of_the_checkpoint_is_no_other_base(tmp_path):
     tiny.ours(tmp_path / "run", model=tiny.published(tmp_path / "base"), max_steps=1, save_steps=1).train()
     net = type(tiny.model()).from_pretrained(shutil.copytree(tmp_path / "run/checkpoint-1", tmp_path / "copy"))
     assert tiny.ours(tmp_path / "run", model=net, max_steps=2).train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_a_finished_run_is_not_passed_off_as_one_with_another_rate_or_fewer_rows(tmp_path):
+    options = {"max_steps": 2, "save_steps": 2}
+    tiny.ours(tmp_path, **options).train()
+    for change in ({"learning_rate": 1e-3}, {"train_dataset": tiny.rows(16), "ignore_data_skip": True}):
+        with pytest.raises(CheckpointError, match="already ended.*another output_dir"):
+            tiny.ours(tmp_path, **options, **change).train(resume_from_checkpoint=True)
+    assert tiny.ours(tmp_path, **options).train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_an_adapter_of_another_shape_is_refused_by_its_setting(tmp_path):
+    shape = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
+    tiny.ours(tmp_path, max_steps=1, save_steps=1, peft_config=tiny.lora(**shape)).train()
+    others = {
+        "r was 4 and is now 8": {"peft_config": tiny.lora(**{**shape, "r": 8})},
+        "target_modules was": {"peft_config": tiny.lora(**{**shape, "target_modules": ["q_proj"]})},
+        "holds an adapter, and this run trains the whole model": {},
+    }
+    for message, other in others.items():
+        with pytest.raises(CheckpointError, match=f"{message}.*another output_dir"):
+            tiny.ours(tmp_path, max_steps=2, **other).train(resume_from_checkpoint=True)

@@ -28,3 +28,8 @@ def test_the_plan_is_that_of_the_real_run_and_nothing_is_left(tmp_path, capsys):
     assert main(["sft", *options]) == 0
     written = sum(path.stat().st_size for path in (tmp_path / "run").rglob("*") if path.is_file())
     assert plan["disk_bytes"] == pytest.approx(written, rel=0.1)
+
+    assert main(["check", *options]) == 0
+    fewer_rows = (tmp_path / "rows.jsonl").read_text().splitlines(keepends=True)[:20]
+    (tmp_path / "rows.jsonl").write_text("".join(fewer_rows))
+    assert main(["check", *options]) == main(["sft", *options]) == 1

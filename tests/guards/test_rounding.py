@@ -96,3 +96,10 @@ def test_rounding_keeps_what_the_type_can_hold(dtype):
     exact.view(torch.int32)[-1] = 0x7FFFFFFF  # CUDA's NaN.
     Dither(64).round_into(target := torch.empty(500, dtype=dtype), exact)
     torch.testing.assert_close(target.float(), exact, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_rate_that_is_lowered_at_a_resume_gets_the_cure_from_there(tmp_path):
+    options = {"save_steps": 2, "max_steps": 4}
+    tiny.ours(tmp_path, model=narrow(), callbacks=[faults.At("on_step_end", 2, faults.pause)], **options).train()
+    tiny.ours(tmp_path, model=narrow(), learning_rate=1e-6, **options).train(resume_from_checkpoint=True)
+    assert (faults.cures(tmp_path), faults.findings(tmp_path)) == (["rate_changed", "updates_round_away"], {})

@@ -134,3 +134,14 @@ def test_a_stream_is_cured_in_the_loaders_workers(tmp_path):
     data = chats([[question, {**answer, "weight": 0}, *chat()]] * 4).to_iterable_dataset()
     (row,) = learned(run(tmp_path, train_dataset=data, dataloader_num_workers=1))
     assert "x" not in row and row.endswith("c d <eos>")
+
+
+def test_an_evaluation_before_a_cure_is_said_not_to_compare(tmp_path):
+    for name, pad in [("cured", "<eos>"), ("healthy", "<pad>")]:
+        words = tiny.tokenizer(pad_token=pad)
+        collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+        options = {"tokenizer": words, "data_collator": collator, "eval_dataset": tiny.rows(4), "max_steps": 1}
+        trainer = tiny.ours(tmp_path / name, **options)
+        trainer.evaluate()
+        trainer.train()
+        assert len(faults.events(tmp_path / name, "uncured_baseline")) == (name == "cured")
