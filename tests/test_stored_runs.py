@@ -44,7 +44,8 @@ def test_it_resumes_to_the_unbroken_runs_weights(written_on, disk):
     if written_on == tiny.TRANSFORMERS:  # Other stacks shuffle and weigh the rows in other ways.
         unbroken = torch.tensor(json.loads(Path("unbroken.json").read_text())["weights"])
         torch.testing.assert_close(stored_runs.adapter_weights(trainer), unbroken, rtol=0, atol=1e-5)
-        assert {event["setting"] for event in faults.events("run", "setting_changed")} <= {"robust_trainer"}
+        changed = {event["setting"] for event in faults.events("run", "setting_changed")}
+        assert changed <= {"robust_trainer", "torch"}  # Two stacks have transformers 4.38, beside different torches.
 
 
 def test_it_exports(written_on):

@@ -43,7 +43,7 @@ SETUPS = {
         "bf16": True,
         **({"model": tiny.model(attn_implementation="eager")} if tiny.TORCH < (2, 2) else {}),
     },
-    "label smoothing": lambda: {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2, **tiny.WHOLE_LOGITS},
+    "label smoothing": lambda: {"label_smoothing_factor": 0.1, **tiny.WHOLE_LOGITS},
     "epochs": lambda: {"max_steps": -1, "num_train_epochs": 1.5, "save_strategy": "epoch"},
     "best model": lambda: evaluated(
         save_steps=2,

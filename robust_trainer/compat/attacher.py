@@ -88,7 +88,8 @@ class Attacher:
         """Whether the hook's target is there. Raises if it isn't and no quirk excuses that."""
         owner = self._owner(hook, on)
         if owner is self.trainer and callable(getattr(type(owner), hook.attribute, None)):
-            owner = self.base  # Our own override, or a subclass's, says nothing about upstream.
+            # Our own override, or a subclass's, says nothing about upstream. Nor does a namesake in an old trl.
+            owner = Trainer if hook.absent_when else self.base
         if (is_there := hasattr(owner, hook.attribute)) or hook.absent_when:
             return is_there
         raise self.lost(hook, "is missing")

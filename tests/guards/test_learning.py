@@ -106,7 +106,9 @@ def own_mean(outputs, labels, num_items_in_batch=None):
 
 @pytest.mark.skipif(tiny.TRANSFORMERS < (4, 48), reason="upstream trusts no loss to be scaled")
 @pytest.mark.parametrize(
-    "options", [{"model": DropsTheCount}, {"compute_loss_func": own_mean}, {}], ids=lambda one: "".join(one)
+    "options",
+    [{"model": DropsTheCount}, {"compute_loss_func": own_mean}, {"label_smoothing_factor": 0.1}, {}],
+    ids=lambda one: "".join(one),
 )
 def test_an_inflated_loss_is_cured_exactly_where_it_is_inflated(tmp_path, options):
     def run(kind):
