@@ -12,13 +12,16 @@ export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -r stacks/t527.txt
 
-.PHONY: demo test lint docs sweep gpu
+.PHONY: demo test test-slow lint docs sweep gpu
 
 demo: .venv/for-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/for-tests
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "not engines"
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "not engines and not slow"
+
+test-slow: .venv/for-tests
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "slow and not engines"
 
 lint: .venv/for-checks
 	$(BIN)/ruff check .

@@ -84,6 +84,7 @@ MARKS = {
 
 
 @pytest.mark.parametrize("setup", [pytest.param(name, marks=MARKS.get(name, ())) for name in SETUPS])
+@pytest.mark.slow
 def test_from_every_checkpoint(tmp_path, setup):
     stock = tiny.trained(build(tiny.stock, tmp_path / "stock", SETUPS[setup]))
     whole = tiny.trained(build(tiny.ours, tmp_path / "whole", SETUPS[setup]))

@@ -79,6 +79,7 @@ def assert_resumes_exactly(folder, unbroken, **options):
     [pytest.param(point, False, marks=[pytest.mark.contract] * ("trainer state" in point)) for point in POINTS]
     + [(point, True) for point in list(POINTS)[1:8]],
 )
+@pytest.mark.slow
 def test_a_kill_at_each_point_of_a_save(tmp_path, unbroken, point, background):
     folder = tmp_path / "run"
     assert (

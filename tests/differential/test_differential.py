@@ -8,6 +8,7 @@ SEEDS = [0, 1, 6, 9, 10, 13, 14, 16]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_a_draw_is_stocks_and_survives_its_faults(seed):
     result = check.check(seed)
     assert result.verdict == "passed", str(result)

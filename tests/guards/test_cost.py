@@ -38,6 +38,7 @@ def test_one_device_synchronisation_a_step(tmp_path, options):
 
 @pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="older stacks' models don't compile cleanly on this torch")
 @pytest.mark.parametrize("kind", [RobustSFTTrainer, DividesByTheCount])
+@pytest.mark.slow
 def test_torch_compile_sees_the_same_graphs(tmp_path, kind):
     from torch._dynamo.utils import counters
 

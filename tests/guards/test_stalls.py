@@ -61,6 +61,7 @@ def train_slowly(folder):
     trainer.train()
 
 
+@pytest.mark.slow
 def test_long_evaluations_and_saves_are_not_hangs(tmp_path):
     assert processes.run(train_slowly, tmp_path) == 0
     assert not list(tmp_path.glob("_robust/stacks*"))

@@ -87,6 +87,7 @@ def check_mlflow(folder):
     assert [point.step for point in client.get_metric_history(chosen, "loss")] == [10]
 
 
+@pytest.mark.slow
 def test_mlflow(tmp_path):
     pytest.importorskip("mlflow")
     store = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
@@ -104,6 +105,7 @@ def check_aim(folder):
     assert sorted(curve.data.indices_list()) == list(range(1, 10))
 
 
+@pytest.mark.slow
 def test_aim(tmp_path):
     pytest.importorskip("aim")
     restart_twice(tmp_path, "aim", {"__AIM_TEST_MODE__": "1"})
@@ -232,6 +234,7 @@ atexit.register(waiting_in("comet_ml"))
 """
 
 
+@pytest.mark.slow
 def test_a_trackers_thread_and_exit_hook_are_broken_off_though_train_left_no_handler(tmp_path):
     command = [sys.executable, "-c", HELD_EXIT, tmp_path]
     job = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
@@ -256,6 +259,7 @@ tiny.ours(sys.argv[1], report_to=["wandb"], callbacks=[faults.At("on_step_end", 
 """
 
 
+@pytest.mark.slow
 def test_a_frozen_wandb_lets_a_failed_job_exit_within_30_seconds(tmp_path):
     pytest.importorskip("wandb")
     environment = {**WANDB, **dict.fromkeys(["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], str(tmp_path))}

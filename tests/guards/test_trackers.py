@@ -129,6 +129,7 @@ def mlflow_run(kind, folder, fault, server=None):
         assert run.data.tags.get("team") == ("search" if kind is tiny.ours else None)
 
 
+@pytest.mark.slow
 def test_mlflow_with_its_server_killed_in_mid_run(tmp_path):
     pytest.importorskip("mlflow")
     port = processes.free_port()

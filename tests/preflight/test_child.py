@@ -207,6 +207,7 @@ def busy_program(folder):
     assert found.summary["rows_sampled"] and not unchecked(found), found
 
 
+@pytest.mark.slow
 def test_a_program_with_thread_pools_and_pending_output(tmp_path):
     names = ("OMP_NUM_THREADS", "TOKENIZERS_PARALLELISM")
     environment = {name: value for name, value in os.environ.items() if name not in names}

@@ -158,6 +158,7 @@ def train_under_a_real_limit(folder, limited):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces the limit")
+@pytest.mark.slow
 def test_a_real_allocator_failure(tmp_path):
     assert processes.run(train_under_a_real_limit, tmp_path / "free", False) == 0
     assert processes.run(train_under_a_real_limit, tmp_path / "limited", True) == 0
@@ -270,6 +271,7 @@ def on_the_cpu(offloader):
 
 @pytest.mark.skipif(tiny.TORCH < (2, 4), reason="this torch can't compile the model")
 @pytest.mark.versioned
+@pytest.mark.slow
 def test_a_compiled_model_is_taken_in_pieces(tmp_path):
     model = {"model": tiny.model(num_hidden_layers=1), "max_steps": 1}
     reference = tiny.trained(build(trl.SFTTrainer, tmp_path / "stock", **copy.deepcopy(model)))
