@@ -39,6 +39,7 @@ def test_counts_are_built_on_the_accelerators_device(tmp_path, monkeypatch):
     if versions.COUNT_WITHOUT_DEVICE:
         with pytest.raises(ValueError, match="another device"), monkeypatch.context() as patch:
             refusing_other_devices(tiny.stock(tmp_path / "stock", **options), patch).train()
+    options["accept_findings"] = ["rows_leak"]  # Old stacks' rows do leak, and the cure would pad them.
     ours = tiny.trained(refusing_other_devices(tiny.ours(tmp_path, **options), monkeypatch))
     assert tiny.same_weights(ours, reference)
     assert ours.state.log_history[-2]["num_tokens"] == reference.state.log_history[-2]["num_tokens"]

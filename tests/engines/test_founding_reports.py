@@ -63,7 +63,8 @@ def test_transformers_35106_drifting_replicas(tmp_path):
 
 def train_padding_free(kind, folder):
     os.environ["ACCELERATE_DEBUG_MODE"] = "1"  # Makes accelerate compare the devices, as NCCL would.
-    trainer, tensor = build(kind, "ddp", folder, padding_free=True), torch.tensor
+    unpadded = {"accept_findings": ["rows_leak"]} if kind is tiny.ours else {}  # The cure would pad the rows.
+    trainer, tensor = build(kind, "ddp", folder, padding_free=True, **unpadded), torch.tensor
     torch.tensor = lambda data, **options: (
         tensor(data, **options)
         if "device" in options or not isinstance(data, int)
