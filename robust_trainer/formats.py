@@ -64,6 +64,21 @@ class Position(TypedDict, total=False):
     trail: dict[int, RandomState]
 
 
+class JournalEntry(TypedDict):
+    """States of registered objects, by name, as they were before one fetch of the loader."""
+
+    epoch: int
+    fetch: int
+    states: Part
+
+
+class Journal(TypedDict):
+    """The registered states that batches were made under: what changed between fetches, and all at the last few."""
+
+    changes: tuple[JournalEntry, ...]
+    recent: tuple[JournalEntry, ...]
+
+
 class LogPlace(TypedDict, total=False):
     """A place in the log file. ``tail`` is a digest of what precedes it, to recognise the file by."""
 
@@ -87,6 +102,7 @@ class ResumePoint(TypedDict, total=False):
     stopped_early: bool
     parts: dict[str, Part]  # The guards' own state.
     position: Position
+    journal: Journal | None
     ends_epoch: bool
     evaluation_workers: list[str]  # The evaluation sets whose persistent workers are running.
     due: Part | None  # The logging, evaluation and saving that the step still owes.

@@ -2,7 +2,7 @@
 
 A loader runs ahead of training, and its sampler, workers and collator may all draw random numbers. So the position
 holds the random state at each epoch's start and before each of the last few fetches, and a resume repeats those
-fetches under the same states.
+fetches under the same states. ``StateJournal`` does the same for registered state.
 """
 
 import io
@@ -23,6 +23,7 @@ from ..compat.overrides import overrides
 from ..errors import ConfigError, agreed
 from ..formats import EpochStart, Part, Position, RandomState
 from ..record.events import Events
+from .state_journal import OPENING, StateJournal
 
 LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
 _ANNOUNCE_REPLAY_FROM = 1000
@@ -73,6 +74,7 @@ class ResumableLoader:
         adapter: TrainerAdapter,
         events: Events,
         resume_at: Position | None,
+        journal: StateJournal,
         replays: Callable[[], bool],
         on_replayed: Callable[[], None],
     ) -> None:
@@ -80,6 +82,7 @@ class ResumableLoader:
         self._adapter = adapter
         self._trainer = adapter.trainer
         self._events = events
+        self._journal = journal
         self._on_replayed = on_replayed
         self._replays = replays
         self._collator = self._trainer.data_collator
@@ -178,18 +181,22 @@ class ResumableLoader:
         earlier = self._at["starts"] if self._replays_past_epochs() else []
         earlier = [*earlier[:-1], {**earlier[-1], "fetched": self._at["fetched"]}] if earlier else []
         self._at = {**position_at(self.epoch, 0), "starts": [*earlier, start]}
+        self._journal.note_opening(self.epoch)
         return self._tracked(iter(self.loader))
 
     def _tracked(self, batches: Iterator[Batch], limit: int | None = None) -> Iterator[Batch]:
         at = self._at
         remembered = self._trainer.args.gradient_accumulation_steps + 2
+        is_replayed_whole = self._may_hold_state()
         while limit is None or at["fetched"] < limit:
+            self._journal.note_fetch(self.epoch, at["fetched"], is_replayed_whole)
             at["trail"][at["fetched"]] = randomness.capture(self._collator)
             at["trail"].pop(at["fetched"] - remembered, None)
             try:
                 batch = next(batches)
             except StopIteration:
                 return
+            self._journal.note_fetched()
             at["fetched"] += 1
             yield batch
 
@@ -200,6 +207,7 @@ class ResumableLoader:
             batches = batches[self._already_trained :]
             self._already_trained = 0
             randomness.restore(self._random_state, self._collator)
+        self._journal.end_replay()
         return batches, count
 
     def _resumed(self) -> Iterator[Batch]:
@@ -207,7 +215,12 @@ class ResumableLoader:
         random_state = self._random_state or randomness.capture(self._collator)
         inside_window = loop.resumes_inside_windows(self._adapter) and at["fetched"] > at["trained"]
         first = at["window"] if inside_window else at["trained"]
+        self._journal.begin_replay(has_same_batches=bool(at["trail"]))
         batches = self._replay(first)
+        if inside_window:  # The window is fetched again, which ends the replay.
+            self._journal.go_back(self.epoch, first)
+        else:
+            self._journal.end_replay()
         randomness.restore(at["trail"][first] if inside_window else random_state, self._collator)
         at["fetched"] = first
         self._already_trained = at["trained"] - first
@@ -232,8 +245,9 @@ class ResumableLoader:
             )
         for start in earlier:
             self._rewind(start)
-            for _ in itertools.islice(loader, start["fetched"]):
+            for index, _ in enumerate(itertools.islice(loader, start["fetched"])):
                 self._on_replayed()
+                self._journal.go_back(start["epoch"], index + 1)
         self._rewind(current)
         if skipped:
             loader = skip_first_batches(loader, skipped)
@@ -242,6 +256,10 @@ class ResumableLoader:
         for index in range(skipped, count):
             if index > skipped and index in at["trail"]:
                 randomness.restore(at["trail"][index], self._collator)
+            if index == count - 1:
+                self._journal.go_to_last_fetch(self.epoch, index)
+            else:
+                self._journal.go_back(self.epoch, index)
             next(batches, None)
             self._on_replayed()
         return batches
@@ -249,6 +267,7 @@ class ResumableLoader:
     def _rewind(self, start: EpochStart) -> None:
         if hasattr(self.loader, "set_epoch"):
             self.loader.set_epoch(start["epoch"])
+        self._journal.go_back(start["epoch"], OPENING)
         _restore_sampler(self.loader, start["sampler"])
         randomness.restore(start["random"], self._collator)
 

@@ -68,6 +68,15 @@ class Resume:
             raise self._misplaced("DeepSpeed's Ulysses opens the loader itself, and would begin at the first batch")
         self.point = resume_point.read(path, ranks.rank)
 
+    def move_to(self, path: Path) -> None:
+        """Go on from a later checkpoint, which this attempt has written with the present settings."""
+        self.path = path
+        self.saved_state = json.loads((path / verify.STATE_FILE).read_bytes())
+        self.step = self.saved_state["global_step"]
+        self.point = resume_point.read(path, self._ranks.rank)
+        self._was = self._now
+        self._new_rates = {}
+
     def compare_settings(self, run_dir: Path) -> None:
         """Collective. Refuse the changes since the checkpoint that a resume can't follow, and warn of the others."""
         if not self._was:
@@ -186,8 +195,10 @@ class Resume:
         return loads | {Hook.LOAD_RANDOM_STATE: self._load_random_state}
 
     def _load_weights(self, load: Original, checkpoint: str, /, *args: object, **kwargs: object) -> None:
-        folder = Path(checkpoint)  # In a rollback that is another than this one.
-        with self._misfit_explained(), self._weight_loader.resuming(folder):
+        if self._is_rolling_back():  # A rollback has prepared the model itself.
+            load(checkpoint, *args, **kwargs)
+            return
+        with self._misfit_explained(), self._weight_loader.resuming(Path(checkpoint)):
             self._weight_loader.load(load, checkpoint, *args, **kwargs)
 
     @contextmanager

@@ -14,11 +14,13 @@ from ..compat import loop, versions
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, overrides
 from ..formats import ResumePoint
-from . import resume_point
+from . import resume_point, state_journal
 from .loader import ResumableLoader, length_of, packed
 from .resume import Resume
 from .resume_point import early_stoppers
 from .save import Saver
+from .state_journal import StateJournal
+from .verify import STATE_FILE
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -44,6 +46,8 @@ class ResumeTracker:
         self._first_epoch = contextlib.ExitStack()
         self._loaders = contextlib.ExitStack()
         self._point: ResumePoint | None = None
+        recent_fetches = session.trainer.args.gradient_accumulation_steps + 2
+        self._journal = StateJournal(session.registered, session.events, recent_fetches)
         self.missed_callback: str | None = None  # One whose on_step_end an earlier callback's error kept from running.
 
     def hooks(self) -> dict[Hook, Handler]:
@@ -66,6 +70,9 @@ class ResumeTracker:
     def _loop(self, training_loop: Original, /, *args: object, **kwargs: object) -> object:
         """``auto_find_batch_size`` starts over, with the first attempt's counters but the latest weights."""
         session = self._session
+        has_moved = self._begun and self._follow_rotation()
+        if self._resume and "resume_from_checkpoint" in kwargs:
+            kwargs["resume_from_checkpoint"] = str(self._resume.path)
         start = self._resume.step if self._resume else 0
         step = session.events.step if self._begun else 0
         self._begun = False
@@ -73,7 +80,8 @@ class ResumeTracker:
         self._point = None
         self._first_epoch.close()
         if step > start:
-            self._saver.start_over(start)
+            if not has_moved:  # Or there is no later checkpoint to leave behind.
+                self._saver.start_over(start)
             if self._resume and not session.engine.is_sharded:  # Those engines load inside the loop.
                 self._adapter.load_weights(self._resume.path)
             elif not self._resume:
@@ -86,6 +94,17 @@ class ResumeTracker:
             session.events.report("out_of_memory", message, seconds=0.0)
         return training_loop(*args, **kwargs)
 
+    def _follow_rotation(self) -> bool:
+        """Collective. If the checkpoint that the run resumed from has been rotated away, move on to the newest."""
+        if self._resume is None:
+            return False
+        self._saver.join()
+        is_gone = not (self._resume.path / STATE_FILE).is_file()
+        if not any(self._session.ranks.gather(is_gone)) or not self._saver.kept_step:
+            return False
+        self._resume.move_to(self._session.storage.path / f"checkpoint-{self._saver.kept_step}")
+        return True
+
     def _loader(self, get_train_dataloader: Original) -> object:
         if not self._trainer.args.auto_find_batch_size:
             self._adapter.keep_batch_size()
@@ -94,8 +113,11 @@ class ResumeTracker:
             return loader  # A callback's own call.
         self._session.index_weights()
         position = self._resume.position(length_of(loader)) if self._resume and self._resume.keeps_place else None
+        point = self._resume.point if self._resume and position else None
+        self._journal.load(point.get("journal") if point else None)
+        events = self._session.events
         self.loader = ResumableLoader(
-            loader, self._adapter, self._session.events, position, self._replays, self._note_replayed_batch
+            loader, self._adapter, events, position, self._journal, self._replays, self._note_replayed_batch
         )
         self._loaders.callback(self._adapter.end_workers, loader)
         return self.loader
@@ -246,6 +268,7 @@ class ResumeTracker:
     def point_now(self, pending: list[str]) -> ResumePoint:
         point = self._take()
         point["position"] = self.loader.position()
+        point["journal"] = self._journal.saved()
         point["ends_epoch"] = self._trainer.control.should_epoch_stop
         point["due"] = {flag: flag in pending for flag in _FLAGS} if pending else None
         point["closed"] = None
@@ -282,7 +305,14 @@ class ResumeTracker:
         closed = point["closed"]
         log = self._session.log_file
         closed = closed and {**closed, "log": log.with_digest(closed["log"])}
-        return {**point, "log": log.with_digest(point["log"]), "closed": closed, "position": packed(point["position"])}
+        journal = point.get("journal")
+        return {
+            **point,
+            "log": log.with_digest(point["log"]),
+            "closed": closed,
+            "position": packed(point["position"]),
+            "journal": journal and state_journal.loadable(journal),
+        }
 
     def go_back_to_point(self) -> bool:
         """Undo what was counted and logged since the last step. False if that step can't or needn't be saved."""

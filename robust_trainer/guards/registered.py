@@ -1,12 +1,8 @@
 """The guard that takes a team's own state, given to ``register_state``, wherever the weights go."""
 
-import copy
-import io
-from collections import OrderedDict
 from typing import Any
 
-import torch
-
+from ..checkpoints.own_state import copied, is_equal, why_not_loadable
 from ..compat.hooks import Handler, Hook, Original
 from ..formats import UNSAVED_PART, Part, ResumePoint
 from ..session import Session
@@ -15,48 +11,12 @@ from .base import Guard
 PLAIN = "Use tensors, Python numbers and strings, and lists and dicts of them"
 
 
-def why_not_loadable(state: object) -> str | None:
-    try:
-        torch.save(state, buffer := io.BytesIO())
-        buffer.seek(0)
-        torch.load(buffer, "cpu", weights_only=True)
-    except Exception as error:  # Pickling fails in as many ways as there are objects.
-        return str(error).rpartition("WeightsUnpickler error:")[2].strip().split(" was not")[0][:200]
-    return None
-
-
-def _copied(value: Any) -> Any:
-    """``deepcopy`` refuses a tensor that is part of a graph."""
-    if type(value) in (dict, OrderedDict):
-        return type(value)((key, _copied(item)) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    try:
-        return copy.deepcopy(value)
-    except TypeError:  # It can't be pickled either, which the next save reports.
-        return value
-
-
-def _is_equal(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(_is_equal(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_is_equal, one, other))
-    if isinstance(one, torch.Tensor):
-        return one.device == other.device and torch.equal(one, other)
-    return repr(one) == repr(other)
-
-
 def _set_back(start: Any, now: Any, before_gap: Any, after_gap: Any) -> Any:
     """The state as it was at the step's ``start``, but for the entries that change in a gap between micro-batches.
 
     A collator or ``on_substep_end`` changes those, and a redo calls neither again.
     """
-    if _is_equal(before_gap, after_gap):
+    if is_equal(before_gap, after_gap):
         return start
     states = (start, now, before_gap, after_gap)
     if not all(isinstance(state, dict) and state.keys() == now.keys() for state in states):
@@ -94,7 +54,7 @@ class RegisteredState(Guard):
             self._at_step_start = self.state_dict()
         elif self._after_gap is None:
             now = self.state_dict()
-            changed = [name for name, state in self._before_gap.items() if not _is_equal(state, now[name])]
+            changed = [name for name, state in self._before_gap.items() if not is_equal(state, now[name])]
             self._before_gap = {name: self._before_gap[name] for name in changed}
             self._after_gap = {name: now[name] for name in changed}
 
@@ -108,11 +68,11 @@ class RegisteredState(Guard):
         self.load_state_dict(states)
 
     def state_dict(self) -> Part:
-        return {name: _copied(stateful.state_dict()) for name, stateful in self.session.registered.items()}
+        return {name: copied(stateful.state_dict()) for name, stateful in self.session.registered.items()}
 
     def load_state_dict(self, saved: Part) -> None:
         for name in saved.keys() & self.session.registered.keys():
-            self.session.registered[name].load_state_dict(_copied(saved[name]))
+            self.session.registered[name].load_state_dict(copied(saved[name]))
 
     def on_rollback(self, parts: dict[str, Part]) -> None:
         self.load_state_dict(parts.get(self.part, {}))

@@ -278,3 +278,25 @@ def test_after_auto_find_batch_size_starts_over_a_resume_follows_the_new_start(t
     finding(tmp_path, 5, save_total_limit=1, callbacks=[faults.At("on_step_end", 2, pause_the_second_time)]).train()
     finding(tmp_path, 5).train(resume_from_checkpoint=True)
     assert resumed_from(tmp_path) == ["checkpoint-2"]
+
+
+@pytest.mark.versioned
+def test_auto_find_batch_size_goes_on_from_the_newest_checkpoint_once_the_first_is_rotated_away(tmp_path):
+    for name, step in {"late": 2, "at once": 4}.items():
+        finding(tmp_path / name, save_total_limit=1, callbacks=[faults.At("on_step_end", step, faults.pause)]).train()
+    late = tiny.trained(finding(tmp_path / "late", 5, save_total_limit=1), resume_from_checkpoint=True)
+    at_once = tiny.trained(finding(tmp_path / "at once", 4, save_total_limit=1), resume_from_checkpoint=True)
+    assert tiny.same_weights(late, at_once)
+    assert faults.checkpoints(tmp_path / "late") == [6]
+
+
+@pytest.mark.versioned
+def test_an_adapter_that_was_resumed_rolls_back(tmp_path):
+    def build(name, *callbacks):
+        trainer = tiny.ours(tmp_path / name, peft_config=tiny.lora(), callbacks=list(callbacks), **ROLLBACK)
+        return faults.poison_loss(trainer, [6, 7, 8])
+
+    whole = tiny.trained(build("whole"))
+    build("run", faults.At("on_step_end", 2, faults.pause)).train()
+    assert tiny.same_weights(tiny.trained(build("run"), resume_from_checkpoint=True), whole)
+    assert len(faults.events(tmp_path / "run", "rollback")) == 1
