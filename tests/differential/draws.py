@@ -1,21 +1,11 @@
-"""From a seed to a combination of options, habits and faults, and from that to stock's trainer or ours."""
+"""From a seed to a combination of options, habits and faults."""
 
 import dataclasses
-import inspect
 import random
-from pathlib import Path
 
-import numpy as np
-import torch
-import trl
-from transformers import EarlyStoppingCallback, TrainerCallback
-
-from tests import tiny
-from tests.checkpoints.test_exact_resume import NoisyCollator, with_own_sampler
-
-NOTE = "note.txt"
 OVERRIDES = ("compute_loss", "training_step", "log", "create_optimizer", "_save_checkpoint", "_get_train_sampler")
 NOISY_EVENTS = ("on_epoch_begin", "on_step_begin", "on_step_end", "on_log", "on_evaluate", "on_save", "on_epoch_end")
+CURES = ("eos_never_trained", "double_bos", "updates_round_away", "unsaved_weights", "tied_head_parted")
 
 
 @dataclasses.dataclass
@@ -51,6 +41,14 @@ class Draw:
     draws_in: str = ""
     writes_on_save: bool = False
     registers: bool = False
+    steers: str = ""  # How the collator depends on the registered state.
+    fast: bool = False
+    mirror: bool = False  # Then the disk is lost after some faults.
+    rolls_back: bool = False
+    cure: str = ""  # The finding that the set-up is given.
+    mount: str = ""
+    device: bool = False
+    saves_model: bool = False  # Or the export takes a checkpoint.
     faults: tuple[str, ...] = ()
 
     def __str__(self):
@@ -106,7 +104,8 @@ def draw(seed):
     if "compute_loss" in one.overrides:
         shortages = ["memory, own loss", "memory in update"]
     one.faults = tuple(pick(shortages) if kind == "memory" else kind for kind in kinds)
-    if one.rounds:  # Nothing that draws other noise for pieces, or that magnifies a rounding error.
+    _add_features(one, random.Random(f"features {seed}"))
+    if one.rounds or one.fast:  # Nothing that draws other noise for pieces, or that magnifies a rounding error.
         one.optimizer, one.patience = "sgd", 0
         one.dropout = one.bfloat16 = one.best = one.packing = False
     if one.packing:  # Before transformers 4.47, an epoch shorter than a step is not exact.
@@ -114,131 +113,34 @@ def draw(seed):
     return one
 
 
-class Curriculum(TrainerCallback):
-    """State that moves the weights, and that only ``register_state`` carries over."""
+def _add_features(one, dice):
+    """Our own features. They have dice of their own, so that a new one changes no other part of a draw."""
 
-    level = 0
+    def chance(probability):
+        return dice.random() < probability
 
-    def state_dict(self):
-        return {"level": self.level}
-
-    def load_state_dict(self, state):
-        self.level = state["level"]
-
-    def on_train_begin(self, args, state, control, model, **_):
-        last = [parameter for parameter in model.parameters() if parameter.requires_grad][-1]
-        last.register_hook(lambda grad: grad * (1 + self.level / 4))
-
-    def on_step_end(self, args, state, control, **_):
-        self.level += 1
-
-
-def callback(**handlers):
-    """It handles no other event, because a mere ``on_save`` switches ``background_save`` off."""
-    return type("Habit", (TrainerCallback,), {event: staticmethod(handle) for event, handle in handlers.items()})()
-
-
-def draw_numbers(*_, **__):
-    random.random(), np.random.rand(), torch.rand(())
-
-
-def write_note(args, state, *_, **__):
-    Path(args.output_dir, f"checkpoint-{state.global_step}", NOTE).write_text(f"step {state.global_step}")
-
-
-def subclass(base, names):
-    """Overrides with the installed stack's signatures, so that the same bodies run on stock."""
-    base = with_own_sampler(base) if "_get_train_sampler" in names else base
-
-    def compute_loss(self, *args, **kwargs):
-        result = base.compute_loss(self, *args, **kwargs)
-        return (result[0] * 1.5, *result[1:]) if isinstance(result, tuple) else result * 1.5
-
-    def training_step(self, *args, **kwargs):
-        return base.training_step(self, *args, **kwargs)
-
-    def log(self, logs, *args, **kwargs):
-        return base.log(self, {**logs, "twice": 2 * self.state.global_step}, *args, **kwargs)
-
-    def create_optimizer(self, *args, **kwargs):
-        if self.optimizer is None:
-            trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-            self.optimizer = torch.optim.SGD(trainable, lr=self.args.learning_rate, momentum=0.9)
-        return self.optimizer
-
-    def _save_checkpoint(self, *args, **kwargs):
-        base._save_checkpoint(self, *args, **kwargs)
-        write_note(self.args, self.state)
-
-    bodies = {}
-    for body in (compute_loss, training_step, log, create_optimizer, _save_checkpoint):
-        if body.__name__ in names:
-            body.__signature__ = inspect.signature(getattr(trl.SFTTrainer, body.__name__))
-            bodies[body.__name__] = body
-    return type("Custom", (base,), bodies) if bodies else base
-
-
-def _data(one):
-    rows = tiny.rows(one.rows)
-    if not one.stream:
-        return {"train_dataset": rows}
-    if tiny.TRANSFORMERS < (4, 46):  # That trl can't tokenise a stream.
-        words = tiny.tokenizer()
-        rows = rows.map(lambda row: words(row["text"]), remove_columns=["text"])
-        return {"train_dataset": rows.to_iterable_dataset(), "dataset_text_field": "text"}
-    return {"train_dataset": rows.to_iterable_dataset()}
-
-
-def _schedule(prefix, every):
-    if isinstance(every, str):
-        return {f"{prefix}_strategy": every}
-    return {f"{prefix}_strategy": "steps", f"{prefix}_steps": every}
-
-
-def build(one, base, folder):
-    model = tiny.model(num_hidden_layers=1, attention_dropout=0.2 * one.dropout)
-    options = {
-        "model": model.to(torch.bfloat16) if one.bfloat16 else model,
-        "per_device_train_batch_size": one.batch,
-        "gradient_accumulation_steps": one.accumulation,
-        "max_steps": one.steps,
-        "num_train_epochs": one.epochs,
-        "logging_steps": one.logging_steps,
-        "save_total_limit": one.limit,
-        "load_best_model_at_end": one.best,
-        "optim": one.optimizer,
-        # With a best model, high enough that the evaluation loss also rises.
-        "learning_rate": (0.3 if one.optimizer == "sgd" else 0.01) * (20 if one.best else 1),
-        "lr_scheduler_type": one.scheduler,
-        "warmup_steps": one.warmup,
-        "max_grad_norm": float(one.clips),
-        "dataloader_num_workers": one.workers,
-        "dataloader_persistent_workers": one.persistent,
-        **_data(one),
-        **_schedule("save", one.saves),
-        **_schedule("eval", one.evaluation),
-    }
-    if one.evaluation != "no":
-        options |= {"eval_dataset": tiny.rows(6), "per_device_eval_batch_size": 3}
-    if one.lora:
-        options["peft_config"] = tiny.lora(lora_dropout=0.1 * one.dropout)
-    if one.packing:
-        options |= {"packing": True, "max_length": 14}
-    if one.random_collator:
-        options["data_collator"] = NoisyCollator()
-    if one.background and base is not trl.SFTTrainer:
-        options["background_save"] = True
-    trainer = tiny.build(subclass(base, one.overrides), folder, **options)
-    if one.best:  # Older stacks don't evaluate the last step, and the run is to be stock's in every event.
-        trainer.args.accept_findings = ["last_not_evaluated"]
-    if one.patience:
-        trainer.add_callback(EarlyStoppingCallback(one.patience))
-    if one.draws_in:
-        trainer.add_callback(callback(**{one.draws_in: draw_numbers}))
-    if one.writes_on_save:
-        trainer.add_callback(callback(on_save=write_note))
-    if one.registers:
-        trainer.add_callback(curriculum := Curriculum())
-        if base is not trl.SFTTrainer:
-            trainer.register_state("curriculum", curriculum)
-    return trainer
+    has_saves = one.saves != "no"
+    one.fast = chance(0.25)
+    one.mirror = has_saves and chance(0.3)
+    one.rolls_back = has_saves and chance(0.25)
+    one.mount = dice.choice(["gcsfuse", "mountpoint"]) if chance(0.15) else ""
+    one.device = chance(0.15)
+    one.saves_model = not has_saves or chance(0.5)
+    one.registers |= chance(0.15)
+    one.steers = one.registers and dice.choice(["", "by level", "by count"]) or ""
+    one.cure = dice.choice(CURES) if chance(0.3) else ""
+    if one.rolls_back:  # Its control skips the lost steps. That can't take back a count, a save or an evaluation.
+        one.steers = one.steers and "by level"
+        one.draws_in = "" if one.draws_in == "on_save" else one.draws_in
+        one.best, one.patience = False, 0
+        # A full disk may leave no checkpoint to go back to.
+        one.faults = tuple("kill in save" if kind.startswith("disk") else kind for kind in one.faults)
+    if one.cure == "updates_round_away" and (one.rounds or one.fast):
+        one.cure = ""
+    if one.cure == "updates_round_away":
+        one.bfloat16, one.lora, one.optimizer = True, False, "adamw_torch"
+        one.overrides = tuple(name for name in one.overrides if name != "create_optimizer")
+    if one.cure in ("eos_never_trained", "double_bos"):
+        one.random_collator = one.packing = False
+    if one.cure in ("unsaved_weights", "tied_head_parted"):
+        one.lora = True
