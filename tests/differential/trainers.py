@@ -232,7 +232,8 @@ def build(one, base, scratch, cures=True):
 
 def skip_as_a_rollback_did(trainer, back_to, at_step):
     """The control for a rollback: the steps that it gave up change neither the weights nor the curriculum."""
-    trainer.add_callback(faults.skipping(range(back_to + 1, at_step + 1)))
+    last_update = min(back_to, at_step - BAD_STEPS)
+    trainer.add_callback(faults.skipping(range(last_update + 1, at_step + 1)))
     for curriculum in trainer.callback_handler.callbacks[:]:
         if isinstance(curriculum, Curriculum):
             trainer.add_callback(faults.At("on_step_end", at_step, partial(_set_level, curriculum, back_to)))
