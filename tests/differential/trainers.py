@@ -213,8 +213,9 @@ def build(one, base, scratch, cures=True):
     if one.cure == "eos_never_trained":  # That collator can't pad the labels that a new trl adds.
         trainer.train_dataset = trainer.train_dataset.select_columns(["input_ids"])
         trainer.eval_dataset = trainer.eval_dataset and trainer.eval_dataset.select_columns(["input_ids"])
-    # Older stacks don't evaluate the last step, and the run is to be stock's in every event.
-    trainer.args.accept_findings = ["last_not_evaluated"] * one.best + [one.cure] * (bool(one.cure) and not cures)
+    # Older stacks don't evaluate the last step, and the run is to be stock's in every event. Few rows overlap a lot.
+    intended = ["last_not_evaluated", "eval_overlap"] if one.best else []
+    trainer.args.accept_findings = intended if cures or not one.cure else [*intended, one.cure]
     if one.patience:
         trainer.add_callback(EarlyStoppingCallback(one.patience))
     if one.draws_in:
