@@ -1,6 +1,7 @@
 """Makes sure that ``from_pretrained`` loads from a saved folder the model that was trained."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -59,6 +60,21 @@ def save(
         stock(folder, state)
     if isinstance(model, PeftModel) and has_own_stops and trainer.args.should_save:
         model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+
+
+def complete_shards(trainer: Trainer, folder: Path) -> None:
+    """Add the tokenizer and a whole model's configs to a checkpoint that has none, as sharded FSDP leaves it."""
+    if any(folder.glob("*config.json")):
+        return
+    if trainer.processing_class is not None:
+        trainer.processing_class.save_pretrained(str(folder))
+    model = unwrapped(trainer.model)
+    if isinstance(model, PreTrainedModel) and not hasattr(model, "peft_config"):
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.to_json_file(folder / "config.json")
+        if (generation := getattr(model, "generation_config", None)) is not None:
+            generation.to_json_file(folder / "generation_config.json")
 
 
 def _declare_tying(model: PreTrainedModel, events: Events) -> None:

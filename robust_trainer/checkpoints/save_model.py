@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from ..engines.tensors import plain_name, unwrapped
 from ..errors import CheckpointError
 from ..record.events import Events
 from ..storage.models import DRAFT, replacing_model
-from . import checks, saved_values, weights
+from . import base_description, checks, saved_values, saves, sentencepiece_model, weights
 from .weights import WeightIndex
 
 
@@ -48,6 +49,28 @@ def save_model(
                     f"The model was not saved: {problem}. What {target} held is untouched. "
                     "Use the last checkpoint, or pass disabled_guards=['checkpoints'] to save it regardless."
                 )
+        _keep_sentencepiece_model(trainer.processing_class, draft)
+        is_adapter = saves.has_adapter(draft)
+    if is_adapter:
+        _describe_base(engine, state, target)
+    saves.note(Path(trainer.args.output_dir), target, trainer.state.global_step, is_adapter)
+
+
+def _keep_sentencepiece_model(processor: Any, draft: Path) -> None:
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if origin := getattr(tokenizer, "name_or_path", None):
+        sentencepiece_model.keep(tokenizer, origin, draft, local_files_only=True)
+
+
+def _describe_base(engine: Engine, state: dict[str, torch.Tensor] | None, target: Path) -> None:
+    model: Any = unwrapped(engine.trainer.model)
+    if not (hasattr(model, "peft_config") and hasattr(getattr(model, "config", None), "to_dict")):
+        return
+    held = dict(model.named_parameters())
+    if engine.is_sharded:  # In a gathered state, quantized weights may look like any others.
+        held = {} if getattr(model.config, "quantization_config", None) else state or {}
+    options = getattr(engine.trainer.args, "model_init_kwargs", None) or {}
+    base_description.write(model, held, options.get("revision"), target)
 
 
 def _wrong_values(engine: Engine, index: WeightIndex, draft: Path, state: dict[str, torch.Tensor] | None) -> str | None:

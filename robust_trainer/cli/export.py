@@ -28,7 +28,7 @@ class _Signalled(BaseException):
 
 
 def _read(argv: list[str]) -> argparse.Namespace:
-    about = "Write a run's best or newest checkpoint as a standalone model. Exits with 1 if it isn't the trained one."
+    about = "Write the model that a run saved last as a standalone one. Exits with 1 if it isn't the trained one."
     parser = _Parser("robust-trainer export", description=about, allow_abbrev=False)
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's output_dir, or one checkpoint")
@@ -36,7 +36,12 @@ def _read(argv: list[str]) -> argparse.Namespace:
     add("--no-merge", "--no_merge", action="store_true", help="write an adapter apart from its base")
     add("--base", type=os.path.expanduser, metavar="MODEL", help="the base model, if it has moved or has no name")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="of the exported weights (default: as trained)")
-    add("--trust-remote-code", "--trust_remote_code", action="store_true", help="run the model's own code")
+    add(
+        "--trust-remote-code",
+        "--trust_remote_code",
+        action="store_true",
+        help="run the model's own code, and any in its shards",
+    )
     given = parser.parse_args(argv)
     if not os.path.isdir(os.path.expanduser(given.run)):
         raise ConfigError(f"{given.run} is not a folder. Give the run's output_dir, or one checkpoint.")

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import torch
 import transformers
 
 from ..record.messages import say
 from . import adapter, memory, models
-from .choose import choose
+from .base import Loading
+from .choose import choose, unchanged
 from .comparison import Reference, mismatch
 from .draft import drafting, writing
 from .samples import Samples
@@ -18,14 +18,15 @@ def export(request: Request) -> None:
     """Writes the run's model to the target, which appears whole and checked, or not at all."""
     memory.return_tensors_at_once()
     with drafting(request.target) as (draft, scratch):
-        folder, why = choose(request.run)
-        say(f"Exporting {folder}, {why}.")
-        source = Source(folder, request, scratch)
-        samples = _write_tokenizer(source, draft)
+        choice = choose(request.run)
+        say(f"Exporting {choice.folder}, {choice.why}.")
+        with unchanged(choice.folder):
+            source = Source(choice, request, scratch)
+            samples = _write_tokenizer(source, draft)
+            memory.give_back()
+            reference, loading = _write_model(source, samples.probe(), draft)
         memory.give_back()
-        reference, base_dtype = _write_model(source, samples.probe(), draft)
-        memory.give_back()
-        model = adapter.reload(source, draft, base_dtype) if source.stays_apart else models.reload(draft, source)
+        model = adapter.reload(source, draft, loading) if source.stays_apart else models.reload(draft, source)
         say(reference.compare(model))
         for text in samples.answers(model, draft):
             say(text)
@@ -45,18 +46,18 @@ def _write_tokenizer(source: Source, draft: Path) -> Samples:
     return samples
 
 
-def _write_model(source: Source, probe: list[int], draft: Path) -> tuple[Reference, torch.dtype | str]:
-    """Saves the model. Returns what to compare the export with, and the dtype to load an adapter's base with.
+def _write_model(source: Source, probe: list[int], draft: Path) -> tuple[Reference, Loading]:
+    """Saves the model. Returns what to compare the export with, and how to load an adapter's base.
 
     The model lives only in here, so that it is gone when the export is loaded.
     """
     request = source.request
     if source.adapter_config:
-        model, base_dtype = adapter.load(source)
+        model, loading = adapter.load(source)
     else:
         model = models.load_trained(source)
-        base_dtype = model.dtype
-    reference = Reference(model, probe, request.merge)
+        loading = Loading(model.dtype)
+    reference = Reference(model, probe, will_merge=request.merge and request.dtype is not None)
     generation = source.generation_settings(model)
     if not source.stays_apart:
         if source.adapter_config:
@@ -69,4 +70,4 @@ def _write_model(source: Source, probe: list[int], draft: Path) -> tuple[Referen
         else:
             models.save(model, draft)
         (draft / transformers.utils.GENERATION_CONFIG_NAME).write_text(generation, encoding="utf-8")
-    return reference, base_dtype
+    return reference, loading

@@ -8,14 +8,13 @@ import peft
 import torch
 from safetensors.torch import save_file
 
-from ..checkpoints.verify import has_shards
 from ..checkpoints.weights import trained_extras
 from ..engines.shards import LazyTensors
 from ..errors import ConfigError
 from ..record.events import count_events
 from ..record.messages import logger, say
-from . import models, tensors
-from .base import cannot_merge, digests, load_base
+from . import base_check, models, rounding, tensors
+from .base import Loading, cannot_merge, load_base
 from .comparison import mismatch
 from .source import Source, reading
 
@@ -24,13 +23,15 @@ _NAME = "default"
 
 def _read(source: Source) -> LazyTensors:
     with reading(f"The adapter in {source.folder}"):
-        stored = tensors.read_adapter(source.folder, source.adapter_folder)
+        stored = tensors.read_adapter(source.folder, source.adapter_folder, source.request.trust_remote_code)
+        if source.stand_in:  # peft's own save leaves these out.
+            stored = tensors.read_extras(source.stand_in) | stored
     own_name = _NAME if source.adapter_folder == source.folder else source.adapter_folder.name
     return {name.replace(f".{own_name}.", f".{_NAME}."): read for name, read in stored.items()}
 
 
-def load(source: Source) -> tuple[Any, torch.dtype | str]:
-    """Loads the adapter on its base. Returns the model, and the dtype that the base was loaded with."""
+def load(source: Source) -> tuple[Any, Loading]:
+    """Loads the adapter on its base. Returns the model, and how the base was loaded."""
     if source.request.merge and source.adapter_config.is_prompt_learning:
         raise cannot_merge("it learns a prompt, and changes no weight")
     if source.request.dtype and not source.request.merge:
@@ -46,42 +47,54 @@ def load(source: Source) -> tuple[Any, torch.dtype | str]:
     if not source.recorded_config.get("quantization_config"):  # There it is the dtype of the few other weights.
         named = described.get("dtype") or named
     dtype = getattr(torch, str(named).removeprefix("torch."), "auto")
-    model, possible = _assemble(source, stored, dtype)
-    recorded = described.get("is_needed") and described.get("digest")  # After add_adapter it covers the adapter too.
-    if recorded and possible and (recorded, torch.float32) not in possible:
+    if not described:
+        logger.warning(
+            f"Nothing in {source.folder} says how its base was loaded, so the base is taken as it is stored. If the "
+            "run quantized it, or changed its config or weights, give --base a copy that was saved that way."
+        )
+    loading = Loading(dtype)
+    model, roundings = _assemble(source, stored, loading)
+    if torch.float32 not in roundings:
         fault = f"{source.base} has other weights than the adapter was trained on"
-        # The run may have rounded its base to 16 bits. Older manifests name no dtype, so only the digest tells.
-        if rounded := [narrow for narrow in (torch.bfloat16, torch.float16) if (recorded, narrow) in possible]:
+        # The run may have rounded its base to 16 bits, and widened it again. Older manifests name no dtype.
+        if rounded := [narrow for narrow in base_check.ROUNDINGS if narrow in roundings]:
             del model
-            dtype = rounded[0]
-            model, _ = _assemble(source, stored, dtype)
+            loading = Loading(rounded[0], is_widened=dtype == torch.float32)
+            model, _ = _assemble(source, stored, loading)
         elif source.request.base:
             logger.warning(f"{fault}. It is used as you asked.")
         else:
             raise mismatch(fault, "Give --base the right model, or this one to use it regardless.")
     revision = f", revision {source.revision}" if source.revision else ""
     say(f"The base is {source.base}{revision}, in {str(model.dtype).removeprefix('torch.')}.")
-    return model, dtype
+    return model, loading
 
 
-def _assemble(
-    source: Source, stored: LazyTensors, dtype: torch.dtype | str
-) -> tuple[Any, set[tuple[str, torch.dtype]]]:
+def _assemble(source: Source, stored: LazyTensors, loading: Loading) -> tuple[Any, set[torch.dtype]]:
     """Puts the stored weights on a new base.
 
-    Also returns the digests that the run may have recorded of that base, or none if they can't be taken here.
+    Also returns the dtypes in which that base is the one that the run recorded: all, if that can't be told.
     """
-    base, is_altered = load_base(source, stored, dtype)
-    is_comparable = not (is_altered or source.has_other_adapters or has_shards(source.folder))
+    base, is_altered = load_base(source, stored, loading)
     config = copy.deepcopy(source.adapter_config)
     config.base_model_name_or_path = source.base
     config.inference_mode = False  # Its weights then require a gradient, which is how they are told from the base's.
     with reading(f"The adapter in {source.folder}", "Check that the base is the right one."):
         model = peft.get_peft_model(base, config).eval()
-        # The run began with these, if it thawed some weights later.
-        as_published = digests(model) if is_comparable else set()
+        # The run began with these weights, if it thawed some later.
+        as_published = _roundings(model, source, stored, is_altered)
         _fill(model, stored, source)
-    return model, (as_published | digests(model)) if is_comparable else set()
+    return model, as_published | _roundings(model, source, stored, is_altered)
+
+
+def _roundings(model: Any, source: Source, stored: LazyTensors, is_altered: bool) -> set[torch.dtype]:
+    described = source.described_base
+    if source.shows_base and "values" in described:
+        return base_check.roundings_by_values(model, described["values"], stored)
+    # After add_adapter, a digest covers the adapter too.
+    if source.shows_base and described.get("is_needed") and not (is_altered or source.has_other_adapters):
+        return base_check.roundings_by_digest(model, described["digest"])
+    return set(base_check.ROUNDINGS)
 
 
 def _fill(model: Any, stored: LazyTensors, source: Source) -> None:
@@ -113,11 +126,17 @@ def _fill(model: Any, stored: LazyTensors, source: Source) -> None:
             f"the run trained weights outside the adapter, and {source.folder} doesn't hold them",
             "Export a checkpoint that does, or train with their modules in the PEFT config's modules_to_save.",
         )
-    for name in trained_extras(source.folder):
+    for name in trained_extras(source.stand_in or source.folder):
         places[tensors.unwrapped(name)].requires_grad_()
 
 
 def merged(model: Any, dtype: torch.dtype | None) -> Any:
+    """Merges the adapter. Unless a ``dtype`` is asked for, a base that would round it away is widened first."""
+    if dtype is None and (lost := rounding.lost_share(model)) > rounding.BEARABLE_SHARE:
+        say(
+            f"In 16 bits the merge would be off by {lost:.0%} of what the adapter learned, so it is written in float32."
+        )
+        dtype = torch.float32
     if dtype == torch.float32:
         models.cast(model, dtype)
     # A change to one end of a tied pair must not reach the other.
@@ -129,7 +148,7 @@ def merged(model: Any, dtype: torch.dtype | None) -> Any:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
     try:
         model = model.merge_and_unload()
-    except (AttributeError, NotImplementedError, ValueError) as error:
+    except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise cannot_merge(str(error).rstrip(".")) from error
     if is_parted:
         embedding = model.get_input_embeddings()
@@ -165,8 +184,8 @@ def save(model: Any, source: Source, folder: Path) -> None:
     config.save_pretrained(str(folder))
 
 
-def reload(source: Source, folder: Path, base_dtype: torch.dtype | str) -> Any:
+def reload(source: Source, folder: Path, loading: Loading) -> Any:
     """Loads the exported adapter by plain peft."""
-    base, _ = load_base(source, tensors.read_adapter(folder, folder), base_dtype)
+    base, _ = load_base(source, tensors.read_adapter(folder, folder), loading)
     with reading("The export"):
         return peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").eval()

@@ -2,35 +2,42 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from ..checkpoints.settings import base_digest
 from ..engines.shards import LazyTensors
 from ..errors import ConfigError
-from . import memory, models, tensors
+from . import configs, memory, models, tensors
 from .comparison import mismatch
 from .source import Source
 
 _WRAPPERS = ("base_layer", "token_adapter", "original_module", "modules_to_save", "default")
 
 
+class Loading(NamedTuple):
+    """The dtype to load a base in, and whether the run then cast it to float32."""
+
+    dtype: torch.dtype | str
+    is_widened: bool = False
+
+
 def cannot_merge(cause: object) -> ConfigError:
     return ConfigError(f"The adapter can't be merged into its base: {cause}. Pass --no-merge to keep it apart.")
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """A weight's name in the model without its adapter."""
     return ".".join(part for part in name.removeprefix("base_model.model.").split(".") if part not in _WRAPPERS)
 
 
-def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) -> tuple[Any, bool]:
+def load_base(source: Source, adapter: LazyTensors, loading: Loading) -> tuple[Any, bool]:
     """Returns the base model, and whether it was quantized or resized."""
+    dtype = loading.dtype
     with source.reading_base():
         config = transformers.AutoConfig.from_pretrained(source.base, **source.base_options)
-        config = source.as_trained(config, but=("vocab_size", "quantization_config"))
+        config = configs.as_trained(config, source.recorded_config, but=("vocab_size", "quantization_config"))
         options = {"config": config, **source.base_options}
         if quantization := getattr(config, "quantization_config", None):
             options["device_map"] = "cpu"
@@ -51,7 +58,7 @@ def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) ->
             base, missing, _ = models.load_rewritten(tensors.read_model(folder)[0], kind, dtype, config, source)
             base.generation_config = generation
             base.name_or_path = source.base
-    models.require_all(source.base, set(missing) - set(map(_plain, adapter)))
+    models.require_all(source.base, set(missing) - set(map(plain, adapter)))
     if quantization and source.request.merge:
         for parameter in base.parameters():
             parameter.data = parameter.data.clone()  # Or the few that weren't quantized keep the whole file mapped.
@@ -61,6 +68,8 @@ def load_base(source: Source, adapter: LazyTensors, dtype: torch.dtype | str) ->
         except (AttributeError, NotImplementedError) as error:
             raise cannot_merge(f"the base can't be dequantized ({error})") from error
     is_resized = _resize(base, adapter, source)
+    if loading.is_widened:
+        models.cast(base, torch.float32)
     _widen_to_hold(base, adapter)
     return base, is_resized or bool(quantization)
 
@@ -70,13 +79,13 @@ def _widen_to_hold(base: Any, adapter: LazyTensors) -> None:
 
     A module that was trained in float32 would lose most of what it learned in a base of 16 bits.
     """
-    plain = {
+    unquantized = {
         name: weight
         for name, weight in base.named_parameters(remove_duplicate=False)
         if type(weight) is torch.nn.Parameter
     }
-    narrow = {name: weight for name, weight in plain.items() if weight.dtype in (torch.bfloat16, torch.float16)}
-    pairs = ((read(), narrow[_plain(name)].dtype) for name, read in adapter.items() if _plain(name) in narrow)
+    narrow = {name: weight for name, weight in unquantized.items() if weight.dtype in (torch.bfloat16, torch.float16)}
+    pairs = ((read(), narrow[plain(name)].dtype) for name, read in adapter.items() if plain(name) in narrow)
     if any(not torch.equal(saved, saved.to(dtype).to(saved.dtype)) for saved, dtype in pairs):
         for parameter in narrow.values():
             parameter.data = parameter.data.float()
@@ -85,7 +94,7 @@ def _widen_to_hold(base: Any, adapter: LazyTensors) -> None:
 def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     names = {f"{name}.weight" for name, module in base.named_modules() if module in ends}
-    saved = {_plain(name): len(read()) for name, read in adapter.items() if _plain(name) in names}
+    saved = {plain(name): len(read()) for name, read in adapter.items() if plain(name) in names}
     had = len(ends[0].weight)
     config = getattr(base.config, "text_config", None) or base.config
     recorded = (source.recorded_config.get("text_config") or source.recorded_config).get("vocab_size")
@@ -101,15 +110,3 @@ def _resize(base: Any, adapter: LazyTensors, source: Source) -> bool:
         takes_mean = "mean_resizing" in inspect.signature(base.resize_token_embeddings).parameters
         base.resize_token_embeddings(rows, **({"mean_resizing": False} if takes_mean else {}))
     return rows != had
-
-
-def digests(model: Any) -> set[tuple[str, torch.dtype]]:
-    """The manifest's digest, had the base been loaded in each dtype. Its extra weights were trained, or else frozen."""
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    bases = [
-        weight
-        for name, weight in model.named_parameters()
-        if not weight.requires_grad or "default" not in name.split(".")
-    ]
-    dtypes = torch.float32, torch.bfloat16, torch.float16
-    return {(base_digest(held, dtype), dtype) for held in (frozen, bases) for dtype in dtypes}

@@ -1,131 +1,164 @@
-"""Chooses the weights to export: the best checkpoint that verifies, else the newest, else the saved model."""
+"""Chooses the weights to export: the model that was saved last, else the best checkpoint, else the newest."""
 
 import contextlib
-import json
-import re
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
-
-from ..checkpoints import verify, weights
-from ..checkpoints.lineage import Lineage
-from ..checkpoints.problem import Problem, listed
+from ..checkpoints import saves
+from ..checkpoints.problem import listed
 from ..errors import CheckpointError, ConfigError, RobustTrainerError
-from ..formats import MANIFEST_FILE, Status
 from ..record.messages import logger
-from ..record.status import read_status
-from ..storage import storage_at
-from ..storage.base import step_of
-
-_FOR_A_RESUME_ONLY = re.compile(r"optimizer|scheduler\.|scaler\.|rng_state|robust_resume_")
+from . import checks
+from .history import History, is_checkpoint
+from .saved import Saved, lost_saves, other_models, saved_models
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return step_of(folder.name) is not None or (folder / MANIFEST_FILE).exists()
+class Choice(NamedTuple):
+    """The folder to export, and why it is that one."""
+
+    folder: Path
+    why: str
+    run: Path
+    checkpoint: Path | None = None  # For a saved model: where to find what its own folder lacks.
+    is_adapter: bool | None = None  # Whether an adapter was saved last, if that is on record.
 
 
-def choose(run: Path) -> tuple[Path, str]:
-    """The folder, and why it is that one."""
+def choose(run: Path) -> Choice:
+    run = Path(os.path.abspath(run))
     if is_checkpoint(run):
-        return _named(run), "as you asked"
-    storage = storage_at(run)
-    status = _status(run)
-    lineage = Lineage.newest_in(storage, status.get("run"))
-    present = [run / name for name in storage.names()]
-    own = [path for path in present if not lineage or path.name not in lineage.ignores or lineage.wrote(path)]
-    # A model from before the last launch may be an earlier run's.
-    has_model = _saved_at(run) > status.get("started", 0)
-    if has_model and status.get("state") == "finished" and not status.get("last_checkpoint"):
-        own = []  # A run that keeps no checkpoints hands the folder back to the one before it.
+        checks.check_named(run)
+        return Choice(run, "as you asked", run.resolve().parent)
+    history = History(run)
+    status = history.status
     if status.get("state", "finished") != "finished":
         logger.warning(f"The run has not finished: its state is {status['state']}, at step {status['step']}.")
-    best = _best(run, own, status, lineage)
-    for path in dict.fromkeys([*filter(None, [best]), *reversed(own)]):
-        if problems := _problems(path):
-            label = f"{path.name}, the best," if path == best else path.name
-            logger.warning(f"{label} is passed over: {listed(problems)}.")
-            continue
-        state = _trainer_state(path)
-        if path != best and has_model and state.get("global_step", 0) < status.get("step", state.get("max_steps", 0)):
-            logger.warning(
-                f"{path.name} is from before the run's last step. To export the model that was saved in {run} "
-                "instead, copy that model's files to a folder of their own, and give that."
-            )
-        return path, "the best checkpoint" if path == best else "the newest checkpoint that verifies"
-    if has_model:
-        return run, "the saved model, as the run has no usable checkpoint"
-    if own:
-        raise CheckpointError(f"No checkpoint in {run} can be exported. Restore one from a copy, or train again.")
-    if present or _saved_at(run):
+    models = saved_models(run, has_checkpoints=bool(history.own))
+    saved = _saved_last(history, models)
+    choice = _checkpoint(history, saved) or _saved_model(history, saved, bool(models))
+    _warn_of_other_saves(history, models, choice)
+    return choice
+
+
+def _saved_last(history: History, models: list[Saved]) -> Saved | None:
+    """The model that was saved last since the run began. In a copy, the files' times stand in only as a last resort."""
+    current = [one for one in models if one.time >= history.began and not _is_left_by_a_push(history, one)]
+    dated = [one for one in current if one.note or history.keeps_times]
+    if not dated and not history.own:
+        dated = current
+    return max(dated, key=lambda one: one.time, default=None)
+
+
+def _is_left_by_a_push(history: History, saved: Saved) -> bool:
+    """A push to the hub copies each checkpoint's weights into ``output_dir``. No user has saved those."""
+    if saved.note or saved.folder != history.run or not history.own:
+        return False
+    last = history.own[-1]
+    is_the_lasts = saves.fingerprint(saved.folder) == saves.fingerprint(last.folder)
+    return is_the_lasts and _loads_best(history) and history.best_step() not in (None, last.step)
+
+
+def _loads_best(history: History) -> bool:
+    return bool(history.own[-1].manifest.get("settings", {}).get("others", {}).get("load_best_model_at_end"))
+
+
+def _checkpoint(history: History, saved: Saved | None) -> Choice | None:
+    """The checkpoint to export, or None if the saved model is newer or there is none."""
+    if not history.own or (saved and saved.time >= history.own[-1].time):
+        return None
+    if (best_step := history.best_step()) is not None:
+        return _required(history, history.best(), best_step, "the best checkpoint")
+    if history.last_step is not None and history.last_step >= history.own[-1].step:
+        return _required(history, history.folder_of(history.last_step), history.last_step, "the run's last checkpoint")
+    for checkpoint in reversed(history.own):
+        if saved and saved.time >= checkpoint.time:
+            return None
+        problems = checks.problems_of(checkpoint.folder)
+        if not problems:
+            return Choice(checkpoint.folder, "the newest checkpoint that verifies", history.run)
+        logger.warning(f"{checkpoint.folder.name} is passed over: {listed(problems)}.")
+    if saved:
+        return None
+    raise CheckpointError(f"No checkpoint in {history.run} can be exported. Restore one from a copy, or train again.")
+
+
+def _required(history: History, folder: Path | None, step: int, role: str) -> Choice:
+    """No other checkpoint may stand in for this one, as it would be another model than the run ended with."""
+    problems = listed(checks.problems_of(folder)) if folder else "it is missing"
+    if folder is None or problems:
+        name = folder.name if folder else f"checkpoint-{step}"
+        raise CheckpointError(
+            f"{name}, {role}, can't be exported: {problems}. Restore it from a copy, or name another checkpoint."
+        )
+    return Choice(folder, role, history.run)
+
+
+def _saved_model(history: History, saved: Saved | None, has_earlier_models: bool) -> Choice:
+    run = history.run
+    if saved is None and (history.present or has_earlier_models):
         raise ConfigError(
             f"The last run in {run} saved nothing, and what is there is an earlier run's. To export that, give one of "
             "its checkpoints, or a copy of its model's files."
         )
-    raise ConfigError(f"{run} holds no checkpoint and no saved model. Give the run's output_dir, or one checkpoint.")
-
-
-def _status(run: Path) -> Status:
-    with contextlib.suppress(RobustTrainerError):  # The checkpoints don't depend on it.
-        return read_status(run) or {}
-    return {}
-
-
-def _saved_at(folder: Path) -> float:
-    files = [path for pattern in verify.WEIGHT_FILES for path in folder.glob(pattern)]
-    return max((path.stat().st_mtime for path in files if step_of(path.parent.name) is None), default=0)
-
-
-def _trainer_state(checkpoint: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((checkpoint / verify.STATE_FILE).read_bytes()))
-    return {}
-
-
-def _best(run: Path, own: list[Path], status: Status, lineage: Lineage | None) -> Path | None:
-    """Find the best checkpoint. The status knows of an evaluation after the last save, unless stock trained on."""
-    newest = next((path for path in reversed(own) if _trainer_state(path)), None)
-    if newest is None:
-        return None
-    is_current = lineage is not None and lineage.wrote(newest)
-    recorded = (is_current and status.get("best_checkpoint")) or _trainer_state(newest).get("best_model_checkpoint")
-    if not recorded:
-        return None
-    here = run / Path(recorded).name  # The folder may have moved.
-    return Path(lineage.parent).with_name(here.name) if lineage and lineage.parent and not here.is_dir() else here
-
-
-def _problems(checkpoint: Path) -> list[Problem]:
-    """What keeps a checkpoint from being chosen."""
-    found = verify.examine(checkpoint)
-    problems = [problem for problem in found.problems if not (problem.file or "").endswith(".md")]
-    return problems or _reasons_to_distrust(found) or _non_finite(checkpoint, found)
-
-
-def _reasons_to_distrust(found: verify.Verdict) -> list[Problem]:
-    reason = (found.manifest or {}).get("doubt")
-    return [Problem(None, reason)] if reason else []
-
-
-def _non_finite(checkpoint: Path, found: verify.Verdict) -> list[Problem]:
-    problem = None if found.manifest else weights.first_non_finite_in(checkpoint, torch.nn.Module())
-    return [problem] if problem else []
-
-
-def _is_minor(checkpoint: Path, problem: Problem) -> bool:
-    return bool(_FOR_A_RESUME_ONLY.match(problem.file or "")) or verify.is_harmless(checkpoint, problem.file)
-
-
-def _named(checkpoint: Path) -> Path:
-    """Check a checkpoint that the user named. It may lack the optimizer's state, and have edited configs."""
-    found = verify.examine(checkpoint)
-    minor = [problem for problem in found.problems if _is_minor(checkpoint, problem)]
-    grave = [problem for problem in found.problems if problem not in minor]
-    if grave := grave or _non_finite(checkpoint, found):
-        raise CheckpointError(
-            f"{checkpoint} can't be exported: {listed(grave)}. Name another checkpoint, or give the run's "
-            "output_dir for the best one that verifies."
+    if saved is None:
+        raise ConfigError(
+            f"{run} holds no checkpoint and no saved model. Give the run's output_dir, or one checkpoint."
         )
-    if remarks := [*minor[:3], *_reasons_to_distrust(found)]:
-        logger.warning(f"{checkpoint.name} is exported as you asked, though {'; '.join(map(str, remarks))}.")
-    return checkpoint
+    checkpoint = None
+    if history.own:
+        checkpoint = (history.best() if _loads_best(history) else None) or history.own[-1].folder
+    return Choice(
+        saved.folder, "the model that was saved last", run, checkpoint, saved.note and saved.note["is_adapter"]
+    )
+
+
+def _warn_of_other_saves(history: History, models: list[Saved], choice: Choice) -> None:
+    """Name what may be a later model than the one that was chosen."""
+    times = {one.folder: one.time for one in (*history.own, *models)}
+    steps = {one.folder: one.step for one in history.own} | {one.folder: one.note["step"] for one in models if one.note}
+    latest = max(times.get(choice.folder, 0), history.own[-1].time if history.own else 0)
+    fingerprint = saves.fingerprint(choice.folder)
+    for folder, note in lost_saves(history.run, models).items():
+        if note["time"] > latest and note["fingerprint"] != fingerprint:
+            logger.warning(
+                f"A later model was saved to {folder}, and is no longer there. To export it, give its folder."
+            )
+    for saved in models:
+        if not (saved.note or history.keeps_times) and saves.fingerprint(saved.folder) != fingerprint:
+            logger.warning(
+                f"{saved.folder} holds other weights, and this copy of the run doesn't show when they were saved. "
+                "To export those, copy their files to a folder of their own, and give that."
+            )
+    for folder in other_models(history.run, choice.folder, since=latest):
+        logger.warning(f"{folder} holds later weights, which save_model() didn't write. To export those, give it.")
+    is_finished = history.status.get("state") == "finished"
+    step = steps.get(choice.folder)
+    if is_finished and step is not None and step < history.status["step"] and choice.folder != history.best():
+        logger.warning(f"{choice.folder} is from step {step}, and the run went on to step {history.status['step']}.")
+
+
+@contextlib.contextmanager
+def unchanged(folder: Path) -> Iterator[None]:
+    """Raise if a running job removes or replaces the weights meanwhile. That explains any other error, too."""
+    before = _weights_in(folder)
+    try:
+        yield
+    except Exception:
+        _require(folder, before)
+        raise
+    _require(folder, before)
+
+
+def _weights_in(folder: Path) -> dict[Path, float] | None:
+    with contextlib.suppress(OSError):
+        return {path: path.stat().st_mtime for path in saves.main_weight_files(folder)} if folder.is_dir() else None
+    return None
+
+
+def _require(folder: Path, before: dict[Path, float] | None) -> None:
+    if before is None or _weights_in(folder) != before:
+        raise RobustTrainerError(
+            f"{folder} was removed or replaced during the export, as when a running job saves, or rotates checkpoints "
+            "under save_total_limit. Nothing was written. Export again, or export a copy of it."
+        )

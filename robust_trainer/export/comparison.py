@@ -44,7 +44,8 @@ def _digests(model: Any) -> dict[str, str]:
 class Reference:
     """The outputs and digests of the checkpoint's model, to compare the export with.
 
-    The model itself is gone by the time that the export is loaded.
+    The model itself is gone by the time that the export is loaded. With ``will_merge``, the comparison also warns of
+    an adapter that the merge has rounded away.
     """
 
     def __init__(self, model: Any, tokens: list[int], will_merge: bool) -> None:

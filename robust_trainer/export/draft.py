@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ConfigError, RobustTrainerError
-from ..storage.files import files_in, sync
+from ..storage.files import files_in, rename, sync
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def _publish(draft: Path, target: Path) -> None:
     try:
         target.mkdir(exist_ok=True)
         for name in names:
-            shutil.move(draft / name, target / name)
+            rename(draft / name, target / name)
     except BaseException:
         for path in (target / name for name in names):
             if path.is_dir():
@@ -77,5 +77,6 @@ def _publish(draft: Path, target: Path) -> None:
             else:
                 path.unlink(missing_ok=True)
         if is_new:
-            target.rmdir()
+            with contextlib.suppress(FileNotFoundError):  # On a bucket it has gone with its last file.
+                target.rmdir()
         raise

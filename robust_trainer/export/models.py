@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 
 from ..compat.versions import DTYPE_RENAMED
 from ..engines.shards import LazyTensors
-from . import memory, tensors
+from . import configs, memory, tensors
 from .comparison import mismatch
 from .draft import writing
 from .source import Source, reading
@@ -66,7 +66,7 @@ def require_all(what: object, missing: Collection[str], unexpected: Collection[s
 
 def load_trained(source: Source) -> Any:
     with reading(f"The model in {source.folder}"):
-        stored, is_plain = tensors.read_model(source.folder)
+        stored, is_plain = tensors.read_model(source.folder, source.request.trust_remote_code)
         config = source.model_config()
         kind = model_class(config, stored)
         if _is_stored_apart(stored, config, kind, source):
@@ -110,6 +110,7 @@ def save(model: Any, folder: Path) -> None:
     # Older safetensors copy a shard in memory to write it.
     least, most = _SHARD_BYTES
     model.save_pretrained(str(folder), max_shard_size=min(max(model.get_memory_footprint() // 8, least), most))
+    configs.respell(folder / "config.json")
 
 
 def reload(folder: Path, source: Source) -> Any:

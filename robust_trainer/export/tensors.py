@@ -43,26 +43,30 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def read_model(folder: Path) -> tuple[LazyTensors, bool]:
+def read_model(folder: Path, is_trusted: bool = False) -> tuple[LazyTensors, bool]:
     """Returns a whole model's weights, and whether ``from_pretrained`` can read them where they are."""
     file = first_file(folder, MODEL_FILES)
-    stored = _read_file(file) if file else read_shards(folder)
+    stored = _read_file(file) if file else read_shards(folder, is_trusted)
     tensors = {unwrapped(name): read for name, read in stored.items()}
     return tensors, bool(file) and tensors.keys() == stored.keys() and not (folder / "adapter_config.json").exists()
 
 
-def read_adapter(folder: Path, adapter_folder: Path) -> LazyTensors:
+def read_adapter(folder: Path, adapter_folder: Path, is_trusted: bool = False) -> LazyTensors:
     """Returns an adapter's weights, with the trainable ones outside it."""
     file = first_file(adapter_folder, ADAPTER_FILES)
     tensors = _read_file(file) if file else {}
     if not tensors or not all(read().numel() for read in tensors.values()):  # ZeRO-3 may leave them empty.
-        tensors = read_shards(folder)
+        tensors = read_shards(folder, is_trusted)
     else:
         with contextlib.suppress(ConfigError, ValueError):  # Without deepspeed, or at stage 0, the file must do.
-            tensors |= read_zero(folder)
-    if (folder / EXTRA_WEIGHTS_FILE).is_file():
-        tensors |= _read_file(folder / EXTRA_WEIGHTS_FILE)
-    return {unwrapped(name): read for name, read in tensors.items()}
+            tensors |= read_zero(folder, is_trusted)
+    return {unwrapped(name): read for name, read in tensors.items()} | read_extras(folder)
+
+
+def read_extras(checkpoint: Path) -> LazyTensors:
+    """Returns the changed weights that a checkpoint holds beside its adapter."""
+    file = checkpoint / EXTRA_WEIGHTS_FILE
+    return {unwrapped(name): read for name, read in _read_file(file).items()} if file.is_file() else {}
 
 
 def write_plain(tensors: LazyTensors, folder: Path, dtype: torch.dtype) -> None:

@@ -1,5 +1,6 @@
 """Which checkpoint is exported, what is said, and what is left when it goes wrong."""
 
+import errno
 import os
 import resource
 import shutil
@@ -32,16 +33,16 @@ def run(finished, tmp_path):
 
 
 @pytest.mark.versioned
-def test_the_best_that_verifies_else_the_newest(run, tmp_path, caplog, capsys):
+def test_no_other_checkpoint_stands_in_for_the_best(run, tmp_path, capsys):
+    (run / "checkpoint-1/optimizer.pt").unlink()  # The weights are none the worse.
     assert export(tmp_path, to="best") == 0 and "checkpoint-1, the best" in capsys.readouterr().out
     assert_same(load(tmp_path / "best"), load(run / "checkpoint-1"))
     for step in 1, 3:
         damage(run / f"checkpoint-{step}/model.safetensors", "flipped")
-    assert export(tmp_path, to="newest") == 0
-    assert_same(load(tmp_path / "newest"), load(run / "checkpoint-2"))
-    assert "checkpoint-1, the best, is passed over" in caplog.text and "checkpoint-3 is passed over" in caplog.text
-    damage(run / "checkpoint-2/tokenizer.json", "flipped")
-    assert export(tmp_path) == export(tmp_path, run="run/checkpoint-3") == 1
+    assert export(tmp_path) == 1 and "checkpoint-1, the best checkpoint, can't be" in capsys.readouterr().err
+    assert export(tmp_path, run="run/checkpoint-3") == 1
+    shutil.rmtree(run / "checkpoint-1")
+    assert export(tmp_path) == 1 and "it is missing" in capsys.readouterr().err
     assert_nothing_written(tmp_path)
 
 
@@ -65,10 +66,12 @@ def test_a_run_that_saved_nothing_is_not_stood_in_for(run, tmp_path, capsys):
     assert export(tmp_path) == 2 and "an earlier run's" in capsys.readouterr().err
 
 
-def test_stocks_folder_with_a_checkpoint_of_nans(tmp_path, caplog):
-    trainer = tiny.stock(tmp_path / "run", model=small_model(), max_steps=2, save_steps=1)
+def test_stocks_checkpoint_of_nans_is_passed_over_unless_the_run_ended_with_it(tmp_path, caplog, capsys):
+    trainer = tiny.stock(tmp_path / "run", model=small_model(), max_steps=3, save_steps=1)
     faults.poison_gradient(trainer, [2]).train()
-    assert export(tmp_path) == 0 and "non-finite" in caplog.text
+    assert export(tmp_path) == 1 and "checkpoint-3, the run's last checkpoint" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "run/checkpoint-3")
+    assert export(tmp_path) == 0 and "checkpoint-2 is passed over" in caplog.text and "non-finite" in caplog.text
     assert_same(load(tmp_path / "out"), load(tmp_path / "run/checkpoint-1"))
 
 
@@ -111,6 +114,25 @@ def test_an_empty_folder_is_filled(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "out")
     assert main(["export", str(run), "--to", "."]) == 0
     assert os.path.isfile("config.json") and not list((tmp_path / "out").glob(".*"))
+
+
+def test_a_bucket_that_renames_nothing_and_sets_no_times_is_written_to(run, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    for name in ("rename", "replace", "utime", "chmod"):
+        monkeypatch.setattr(os, name, refuse)
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), load(run / "checkpoint-1"))
+
+
+def test_a_checkpoint_that_is_rotated_away_meanwhile_is_named(run, tmp_path, capsys):
+    def rotate(*_):
+        shutil.rmtree(run / "checkpoint-1", ignore_errors=True)
+
+    with torch.nn.modules.module.register_module_forward_hook(rotate):
+        assert export(tmp_path) == 1 and "save_total_limit" in capsys.readouterr().err
+    assert_nothing_written(tmp_path)
 
 
 def test_a_write_that_fails_leaves_nothing(run, tmp_path, capsys):

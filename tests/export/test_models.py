@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 
 import peft
@@ -126,8 +127,10 @@ def test_of_several_adapters_the_trained_one_is_taken(tmp_path, capsys, active):
     model.add_adapter("task", tiny.lora(init_lora_weights=False))
     model.set_adapter(active)
     train(tmp_path, model=model).save_model(tmp_path / "final")
-    assert export(tmp_path) == 0
-    assert_same(load(tmp_path / "out"), model)
+    for run in ("run/checkpoint-2", "final"):
+        assert export(tmp_path, run=run, to=f"out/{run}") == 0
+        assert_same(load(tmp_path / "out" / run), model)
+    (tmp_path / "final/robust_base.json").unlink()
     assert export(tmp_path, run="final", to="other") == 2 and "several adapters" in capsys.readouterr().err
 
 
@@ -243,9 +246,41 @@ def test_the_comparison_notices_a_lost_adapter_and_one_changed_value(trained, dt
         reference.compare(merged)
 
 
-def test_an_adapter_that_rounds_away_is_named(tmp_path, caplog):
-    saved(adapted(base(tmp_path, torch.bfloat16), spread=1e-4), tmp_path)
-    assert export(tmp_path) == 0 and "To keep all that it learned" in caplog.text
+@EVERYWHERE
+def test_an_adapter_that_would_round_away_is_merged_in_float32(tmp_path, caplog):
+    model = saved(adapted(base(tmp_path, torch.bfloat16), spread=1e-4), tmp_path)
+    assert export(tmp_path) == 0 and "To keep all that it learned" not in caplog.text
+    assert "If the run quantized it" in caplog.text  # peft's own save doesn't tell.
+    exported = load(tmp_path / "out")
+    assert exported.dtype == torch.float32
+    assert_same(exported, model.float())
+    assert export(tmp_path, "--dtype", "bfloat16", to="narrow") == 0 and "To keep all that it learned" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_a_bias_that_has_no_place_in_the_base_is_kept_apart(tmp_path, capsys):
+    if "lora_bias" not in peft.LoraConfig.__dataclass_fields__:
+        pytest.skip("this peft lacks the option")
+    saved(adapted(base(tmp_path), lora_bias=True), tmp_path)
+    assert export(tmp_path) == 2 and "--no-merge" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("saves", [{}, {"save_strategy": "no"}], ids=["checkpoint", "saved model"])
+def test_values_of_the_config_that_are_not_finite_are_kept(tmp_path, saves):
+    odd = {"limits": [0.0, math.inf], "floor": -math.inf, "unknown": math.nan}
+    base(tmp_path, **odd)
+    trainer = train(tmp_path, model=load(tmp_path / "base", limits=[0.5, math.inf]), peft_config=tiny.lora(), **saves)
+    if saves:
+        trainer.save_model()
+    assert export(tmp_path) == 0
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    assert str({name: written[name] for name in odd}) == str(odd | {"limits": [0.5, math.inf]})
+
+
+def test_a_base_that_was_rounded_and_widened_again(tmp_path):
+    trainer = train(tmp_path, model=base(tmp_path).bfloat16().float(), peft_config=tiny.lora())
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), trainer.model)
 
 
 def test_a_compiled_model_with_a_head_that_was_trained_apart(tmp_path):
@@ -280,14 +315,16 @@ def test_replicated_layers_are_refused(tmp_path, capsys):
     assert_nothing_written(tmp_path)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_qlora_is_merged_into_the_dequantized_base(tmp_path, bits):
+@pytest.mark.parametrize(("bits", "run"), [(4, "final"), (8, "run/checkpoint-2")])
+def test_qlora_is_merged_into_the_dequantized_base(tmp_path, bits, run):
     pytest.importorskip("bitsandbytes")
     plain = base(tmp_path, hidden_size=64, intermediate_size=64, initializer_range=0.2)
     settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
     model = load(tmp_path / "base", quantization_config=settings, device_map="cpu")
-    expected = logits(train(tmp_path, model=model, peft_config=tiny.lora()).model)
-    assert export(tmp_path) == export(tmp_path, "--no-merge", to="apart") == 0
+    trainer = train(tmp_path, model=model, peft_config=tiny.lora())
+    trainer.save_model(tmp_path / "final")
+    expected = logits(trainer.model)
+    assert export(tmp_path, run=run) == export(tmp_path, "--no-merge", run=run, to="apart") == 0
     exported = load(tmp_path / "out")
     unrounded = peft.PeftModel.from_pretrained(plain, tmp_path / "run/checkpoint-2")
     assert not hasattr(exported.config, "quantization_config")
