@@ -15,7 +15,7 @@ from ..compat.overrides import overrides
 from ..engines.tensors import innermost, unwrapped
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
-from . import checks, resume_files, verify, weights, whole_adapter
+from . import checks, reloadable, resume_files, verify, weights, whole_adapter
 from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
@@ -139,6 +139,8 @@ class Writer:
                 stepped = innermost(trainer.optimizer).state
                 self._session.weights.save_extras(trainer.model, stepped, self._altered, folder)
                 self._complete_adapter(save, folder)
+            else:
+                reloadable.complete_shards(trainer, folder)
             if files:
                 resume_files.write(folder, files)
                 resume_files.write_first_manifest(folder, self.manifest(save))
