@@ -57,25 +57,34 @@ class OptimizerState(Guard):
         if not self.session.options.enabled(self.name):  # It was disabled after it had been armed.
             return
         repaired = []
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for parameter in parameters:
-            if (grad := parameter.grad) is None:
-                continue
-            dtype = parameter.dtype
-            device = parameter.device
-            if grad.dtype is not dtype or grad.device != device:
-                repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
-                grad.data = grad.data.to(device, dtype)
-            state = optimizer.state.get(parameter) or {}
-            for name, value in state.items():
-                if name in SCALAR_STATE or not isinstance(value, torch.Tensor):
-                    continue
-                if (value.dtype is not dtype or value.device != device) and value.is_floating_point():
-                    repaired.append(f"{name} was {value.dtype} on {value.device}, its parameter {dtype} on {device}")
-                    state[name] = value.to(device, dtype)
+        for group in optimizer.param_groups:
+            # These kernels read the step count on the device. The others take it wherever it is.
+            moves_scalars = bool(group.get("fused") or group.get("capturable"))
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    repaired += _repair(parameter, parameter.grad, optimizer.state.get(parameter) or {}, moves_scalars)
         if repaired:
             message = (
                 f"{len(repaired)} optimizer tensors were converted to match their parameters; for one, {repaired[0]}. "
                 "If you didn't mean to cast or move the model after the optimizer was built, look for what did."
             )
             self.events.once("state_repaired", message, key=repaired[0], this_rank=True)
+
+
+def _repair(parameter: torch.Tensor, grad: torch.Tensor, state: dict[str, object], moves_scalars: bool) -> list[str]:
+    """Converts the gradient and the state of one parameter, and says what was amiss."""
+    dtype = parameter.dtype
+    device = parameter.device
+    repaired = []
+    if grad.dtype is not dtype or grad.device != device:
+        repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
+        grad.data = grad.data.to(device, dtype)
+    for name, value in state.items():
+        is_scalar = name in SCALAR_STATE
+        if not isinstance(value, torch.Tensor) or (is_scalar and not moves_scalars):
+            continue
+        its_dtype = value.dtype if is_scalar else dtype  # bfloat16 can't count past 256.
+        if (value.dtype is not its_dtype or value.device != device) and value.is_floating_point():
+            repaired.append(f"{name} was {value.dtype} on {value.device}, its parameter {dtype} on {device}")
+            state[name] = value.to(device, its_dtype)
+    return repaired
