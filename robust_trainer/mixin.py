@@ -16,7 +16,7 @@ from .checkpoints import reloadable, whole_adapter
 from .checkpoints.push import push_safely
 from .checkpoints.save_model import save_model
 from .checkpoints.stored_args import pickled_without_secrets
-from .compat import overrides, versions
+from .compat import overrides, split_models, versions
 from .compat.adapter import Batch
 from .compat.attacher import Watched, unhooked
 from .compat.hooks import Hook, Original
@@ -80,6 +80,7 @@ class GuardedTrainerMixin(_Base):
                 stack.enter_context(session.adapter.assign(Hook.JIT_CHECKPOINT, False, config))  # We take over.
             super().__init__(**stock_kwargs)
         _keep_secrets_from_own_saves(session)
+        split_models.bring_outputs_back(session.adapter)
         if newer := versions.newer_than_tested():
             message = f"{', '.join(newer)} is newer than this release was tested with. Report anything amiss."
             session.events.once("untested_stack", message)
