@@ -98,6 +98,7 @@ def _other_settings(trainer: Trainer) -> Settings:
     for config in [config for config in configs if hasattr(config, "to_dict")]:
         named = config.to_dict().items()
         found |= {f"{type(config).__name__}.{name}": value for name, value in named if not _BOOKKEEPING.fullmatch(name)}
+    found["use_kernels"] = bool(getattr(model, "use_kernels", False))  # It follows the environment, not the script.
     found["The collator"] = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     if trainer.optimizer is not None:
         found["The optimizer"] = type(innermost(trainer.optimizer)).__name__
