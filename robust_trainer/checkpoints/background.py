@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -17,6 +18,7 @@ from ..engines import Engine, Feature
 from .checks import SAVE_METHODS
 from .snapshot_memory import SnapshotMemory
 
+State = dict[str, Any]
 _HEADROOM = 1.25
 _PINNED_HEADROOM = 2.0  # torch rounds each pinned allocation up to a power of two.
 
@@ -61,10 +63,6 @@ class Snapshot:
 
         If a state can't be copied, the jobs are done on leaving, before training can change it.
         """
-        model = self._trainer.model
-        # An adapter's save is handed the frozen base too, which never changes and isn't written.
-        is_adapter = isinstance(model, PeftModel)
-        self._memory.begin(frozen=[weight for weight in model.parameters() if is_adapter and not weight.requires_grad])
         self._uncopied = None
         try:
             with self._writes_as_jobs(folder, jobs):
@@ -81,8 +79,12 @@ class Snapshot:
         model = self._trainer.model
         attach = self._engine.adapter.attach
 
-        def save_pretrained(call: Original, _path: str, state_dict: object = None, **kwargs: object) -> None:
-            copy = self._copy(model.state_dict() if state_dict is None else state_dict, "model")
+        def save_pretrained(call: Original, _path: str, state_dict: State | None = None, **kwargs: object) -> None:
+            state = model.state_dict() if state_dict is None else state_dict
+            if isinstance(model, PeftModel):
+                copy = {**state, **self._copy(_adapters_changing_part(model, state), "model")}
+            else:
+                copy = self._copy(state, "model")
             # Not to the path given, which transformers 4.38 will have renamed by then.
             jobs.append(functools.partial(call, str(folder), state_dict=copy, **kwargs))
 
@@ -102,7 +104,7 @@ class Snapshot:
                 stack.enter_context(attach(Hook.MODEL_CARD, defer))
             yield
 
-    def _copy(self, state: object, owner: str) -> object:
+    def _copy(self, state: State, owner: str) -> State:
         """Return a copy of the state, or else note why there is none and return the state itself."""
         if self._uncopied is None:
             try:
@@ -110,3 +112,20 @@ class Snapshot:
             except Exception as error:  # Pickling runs the code of whatever the state holds.
                 self._uncopied = f"the {owner}'s state can't be copied ({type(error).__name__})"
         return state
+
+
+def _adapters_changing_part(model: PeftModel, state: State) -> State:
+    """What peft may write and training may change: the trainable weights, and the adapter's own buffers.
+
+    The rest is the base, which may keep its weights and their scales in buffers, or in no attribute at all.
+    """
+    trainable = {weight.data_ptr() for weight in model.parameters() if weight.requires_grad}
+    frozen = {weight.data_ptr() for weight in model.parameters() if not weight.requires_grad}
+
+    def may_change(name: str, value: object) -> bool:
+        if not isinstance(value, torch.Tensor) or value.data_ptr() in trainable:
+            return True
+        is_adapters = not model.peft_config.keys().isdisjoint(name.split("."))
+        return is_adapters and value.data_ptr() not in frozen
+
+    return {name: value for name, value in state.items() if may_change(name, value)}

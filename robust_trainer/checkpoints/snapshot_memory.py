@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,22 +53,17 @@ class SnapshotMemory:
         self._buffers: list[torch.Tensor] = []
         self._copied: dict[tuple[torch.device, int, int], torch.Tensor] = {}
         self._sources: list[torch.Tensor] = []  # Held, or a temporary's address could pass to another storage.
-        self._frozen: set[int] = set()
 
     @property
     def is_allocated(self) -> bool:
         return bool(self._buffers)
 
-    def begin(self, frozen: Iterable[torch.Tensor]) -> None:
-        """Start a save, which overwrites the last one's copies. ``frozen`` tensors never change, and aren't copied."""
-        self._frozen = {tensor.data_ptr() for tensor in frozen}
-
     def end(self) -> None:
-        """Let go of the originals. The copies stay valid until the next save."""
+        """Let go of the originals. The copies stay valid until the next save overwrites them."""
         self._copied = {}
         self._sources = []
 
-    def copy(self, state: object) -> object:
+    def copy(self, state: object) -> Any:
         """Return a copy that shares nothing mutable with ``state``. Raises if that can't be pickled and rebuilt."""
         file = io.BytesIO()
         pickler = _Pickler(file, self._stand_in)
@@ -83,8 +78,7 @@ class SnapshotMemory:
             return self._host_copy(value._untyped_storage, value.dtype)  # noqa: SLF001 (untyped() warns)
         if isinstance(value, torch.UntypedStorage):
             return self._host_copy(value, torch.uint8)
-        is_plain = type(value) in _PLAIN_TENSORS and value.layout is torch.strided
-        return value if is_plain and (value.is_meta or value.data_ptr() in self._frozen) else None
+        return value if type(value) in _PLAIN_TENSORS and value.is_meta else None
 
     def _host_copy(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
         key = (storage.device, storage.data_ptr(), storage.nbytes())

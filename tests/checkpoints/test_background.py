@@ -42,6 +42,29 @@ def test_the_same_bytes_though_training_has_moved_on(tmp_path, model):
     assert not faults.events(tmp_path / "back", "background_save")
 
 
+def test_only_the_adapter_is_copied_with_its_own_buffers(tmp_path):
+    """A quantized base keeps its weights, or their scales, outside its parameters."""
+    model = tiny.model()
+    model.model.layers[0].mlp.register_buffer("scales", torch.ones(8))
+    model.model.norm.register_buffer("running_mean", torch.zeros(8))
+    options = {"model": model, "peft_config": tiny.lora(modules_to_save=["model.norm"]), "max_steps": 1}
+    trainer = tiny.ours(tmp_path, save_steps=1, background_save=True, **options)
+    save = trainer.model.save_pretrained
+    handed = {}
+
+    def note_state(*args, state_dict, **kwargs):
+        handed.update(state_dict)
+        save(*args, state_dict=state_dict, **kwargs)
+
+    trainer.model.save_pretrained = note_state
+    trainer.train()
+    live = trainer.model.state_dict()
+    assert handed.keys() == live.keys()
+    copied = {name for name in live if handed[name].data_ptr() != live[name].data_ptr()}
+    trained = {name for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+    assert copied == trained | {"base_model.model.model.norm.modules_to_save.default.running_mean"}
+
+
 def test_the_best_model_is_loaded(tmp_path):
     stock = tiny.trained(tiny.stock(tmp_path / "stock", **by_metric(1, 2, 3, 4, 9, 1)))
     trainer = tiny.ours(tmp_path / "ours", background_save=True, save_total_limit=1, **by_metric(1, 2, 3, 4, 9, 1))

@@ -1,4 +1,4 @@
-"""A snapshot shares nothing with the live state but the frozen weights, and allocates its memory once."""
+"""A snapshot shares nothing with the live state, and allocates its memory once."""
 
 import torch
 
@@ -16,21 +16,19 @@ class Counting(torch.nn.Linear):
         return self.seen
 
 
-def snapshot(memory, state, frozen=()):
-    memory.begin(frozen)
+def snapshot(memory, state):
     copy = memory.copy(state)
     memory.end()
     return copy
 
 
-def test_extra_state_is_copied_and_frozen_weights_are_not():
+def test_extra_state_is_copied():
     layer = Counting()
-    copy = snapshot(SnapshotMemory(), layer.state_dict(), frozen=[layer.bias])
+    copy = snapshot(SnapshotMemory(), layer.state_dict())
     layer.seen[0].append(2)
     layer.seen[1].add_(1)
     assert copy["_extra_state"] == ([1], torch.ones(1))
     assert copy._metadata == layer.state_dict()._metadata
-    assert copy["bias"].data_ptr() == layer.bias.data_ptr()
     assert copy["weight"].data_ptr() != layer.weight.data_ptr()
     assert torch.equal(copy["weight"], layer.weight)
 
