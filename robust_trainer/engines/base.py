@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
@@ -15,6 +16,7 @@ from transformers import PreTrainedModel
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
 from ..formats import Part, Settings
+from . import paged
 from .tensors import active_adapters, innermost, is_out_of_memory, local, norms, plain_name
 
 Block = contextlib.AbstractContextManager[object]
@@ -231,16 +233,16 @@ class Engine:
         with self.loading_adapter(checkpoint), self.loading_weights(trainable_names):
             self.adapter.load_weights(checkpoint)
         complete_load()
-        innermost(self.trainer.optimizer).state.clear()  # torch would build the new state beside the old.
-        release_memory()
         with self.loading_optimizer():
+            innermost(self.trainer.optimizer).state.clear()  # torch would build the new state beside the old.
+            release_memory()
             self.adapter.load_optimizer(checkpoint)
 
     def loading_weights(self, trainable_names: set[str]) -> Block:
         return contextlib.nullcontext()
 
     def loading_optimizer(self) -> Block:
-        """Held around the optimizer's load, so that its state keeps its dtype.
+        """Held around the optimizer's load, so that its state keeps its dtype, and stays paged if it was.
 
         torch casts all state to its parameter's dtype, though some optimizers keep float32 for bf16 weights.
         """
@@ -263,6 +265,9 @@ class Engine:
 
         if self.is_sharded or not isinstance(optimizer, torch.optim.Optimizer):
             return contextlib.nullcontext()
+        if paged.is_paged(optimizer):
+            load_paged = functools.partial(paged.load, optimizer, buffers=paged.buffers_of(optimizer))
+            return self.adapter.attach(Hook.LOAD_OPTIMIZER_STATE, load_paged, optimizer)
         return self.adapter.attach(Hook.LOAD_OPTIMIZER_STATE, load_state_dict, optimizer)
 
 
