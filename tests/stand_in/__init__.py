@@ -7,6 +7,7 @@ undone. Then train with ``use_cpu=False``. The CPU still does the sums, but Pyth
 - Each device has a random generator of its own.
 - ``waits`` counts where the host would wait for a device, as ``{("read" or "upload", "package/file.py:line"): times}``.
 - ``memory.free`` is what a device reports to be free, and a new tensor larger than that runs out of memory.
+  ``memory.largest`` is the size of the largest so far.
 
 Streams, CUDA's rounding and choice of kernels, NCCL, FlashAttention and bitsandbytes are beyond it, and so are the
 waits inside torch's C++. Autocast follows the CPU's lists.

@@ -5,7 +5,7 @@ import types
 
 import torch
 
-memory = types.SimpleNamespace(free=70 * 2**30, total=80 * 2**30)
+memory = types.SimpleNamespace(free=70 * 2**30, total=80 * 2**30, largest=0)
 generators = []
 _owner = types.SimpleNamespace(pid=None)
 
@@ -29,6 +29,7 @@ def allocate(size):
     check_process()
     if size > memory.free:
         raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+    memory.largest = max(memory.largest, size)
 
 
 def _seed_all(seed):
@@ -52,6 +53,7 @@ def plug_in(count):
     _owner.pid = os.getpid()
     generators[:] = [torch.Generator() for _ in range(count)]
     card = types.SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=memory.total)
+    vars(card).update(memory_clock_rate=2_600_000, memory_bus_width=5120, multi_processor_count=132)
     functions = {
         "device_count": _always(count),
         "get_device_capability": _always((card.major, card.minor)),
@@ -68,8 +70,9 @@ def plug_in(count):
         functions[name] = _always(True)
     for name in ("current_device", "_exchange_device", "_maybe_exchange_device"):
         functions[name] = _always(0)
-    for name in ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"):
+    for name in ("memory_allocated", "memory_reserved"):
         functions[name] = _always(0)
+        functions[f"max_{name}"] = lambda device=None: memory.largest
     for name in ("_lazy_init", "set_device", "empty_cache", "reset_peak_memory_stats"):
         functions[name] = _always(None)
     for module in (torch.cuda, torch.cuda.random):
