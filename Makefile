@@ -35,11 +35,9 @@ docs: .venv/for-checks
 sweep: .venv/for-tests
 	$(BIN)/python stacks/sweep.py
 
-gpu: .venv/for-tests
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch in .venv sees no GPU'"
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu tests/test_gpu.py
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.fast --device cuda --offline --steps 12
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed guards --device cuda --rounds 1
+# With the Python that is already there. PARTS may name some of: tests fast prompts guards.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(PARTS)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

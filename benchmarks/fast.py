@@ -12,6 +12,7 @@ import argparse
 import importlib.util
 import json
 import logging
+import math
 import os
 import re
 import resource
@@ -74,7 +75,7 @@ def contend(name, ids, given, stocks_peak, folder):
     options = {"model": model, "peft_config": tiny.lora(r=16, lora_dropout=0.0, target_modules="all-linear")}
     options |= {"train_dataset": Dataset.from_dict({"input_ids": ids}), "max_steps": given.steps, "max_length": 1024}
     options |= {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": ACCUMULATION}
-    options |= {"gradient_checkpointing": True, "bf16": given.device == "cuda"}
+    options |= {"gradient_checkpointing": True, "bf16": given.device == "cuda" and torch.cuda.is_bf16_supported()}
     for part in name.split(", "):
         options |= OPTIONS[part]
     trainer = build("ours" if name.startswith(("fast", "trim")) else "stock", folder, given.device, **options)
@@ -97,6 +98,7 @@ def contend(name, ids, given, stocks_peak, folder):
 
 
 def measure(kind, given):
+    """Returns whether every contender ran."""
     names = [name for name in ROWS[kind] if "rebalance" not in name or "train_sampling_strategy" in tiny.STOCK_FIELDS]
     if kind != "equal" and given.device == "cuda" and importlib.util.find_spec("liger_kernel"):
         names += ["liger", "liger, padding_free, no checkpointing"]
@@ -108,7 +110,9 @@ def measure(kind, given):
             with tempfile.TemporaryDirectory() as folder:
                 job = processes.start(contend, name, ids, given, stocks_peak, Path(folder))
                 if any(processes.finish(job, timeout=3600)):
-                    raise SystemExit(f"{name} failed.")
+                    print(f"  {kind}, {name}: failed", flush=True)
+                    seconds[name] = math.nan
+                    continue
                 found = json.loads(Path(folder, "found.json").read_text())
             seconds[name] += found["seconds"]
             stocks_peak = found["peak"] if name == "stock" else stocks_peak
@@ -119,6 +123,7 @@ def measure(kind, given):
             )
     for name in names:
         print(f"{kind}, {name}: {tokens / seconds[name]:.0f} tokens/s, {seconds[names[0]] / seconds[name]:.2f}x stock")
+    return not any(map(math.isnan, seconds.values()))
 
 
 def main():
@@ -132,8 +137,9 @@ def main():
     given.model = (
         None if given.offline else snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
     )
-    for kind in given.rows or ROWS:
-        measure(kind, given)
+    have_run = [measure(kind, given) for kind in given.rows or ROWS]
+    if not all(have_run):
+        raise SystemExit("A contender failed.")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,12 @@ from .turns import build, llama, spread, take_turns
 
 def _small_steps(device, rows, name, folder):
     data = Dataset.from_dict({"text": [" ".join((tiny.LETTERS * 4)[i % 26 :][:63]) + " <eos>" for i in range(2000)]})
-    model = llama(256, 4) if device == "cpu" else llama(2048, 16)
+    if device == "cpu":
+        model = llama(256, 4)
+    elif torch.cuda.mem_get_info()[1] > 60e9:  # Three contenders share it, with 14 GB each.
+        model = llama(2048, 16)
+    else:
+        model = llama(1024, 8)
     options = {"model": model, "train_dataset": data, "per_device_train_batch_size": rows, "max_steps": 42}
     return build("ours" if name == "ours" else "stock", folder, device, **options)
 

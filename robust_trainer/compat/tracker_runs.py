@@ -40,7 +40,7 @@ class TrackerRun:
         self._state = trainer.state
         self.id = known
         self._was_opened_by_user = was_opened_by_user
-        self._is_emptied = False  # Whether the run was known, but the tracker has nothing of it.
+        self.is_emptied = False  # Whether the run was known, but the tracker has nothing of it.
 
     @classmethod
     def is_opened(cls, tracker: Any) -> bool:
@@ -60,7 +60,7 @@ class TrackerRun:
 
     def lacks(self, step: int, logs: Mapping[str, object]) -> bool:
         """Whether the tracker lacks this row from before the checkpoint, which would leave a gap."""
-        return self._is_emptied
+        return self.is_emptied
 
     def fill_gaps(self, log: Callable[[TrainerState, dict[str, object]], object]) -> None:
         for entry in self._state.log_history:
@@ -143,7 +143,10 @@ class _Wandb(TrackerRun):
         wandb = self._tracker._wandb
 
         def init(**options: object) -> object:
-            run = wandb.init(**options, **({"id": self.id, "resume": "allow"} if self.id else {}))
+            run = self._reopened(wandb, self.id, options) if self.id else None
+            if run is None:
+                run = wandb.init(**options)
+                self.is_emptied = self.id is not None
             self.id = run.id
             return run
 
@@ -152,6 +155,65 @@ class _Wandb(TrackerRun):
             yield
             return
         with assigned(self._tracker, "_wandb", _Amended(wandb, init=init)):
+            yield
+
+    def _reopened(self, wandb: Any, known: str, options: dict[str, object]) -> Any:
+        """The known run, or None if it is refused, as a deleted one is for good.
+
+        Many clients report that as they do an outage. In an outage a new run fails too, and the id is kept.
+        """
+        if "TRAINING_JOB_NAME" in os.environ:  # On SageMaker, wandb replaces any id but that of the environment.
+            wandb.setup()  # It reads the environment once, and would give this id to every later run.
+            os.environ["WANDB_RUN_ID"] = known
+        try:
+            return wandb.init(**options, id=known, resume="allow")
+        except wandb.errors.CommError:
+            return None
+        finally:
+            os.environ.pop("WANDB_RUN_ID", None)
+
+
+class _Trackio(TrackerRun):
+    """A run in Trackio, which goes on with the run of the name that it is given, and otherwise makes one up."""
+
+    name = "TrackioCallback"
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        trackio = self._tracker._trackio
+
+        def init(name: str | None = None, **options: object) -> object:
+            run = trackio.init(name=name or self.id, **options)
+            self.id = None if name else run.name
+            return run
+
+        with assigned(self._tracker, "_trackio", _Amended(trackio, init=init)):
+            yield
+
+
+class _ClearML(TrackerRun):
+    """A task in ClearML. It opens a new one by itself if the known one is gone."""
+
+    name = "ClearMLCallback"
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        clearml = self._tracker._clearml
+        known = self.id
+
+        def init(**options: object) -> object:
+            # The 0 is what it adds to each step. With True, that would be the last attempt's last step.
+            continuing = {"reuse_last_task_id": known, "continue_last_task": 0} if known else {}
+            task = clearml.Task.init(**options, **continuing)
+            self.is_emptied = known not in (None, task.id)
+            self.id = task.id
+            return task
+
+        if not clearml.Task.running_locally():  # An agent has chosen the task.
+            self.id = None
+            yield
+            return
+        with assigned(self._tracker, "_clearml", _Amended(clearml, Task=_Amended(clearml.Task, init=init))):
             yield
 
 
@@ -185,7 +247,7 @@ class _Aim(TrackerRun):
         try:  # A killed attempt still holds the run's lock.
             run = Run(known, repo=tracker._repo_path, force_resume=True, **options)
         except MissingRunError:
-            self._is_emptied = True
+            self.is_emptied = True
             return
         tracker._run = run
         tracker._run_hash = known
@@ -227,8 +289,8 @@ class _TensorBoard(TrackerRun):
                 log_dir = str(root / self.id)
             else:
                 self.id = "chosen"
-            self._is_emptied = bool(known) and "://" not in log_dir and not any(Path(log_dir).glob("events.*"))
-            is_rewound = known and not self._is_emptied
+            self.is_emptied = bool(known) and "://" not in log_dir and not any(Path(log_dir).glob("events.*"))
+            is_rewound = known and not self.is_emptied
             return writer(log_dir=log_dir, **({"purge_step": step + 1} if is_rewound else {}))
 
         with assigned(tracker, "_SummaryWriter", writer and open_writer):
@@ -236,4 +298,5 @@ class _TensorBoard(TrackerRun):
 
 
 def kind_of_run(tracker: TrainerCallback) -> type[TrackerRun] | None:
-    return next((kind for kind in (_MLflow, _Wandb, _Aim, _TensorBoard) if kind.name in kinds_of(tracker)), None)
+    kinds = (_MLflow, _Wandb, _Trackio, _ClearML, _Aim, _TensorBoard)
+    return next((kind for kind in kinds if kind.name in kinds_of(tracker)), None)

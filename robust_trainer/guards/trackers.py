@@ -141,6 +141,9 @@ class Trackers(Guard):
             with self._run_continued(tracker, state) as run:
                 result = tracker.on_train_begin(args, state, control, **shared)
             if run is not None:
+                if run.is_emptied:
+                    message = f"{run.name} can't go on with the last attempt's run, so the rows so far are sent again."
+                    self.events.once("tracker_run", message, logging.INFO, key=run.name)
                 run.fill_gaps(lambda then, logs: tracker.on_log(args, then, control, logs=logs, **shared))
             if (metadata := self.session.options.run_metadata) and state.is_world_process_zero:
                 reporting.send_metadata(tracker, without_secrets(metadata))

@@ -279,7 +279,9 @@ def test_a_frozen_wandb_lets_a_failed_job_exit_within_30_seconds(tmp_path):
 
 def fail_in_a_task(folder):
     from clearml import Task
+    from clearml.utilities.check_updates import CheckPackageUpdates
 
+    CheckPackageUpdates._package_version_checked = True  # Or it would ask its makers' server.
     Task.set_offline(True)
     task = Task.init("project", "mine", auto_connect_frameworks=False, auto_resource_monitoring=False)
     marks = []
