@@ -168,9 +168,10 @@ class Ranks:
 
     def most(self, count: int) -> int:
         """Collective. The largest of the ranks' counts."""
+        if self.size == 1:
+            return int(count)
         largest = torch.tensor(count, device=self._device)
-        if self.size > 1:
-            dist.all_reduce(largest, dist.ReduceOp.MAX)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
         return int(largest)
 
     def collectives_started(self) -> int:

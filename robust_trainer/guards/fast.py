@@ -10,19 +10,30 @@ from typing import NamedTuple
 
 import torch
 
+from .. import randomness
 from ..compat import versions
 from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import handles, overrides
 from ..engines import Feature
-from ..formats import Part
+from ..formats import Part, RandomState
 from ..session import Session
-from ..step.fast import check, memory_model
+from ..step.fast import census, check, memory_model
+from ..step.fast.choice import Chooser
+from ..step.fast.hook_watch import HookWatch
 from ..step.fast.planner import RegroupedStep, StepPlanner
-from ..step.fast.regroup import Costs, Row
+from ..step.fast.regroup import Costs
 from ..step.passes import Pass, Plan
 from ..step.pieces import updates_in_backward
+from ..step.runner import TAKE_BACK
 from .base import Guard
+from .loss_scaling import LossScaling
+
+_IGNORES_COUNT = "the model's loss ignores num_items_in_batch"
+_REENTRANT = (
+    "this loss may use what layers hand out on the side, which has no gradient in reentrant checkpointing "
+    "(set use_reentrant to False in gradient_checkpointing_kwargs)"
+)
 
 
 class _Work(NamedTuple):
@@ -35,15 +46,24 @@ class _Work(NamedTuple):
 
 
 class _Objection(IntEnum):
-    """What speaks against mixing a step's micro-batches. The ranks go by the highest."""
+    """What speaks against the passes that a rank has in mind. The ranks go by the highest."""
 
     NONE = 0
-    SAME_BATCH_TWICE = 1
-    USER_SEES_EACH = 2
+    NOT_REGROUPED = 1
+    SAME_BATCH_TWICE = 2
+    USER_SEES_EACH = 3
+    CODE_CHANGED = 4
+
+
+class _StepStart(NamedTuple):
+    """What a step began with, which is needed to take it back once a hook has acted in it."""
+
+    random_state: RandomState
+    work: _Work
 
 
 class FastSteps(Guard):
-    """Decides by a trial which speed-ups this run gets, and plans its steps with them.
+    """Decides which speed-ups this run gets, anew whenever its code changes, and plans its steps with them.
 
     A step that can't be regrouped goes the way of ``trim_padding``, with its activations kept if they fit.
     """
@@ -56,39 +76,33 @@ class FastSteps(Guard):
         self._work = _Work()
         self._is_tried = False
         self._needs: memory_model.BytesPerPosition | None = None  # None if it does nothing at all.
+        self._chooser: Chooser | None = None  # Likewise.
+        self._chosen_for: object = None  # The code and the settings of the last choice.
+        self._watch = HookWatch()
+        self._is_watching = False  # Whether the choice rests on the script's hooks only looking.
+        self._step_start: _StepStart | None = None
         self._planner: StepPlanner | None = None  # None if it regroups nothing.
         self._window: list[Batch] = []  # The step's micro-batches, if they may be mixed.
         self._step: RegroupedStep | None = None
 
     def state_dict(self) -> Part:
-        return {"room": self._budget.planned_bytes, "kept_failed": self._budget.kept_failed, "work": tuple(self._work)}
+        budget = {"room": self._budget.planned_bytes, "kept_failed": self._budget.kept_failed}
+        return {**budget, "work": tuple(self._work), "acting_hooks": sorted(self._watch.acted)}
 
     def load_state_dict(self, saved: Part) -> None:
         if saved:
             self._budget.planned_bytes = saved["room"]
             self._budget.kept_failed = saved["kept_failed"]
             self._work = _Work(*saved["work"])
+            self._watch.acted = set(saved.get("acting_hooks", ()))
 
     def hooks(self) -> dict[Hook, Handler]:
         return {} if versions.STEPS_SPAN_EPOCHS else {Hook.WINDOW: self._note_window}
 
     def _note_window(self, fetch: Original, /, *args: object, **kwargs: object) -> object:
         batches, count = fetch(*args, **kwargs)
-        # A callback may be on one rank only, and the ranks' collectives go by the window.
-        objection = self.session.ranks.most(self._objection(batches)) if len(batches) > 1 else _Objection.NONE
-        if objection == _Objection.USER_SEES_EACH:
-            self._notice("regroups each micro-batch by itself", "your training_step or on_substep_end sees each one")
-        self._window = [] if objection else list(batches)
+        self._window = list(batches)
         return batches, count
-
-    def _objection(self, batches: list[Batch]) -> int:
-        callbacks = self.trainer.callback_handler.callbacks
-        if any(handles(callback, "on_substep_end") for callback in callbacks) or overrides(
-            self.trainer, "training_step"
-        ):
-            return _Objection.USER_SEES_EACH.value
-        has_twins = len({id(_ids(batch)) for batch in batches}) < len(batches)
-        return (_Objection.SAME_BATCH_TWICE if has_twins else _Objection.NONE).value
 
     def _notice(self, what: str, why: str | None) -> None:
         if why:
@@ -98,42 +112,88 @@ class FastSteps(Guard):
         """Collective. The passes that this micro-batch is to run."""
         if not self._is_tried:
             self._is_tried = True
-            self._try(inputs, count)
-        slots = [slot for slot, batch in enumerate(self._window) if _ids(batch) is _ids(inputs)]
-        window = self._window if slots else [inputs]
-        slot = slots[0] if slots else 0
-        if slot == 0 and self._planner is not None:
-            self._step = self._planner.plan(window, count)
-            if self._step is not None:
-                self._count_work(window, self._step, self._planner.costs)
+            self._measure(inputs)
+        if self._chooser is not None and self._slot_of(inputs) in (0, None):
+            self._step = self._plan_step(self._chooser, inputs, count)
+        if self._is_watching and self._step_start is None:
+            self._step_start = _StepStart(randomness.capture(), self._work)
         if (step := self._step) is None:
-            return self.session.passes.plan(inputs, self._keeping_what_fits)
+            return self._watched(self.session.passes.plan(inputs, self._keeping_what_fits))
         self.session.runner.is_regrouped = True
-        is_last = slot == len(window) - 1
-        if is_last:
+        is_last = self._slot_of(inputs) in (len(self._window) - 1, None)
+        if is_last and self._planner:
             self._step = None
-        return step.plan_for(inputs, is_last)
+            self._count_work(self._window_of(inputs), step, self._planner.costs)
+        return self._watched(step.plan_for(inputs, is_last))
 
-    def _try(self, inputs: Batch, count: torch.Tensor | None) -> None:
+    def _slot_of(self, inputs: Batch) -> int | None:
+        return next((slot for slot, batch in enumerate(self._window) if _ids(batch) is _ids(inputs)), None)
+
+    def _window_of(self, inputs: Batch) -> list[Batch]:
+        return [inputs] if self._slot_of(inputs) is None else self._window
+
+    def _plan_step(self, chooser: Chooser, inputs: Batch, count: torch.Tensor | None) -> RegroupedStep | None:
+        """Collective, and only once unless something is in the way. A callback may have acted on one rank alone."""
+        if not self.trainer.model.training:
+            self.trainer.model.train()  # As upstream is about to. It may swap kernels, which are code too.
+        objection = self._objection_to_window() if self._code() == self._chosen_for else _Objection.CODE_CHANGED
+        while True:
+            window = self._window_of(inputs)
+            groups = self._planner.groups_of(window, count) if self._planner and not objection else []
+            objection = _Objection(self.session.ranks.most(int(objection or not groups)))
+            if objection <= _Objection.NOT_REGROUPED:
+                return self._planner.plan(groups, window, count) if self._planner and not objection else None
+            if objection is _Objection.CODE_CHANGED:
+                self._choose_speedups(chooser, is_counted=count is not None)
+            else:
+                self._window = []
+            if objection is _Objection.USER_SEES_EACH:
+                self._notice(
+                    "regroups each micro-batch by itself", "your training_step or on_substep_end sees each one"
+                )
+            objection = self._objection_to_window()
+
+    def _objection_to_window(self) -> _Objection:
+        if len(self._window) <= 1:
+            return _Objection.NONE
+        callbacks = self.trainer.callback_handler.callbacks
+        is_seen = any(handles(callback, "on_substep_end") for callback in callbacks)
+        if is_seen or overrides(self.trainer, "training_step"):
+            return _Objection.USER_SEES_EACH
+        has_twins = len({id(_ids(batch)) for batch in self._window}) < len(self._window)
+        return _Objection.SAME_BATCH_TWICE if has_twins else _Objection.NONE
+
+    def _code(self) -> object:
+        """All that the choice of speed-ups rests on."""
+        return census.take(self.trainer), self._known_reason(), self._watch.acting(), self.trainer.loss_is_token_mean
+
+    def _known_reason(self) -> str | None:
+        """What speaks against regrouping without a trial."""
+        session = self.session
+        if why := session.task.why_not_own_loss(self.trainer) or session.passes.planner.why_not_trimmed():
+            return why
+        scaling = session.guard(LossScaling)
+        return _IGNORES_COUNT if scaling and scaling.inflation else None
+
+    def _measure(self, inputs: Batch) -> None:
         """Collective. Before the first pass of an attempt."""
-        ranks = self.session.ranks
-        self._budget.checkpointed = memory_model.checkpointed(self.trainer.model)
-        if why := ranks.first(self._why_nothing(inputs)):
+        session = self.session
+        if why := session.ranks.first(self._why_nothing(inputs)):
             self._notice("does nothing", why)
             return
         rows = check.probe_rows(inputs["input_ids"])
         needs = None
         try:
-            needs = memory_model.measure(self.session.engine, rows)
+            needs = memory_model.measure(session.engine, rows)
         except Exception as error:
             why = f"the model can't be run on text alone ({type(error).__name__})"
-        why = ranks.first(why)
+        why = session.ranks.first(why)
         if why or needs is None:
             self._notice("does nothing", why)
             return
         self._needs = needs
         self._note_free_memory()
-        self._choose_speedups(rows, needs, is_counted=count is not None)
+        self._chooser = Chooser(session.engine, session.ranks, self._watch, rows)
 
     def _why_nothing(self, inputs: Batch) -> str | None:
         is_decoder = not getattr(self.adapter.text_config, "is_encoder_decoder", True)
@@ -153,24 +213,49 @@ class FastSteps(Guard):
                 self._notice("plans other passes than before, which round differently", "far less memory is free")
             budget.planned_bytes = budget.free_bytes
 
-    def _choose_speedups(self, rows: list[Row], needs: memory_model.BytesPerPosition, is_counted: bool) -> None:
-        """Collective. Regrouping if the trial allows it, and else trimming if that is harmless."""
+    def _choose_speedups(self, chooser: Chooser, is_counted: bool) -> None:
+        """Collective. Regrouping if the code and the trial allow it, and else trimming if that is harmless."""
         session = self.session
         pieces = session.passes.planner
-        loss_may_differ = session.task.model_has_own_loss(self.trainer)
-        trial = None
-        if not (why := session.task.why_not_own_loss(self.trainer) or pieces.why_not_trimmed()):
-            trial = check.try_speedups(session.engine, session.ranks, rows, is_counted)
-            why = trial.why_not_regrouped
-            loss_may_differ = trial.loss_differs
-        may_cut = not session.ranks.most(loss_may_differ) or self.trainer.loss_is_token_mean
-        pieces.trims |= not why or (may_cut and check.ignores_padding(session.engine, session.ranks, rows))
-        if why or trial is None:
+        budget = self._budget
+        budget.checkpointed = memory_model.checkpointed(self.trainer.model)
+        code = census.take(self.trainer)
+        with memory_model.keeping_activations(budget.checkpointed):  # A reentrant recomputation allows no trial.
+            choice = chooser.choose(code, self._known_reason(), is_counted)
+        self._chosen_for = self._code()
+        pieces.trims = session.options.trim_padding or choice.trims
+        self._is_watching = choice.trims and bool(self._watch.hooks)
+        self._planner = None
+        trial = choice.trial
+        why = choice.why_not_regrouped
+        if trial and trial.per_count is None and session.ranks.most(is_counted and self._would_inflate_a_mean()):
+            why = _IGNORES_COUNT
+        if why or trial is None or self._needs is None:
             self._notice("neither regroups rows nor shares prefixes", why)
+            may_use_side_outputs = code.foreign() or session.task.why_not_summed(self.trainer)
+            if may_use_side_outputs and memory_model.is_reentrant(budget.checkpointed):
+                budget.checkpointed = []
+                self._notice("keeps no activations", _REENTRANT)
             return
-        self._planner = StepPlanner(session.engine, session.ranks, pieces, trial, needs, self._budget, self._notice)
+        self._planner = StepPlanner(session.engine, session.ranks, pieces, trial, self._needs, budget, self._notice)
         self._notice("shares no prefixes", trial.why_not_shared)
         pieces.announce_dropout("fast_steps")
+
+    def _would_inflate_a_mean(self) -> bool:
+        """Whether a loss that ignores the step's count needs the cure of ``inflated_loss``, in stock's path."""
+        scaling = self.session.guard(LossScaling)
+        factor = self.trainer.args.gradient_accumulation_steps * self.adapter.counted_ranks
+        return factor > 1 and scaling is not None and scaling.trusts_the_model()
+
+    def _watched(self, plan: Plan) -> Plan:
+        """Has the script's hooks watched in the passes that aren't stock's."""
+        if not self._is_watching:
+            return plan
+        watched = [
+            planned if planned.is_whole else replace(planned, contexts=[*planned.contexts, self._watch.watching])
+            for planned in plan.passes
+        ]
+        return replace(plan, passes=watched)
 
     def _keeping_what_fits(self, planned: Pass) -> Pass:
         """Has a pass through the user's own loss keep its activations, if they fit and a shortage could be survived."""
@@ -188,13 +273,21 @@ class FastSteps(Guard):
         keeping = functools.partial(memory_model.keeping_activations, layers)
         return replace(planned, contexts=[*planned.contexts, keeping], keeps_activations=True)
 
+    def flags(self) -> dict[str, bool]:
+        return {TAKE_BACK: self._watch.is_step_spoiled}
+
     def before_redo(self, seconds_lost: float) -> None:
+        if self.session.ranks.most(self._watch.is_step_spoiled) and self._step_start:
+            randomness.restore(self._step_start.random_state)
+            self._work = self._step_start.work
+        self._watch.is_step_spoiled = False
         if (shortage := self.session.passes.shortage) and shortage.was_kept:
             self._budget.kept_failed = min(self._budget.kept_failed, shortage.positions)
             self._budget.recomputes_all = True
 
     def on_step_end(self) -> None:
         self._budget.recomputes_all = False
+        self._step_start = None
 
     def _count_work(self, window: list[Batch], step: RegroupedStep, costs: Costs) -> None:
         as_stock = replace(costs, kept=0 if self._budget.checkpointed else math.inf)

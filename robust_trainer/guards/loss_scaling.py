@@ -99,6 +99,10 @@ class LossScaling(Guard):
         is_off_by_the_count = is_off_by_the_count and batch.accumulated > 1
         with contextlib.ExitStack() as stack:
             stack.enter_context(assigned(self, "_current", batch))
+            if share != 1 and "compute_loss" not in vars(
+                self.trainer
+            ):  # A script's ``del`` took our hook with its own.
+                stack.enter_context(self.adapter.attach(Hook.COMPUTE_LOSS, self._scaled_loss))
             if is_on and is_divided_twice:
                 stack.enter_context(self.adapter.attach(Hook.BACKWARD, functools.partial(self._divided_twice, batch)))
             elif is_on and is_off_by_the_count:

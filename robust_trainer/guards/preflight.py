@@ -5,7 +5,7 @@ import logging
 from .. import preflight
 from ..checkpoints import reloadable
 from ..errors import PreflightError, agreed
-from ..findings import Policy
+from ..findings import UNCHECKED_PREFIX, Policy
 from ..preflight.result import PreflightResult
 from .base import Guard
 
@@ -38,6 +38,19 @@ class Preflight(Guard):
         on_any_rank = {name: message for theirs in session.ranks.gather(curable) for name, message in theirs.items()}
         if self._cure({name: message for name, message in on_any_rank.items() if name not in session.cured}):
             result = preflight.examine(self.trainer, session.task.checks)
+        return self._confirmed(result)
+
+    def _confirmed(self, result: PreflightResult) -> PreflightResult:
+        """No run is stopped on the child's word alone, as data code may need this very process."""
+        if not any(map(self.findings.would_stop, result.from_child)):
+            return result
+        result = preflight.examine(self.trainer, self.session.task.checks, is_confirming=True)
+        if not any(map(self.findings.would_stop, result.found)):
+            message = (
+                "Your data code gives other rows in a forked process, so preflight has read its sample in this one. "
+                'If that code counts or uses up what it reads, set disabled_guards="preflight".'
+            )
+            result.add(f"{UNCHECKED_PREFIX}fork", message)
         return result
 
     def _cure(self, messages: dict[str, str]) -> bool:

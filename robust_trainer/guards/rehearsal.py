@@ -14,7 +14,7 @@ from ..compat.overrides import overrides
 from ..compat.preparation import evaluates, evaluation_sets
 from ..engines import Feature
 from ..engines.tensors import is_out_of_memory
-from ..preflight import child
+from ..preflight import child, fork_errors
 from ..step import layouts, rehearsal
 from ..step.culprits import RowNamer
 from ..step.isolation import CannotTry
@@ -81,14 +81,18 @@ class Rehearsal(FirstBatchGuard):
         sets = evaluation_sets(trainer.eval_dataset if is_evaluated else None)
         sets = {name: rows for name, rows in sets.items() if _has_rows(rows)}
 
+        def of_set(name: str) -> Longest:
+            return rehearsal.collate_longest(self.adapter, sets[name], trainer.args.eval_batch_size)
+
         def collate() -> tuple[Longest, dict[str, Longest]]:
-            size = trainer.args.eval_batch_size
-            of_sets = {name: rehearsal.collate_longest(self.adapter, rows, size) for name, rows in sets.items()}
+            of_sets = {name: of_set(name) for name in sets}
             return rehearsal.collate_longest(self.adapter, trainer.train_dataset, self.adapter.batch_size), of_sets
 
         are_tables = all(getattr(rows, "format", {}).get("type", "custom") != "custom" for rows in sets.values())
         if Replay(self.session).is_needed() or not are_tables:
-            return pickle.loads(child.run(lambda: pickle.dumps(collate())))
+            training, of_sets = pickle.loads(child.run(lambda: pickle.dumps(fork_errors.refused(collate))))
+            with randomness.preserved():  # An error would stop the run, so it must show in this process too.
+                return training, of_sets | {name: of_set(name) for name in sets if of_sets[name].error}
         with randomness.preserved():
             return collate()
 

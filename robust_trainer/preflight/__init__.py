@@ -30,9 +30,12 @@ CHECKS = {
 CURES: dict[str, Cure] = {"no_gradient": join_graph, "tied_head_parted": untie_for_merging}
 
 
-def examine(trainer: Trainer, data_checks: Sequence[Check]) -> PreflightResult:
-    """Judge a constructed trainer. It raises nothing: a stop is one of the findings."""
-    result = PreflightResult()
+def examine(trainer: Trainer, data_checks: Sequence[Check], is_confirming: bool = False) -> PreflightResult:
+    """Judge a constructed trainer. It raises nothing: a stop is one of the findings.
+
+    ``is_confirming`` is for a run that would stop otherwise, as the user's data code then keeps what it has read.
+    """
+    result = PreflightResult(is_confirming=is_confirming)
     with randomness.preserved(), result.checking("run"):
         if trainer.model is None:
             raise CannotJudge("model_init has not built this trial's model yet.")

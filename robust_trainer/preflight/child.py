@@ -40,12 +40,14 @@ def run(work: Callable[[], _Result]) -> _Result:
                 warnings.simplefilter("ignore")  # Python's about threads; the collator repeats its own in training
                 if (child := os.fork()) == 0:
                     _isolate(writer.fileno())
-                    writer.send(work())
+                    writer.send(_answer_of(work))
                     os._exit(0)
             writer.close()
             if not reader.poll(DEADLINE_SECONDS):
                 raise CannotJudge(f"the process that tried your code gave no answer in {DEADLINE_SECONDS} s.")
-            return reader.recv()
+            if isinstance(answer := reader.recv(), CannotJudge):
+                raise answer
+            return answer
         except EOFError:
             raise CannotJudge("the process that tried your code died.") from None
         finally:
@@ -58,6 +60,13 @@ def run(work: Callable[[], _Result]) -> _Result:
                 if child and os.waitpid(child, os.WNOHANG)[0] == 0:
                     os.kill(child, signal.SIGKILL)
                     os.waitpid(child, 0)
+
+
+def _answer_of(work: Callable[[], _Result]) -> _Result | CannotJudge:
+    try:
+        return work()
+    except CannotJudge as reason:
+        return reason
 
 
 def _isolate(pipe: int) -> None:

@@ -43,6 +43,8 @@ class PreflightResult:
     turn_ends: list[int] = field(default_factory=list)  # The tokens after which the trained model should stop.
     has_answers: bool = False  # Whether the rows are chats or completions, and not plain text.
     blind_spot: str | None = None  # While it is set, the checks can't be certain, for this reason.
+    is_confirming: bool = False  # Whether the user's code runs in this process, to confirm what the child has found.
+    from_child: list[Found] = field(default_factory=list)  # What rests on the child behaving as this process does.
 
     def add(self, name: str, message: str, *, certain: bool = True, intended: bool = False) -> None:
         case = Found.of(name, message, certain=certain, intended=intended)

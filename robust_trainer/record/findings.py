@@ -103,6 +103,9 @@ class Findings:
                 else:
                     self._record(self._for_this_run(case), {}, quiet_notes)
 
+    def would_stop(self, case: Found) -> bool:
+        return not is_accepted(case.name, self._accepted) and self._for_this_run(case).policy is Policy.STOP
+
     def _for_this_run(self, case: Found) -> Found:
         """A run goes on as it began, and is told what a fresh start would do. What is left uncured is a stop."""
         row = row_of(case.name)

@@ -1,6 +1,7 @@
 """Preflight's checks of the data: the raw rows, and the batches that the real collator makes of them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
@@ -8,7 +9,8 @@ from transformers import Trainer
 
 from ..compat.overrides import overrides
 from ..compat.preparation import Preparation, evaluates, evaluation_sets
-from ..preflight import child
+from ..findings import Policy
+from ..preflight import child, fork_errors
 from ..preflight.result import CannotJudge, EvaluationResult, PreflightResult
 from . import batches, conversations, stop_tokens, text, tips, truncation
 from .examined import Examined
@@ -51,14 +53,23 @@ def check_data(source: Source, result: PreflightResult, trainer: Trainer, model:
         result.blind_spot = "Your trainer builds its own batches, which preflight did not see."
     is_checked = False
     with result.checking("rows and batches"):
-        in_child = [dataclasses.replace(data, may_run_user_code=True) for data in sets]
-        vars(result).update(vars(child.run(lambda: _check_sets(result, *in_child))))
+        with_user_code = [dataclasses.replace(data, may_run_user_code=True) for data in sets]
+        check = functools.partial(_check_sets, result, *with_user_code)
+        vars(result).update(vars(check() if result.is_confirming else _in_child(check, len(result.found))))
         is_checked = True
     if not is_checked:
         _check_sets(result, *sets)
     with result.checking("head"):
         stop_tokens.check_head(result, sets[0])
     result.blind_spot = None
+
+
+def _in_child(check: Callable[[], PreflightResult], found_before: int) -> PreflightResult:
+    checked = child.run(check)
+    checked.from_child = checked.found[found_before:]
+    if any(case.policy is not Policy.NOTE for case in checked.from_child):  # Tracing is slow, so only an alarm gets it.
+        child.run(lambda: fork_errors.refused(check))
+    return checked
 
 
 def _sets_of(trainer: Trainer, model: torch.nn.Module, source: Source) -> list[Examined]:

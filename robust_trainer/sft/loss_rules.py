@@ -31,7 +31,7 @@ def why_not_own_loss(trainer: Trainer) -> str | None:
         return "the loss or the inputs are your own code's"
     if model_has_own_loss(trainer):
         return "the model's forward or loss_function is your own code's"
-    if args.label_smoothing_factor or "nll" not in (getattr(args, "loss_type", None) or "nll"):
+    if trainer.label_smoother is not None or "nll" not in (getattr(args, "loss_type", None) or "nll"):
         return "the loss is not the plain cross-entropy"
     if getattr(args, "use_liger_kernel", False) or getattr(args, "use_liger", False):
         return "liger's kernel computes the loss"

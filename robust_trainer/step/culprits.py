@@ -10,6 +10,7 @@ from .. import randomness
 from ..compat.adapter import Batch
 from ..engines import Engine
 from ..task import Task
+from .fast.memory_model import checkpointed, keeping_activations
 from .pieces import IGNORED
 from .trial import sequences_by_row, trial_mode
 
@@ -107,7 +108,8 @@ class RowNamer:
         """Each goes through the bare model alone, without a gradient, so no override, metric or other rank sees it."""
         device = self._engine.trainer.args.device
         guilty = []
-        with trial_mode(self._engine, with_gradient=False) as model:
+        layers = checkpointed(self._engine.trainer.model)  # With them, aLoRA would wait for a backward pass.
+        with trial_mode(self._engine, with_gradient=False) as model, keeping_activations(layers):
             for suspect in suspects:
                 inputs = {
                     name: values.to(device)

@@ -32,10 +32,9 @@ def isolated(engine: Engine) -> Iterator[torch.nn.Module]:
             if not hasattr(getattr(torch, "compiler", None), "set_stance"):
                 raise CannotTry("this torch would compile the model again for it")
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # trl gathers its metrics inside the loss, and a rank whose trial failed would leave the others waiting.
-        stack.enter_context(engine.adapter.attach(Hook.GATHER, lambda _gather, value: torch.atleast_1d(value)))
+        stack.enter_context(gathering_nothing(engine.adapter))
         if not engine.is_sharded:  # Such an engine keeps its own state in the modules, and takes no gradient here.
-            stack.enter_context(_modules_restored(model))
+            stack.enter_context(modules_restored(model))
             stack.enter_context(_weights_unwatched(model))
         to_call = stack.enter_context(trial_mode(engine, with_gradient=True))
         for module in model.modules():
@@ -44,8 +43,13 @@ def isolated(engine: Engine) -> Iterator[torch.nn.Module]:
         yield to_call
 
 
+def gathering_nothing(adapter: TrainerAdapter) -> contextlib.ExitStack:
+    """trl gathers its metrics inside the loss, and a rank whose trial failed would leave the others waiting."""
+    return adapter.attach(Hook.GATHER, lambda _gather, value: torch.atleast_1d(value))
+
+
 @contextlib.contextmanager
-def _modules_restored(model: torch.nn.Module) -> Iterator[None]:
+def modules_restored(model: torch.nn.Module) -> Iterator[None]:
     """Undoes what a forward pass notes in its modules: a counter, a running mean, a rotary table, a hook of its own."""
     attributes = [vars(module) for module in model.modules()]
     held = [value for table in attributes for value in table.values() if type(value) in _CONTAINERS]

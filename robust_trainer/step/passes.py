@@ -22,12 +22,11 @@ from ..engines.tensors import is_out_of_memory
 from ..ranks import Ranks
 from .culprits import RowNamer
 from .fast.regroup import Group
-from .pieces import Piece, PiecePlanner, count_sequences
+from .pieces import Piece, PiecePlanner, count_sequences, two_tokens_of
 from .shortage import Shortage, cannot_be_cut, left_for_the_relaunch
 
 TrainingStep = Callable[[Batch, float], torch.Tensor]  # Upstream's, given a batch and its share of the labels.
 Context = Callable[[], contextlib.AbstractContextManager[object]]
-_TWO_TOKENS = Piece(rows=[0], width=2, label_share=1.0, token_share=1.0)
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class PassRunner:
             smallest = min(passes, key=lambda planned: planned.inputs["input_ids"].numel()) if pieces else passes[0]
             # Copies, because an override may take things out of its batch.
             passes = [replace(smallest, inputs=dict(smallest.inputs), is_idle=True) for _ in range(missing)] + passes
-        return Plan(passes, token_pass=lambda: pass_over(_TWO_TOKENS))
+        return Plan(passes, token_pass=lambda: pass_over(two_tokens_of(inputs)))
 
     def run(self, training_step: TrainingStep, plan: Plan) -> torch.Tensor:
         """Returns what the micro-batch adds to the step's loss. Only the last pass synchronises the gradient."""

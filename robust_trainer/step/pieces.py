@@ -55,10 +55,12 @@ class Span(Piece):
             name: value.reshape(1, -1)[:, self.start : end] if getattr(value, "shape", ()) == shape else value
             for name, value in inputs.items()
         }
-        starts = (part["position_ids"][0] == 0).nonzero().flatten()
-        bounds = torch.cat([starts, starts.new_tensor([self.width])]).int()
+        is_first = part["position_ids"][0] == 0
+        is_first[0] = True  # A packed row may begin in the middle of a sequence.
+        starts = is_first.nonzero().flatten()
+        bounds = torch.cat([starts, starts.new_tensor([len(is_first)])]).int()
         worked_out = dict(zip(BOUNDS, (bounds, bounds, *[int(bounds.diff().max())] * 2), strict=True))
-        worked_out["seq_idx"] = (part["position_ids"] == 0).cumsum(1).int() - 1
+        worked_out["seq_idx"] = is_first[None].cumsum(1).int() - 1
         return part | {name: value for name, value in worked_out.items() if name in inputs}
 
 
@@ -66,6 +68,12 @@ def is_joined(inputs: Batch) -> bool:
     """Whether the batch's rows hold several sequences each, as under packing and ``padding_free``."""
     is_unmasked = "position_ids" in inputs and "attention_mask" not in inputs
     return is_unmasked and (len(inputs["input_ids"]) == 1 or BOUNDS[0] in inputs)
+
+
+def two_tokens_of(inputs: Batch) -> Piece:
+    """The least that a model can run on. FlashAttention trusts a joined row's offsets, so they are cut too."""
+    kind = Span if is_joined(inputs) else Piece
+    return kind(rows=[0], width=2, label_share=1.0, token_share=1.0)
 
 
 def count_sequences(inputs: Batch) -> int:

@@ -20,6 +20,7 @@ from ..task import Task
 from .culprits import Culprits, RowNamer
 
 REDO = "redo"  # The flag that has every rank throw its gradient away and run the step again.
+TAKE_BACK = "take back"  # The same, from a rank whose passes all ended. It still clips, which may be a collective.
 UPDATE_HOOKS = (Hook.CLIP, Hook.OPTIMIZER_STEP, Hook.ZERO_STEP)
 
 
@@ -162,7 +163,7 @@ class StepRunner:
         # A rank that asks for a redo may have no gradient to unscale and clip.
         sums["squares"] = torch.zeros((), device=self._device) if flags.get(REDO) else squared_norm()
         totals = self._ranks.total({**sums, **flags})
-        if totals.get(REDO):
+        if totals.get(REDO) or totals.get(TAKE_BACK):
             self._redo()
             return self._measure(squared_norm, redone=True)
         loss = totals["loss"] / self._ranks.size

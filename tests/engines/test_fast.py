@@ -31,11 +31,19 @@ def train(engine, folder):
         trainer = build(kind, engine, folder / name, model=tiny.model(), **options)
         if name == "short":
             model = trainer.model
-            faults.limit_memory(trainer, 10, "backward", lambda: rank() and not model.is_gradient_checkpointing)
+            faults.limit_memory(
+                trainer, 10, "backward", lambda: rank() and model.training and not model.is_gradient_checkpointing
+            )
+        if name.endswith("hooked") and rank():
+            trainer.model.model.norm.register_forward_hook(
+                lambda _, __, hidden: hidden + hidden.mean(0) if trainer.state.global_step == 1 else None
+            )
         keep(tiny.trained(trainer), folder, name)
         return trainer.state.log_history
 
     launch(tiny.stock, "start", max_steps=1, learning_rate=0.0)
+    launch(tiny.stock, "control_hooked")
+    launch(tiny.ours, "hooked", fast_steps=True)
     stocks = launch(tiny.stock, "stock")
     for name in ["ours", "short"] if engine == "ddp" else ["ours"]:
         for entry, expected in zip(launch(tiny.ours, name, fast_steps=True), stocks, strict=True):
@@ -64,6 +72,7 @@ def test_ranks_that_differ(tmp_path):
 def test_stocks_update(tmp_path, engine):
     assert processes.run_ranks(train, engine, tmp_path) == [0, 0]
     assert_same_update(tmp_path, "ours")
+    assert_same_update(tmp_path, "hooked", "control_hooked")  # A hook woke up on one rank, in step 2.
     assert faults.events(tmp_path / "ours", "speed")
     assert tiny.TRANSFORMERS < (4, 42) or not notices(tmp_path / "ours")
     if engine == "ddp":

@@ -3,6 +3,7 @@
 import functools
 import math
 import resource
+import types
 
 import numpy as np
 import psutil
@@ -200,16 +201,28 @@ def test_a_model_with_a_loss_of_its_own_gets_its_batches_whole(tmp_path):
     assert ours == stocks[::2] and "the model's forward or loss_function" in notices(tmp_path)[0]
 
 
-def mixing_without_a_mask():
+def of_a_new_architecture(hook):
+    """A model whose last norm does this too, in code that passes for transformers' own. Only a trial can judge it."""
     net = tiny.model()
-    net.model.norm.register_forward_hook(lambda _, __, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1)))
+    home = {"__name__": "transformers.models.new", "torch": torch}
+    net.model.norm.register_forward_hook(types.FunctionType(hook.__code__, home))
     return net
+
+
+def mixing_without_a_mask():
+    return of_a_new_architecture(lambda _, __, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1)))
 
 
 def seeing_the_padding():
-    net = tiny.model()
-    net.model.norm.register_forward_hook(lambda _, __, out: out + out.mean(1, keepdim=True))
-    return net
+    return of_a_new_architecture(lambda _, __, out: out + out.mean(1, keepdim=True))
+
+
+def mixing_rows_in_training():
+    return of_a_new_architecture(lambda norm, _, out: out + out.mean(0) if norm.training else out)
+
+
+def noisy_in_training():
+    return of_a_new_architecture(lambda norm, _, out: out + 1e-4 * torch.randn_like(out) if norm.training else out)
 
 
 @pytest.mark.parametrize(
@@ -221,6 +234,8 @@ def seeing_the_padding():
             {"net": seeing_the_padding, "accept_findings": ["padding_leaks"]},
             "neither regroups rows nor shares prefixes, because a trial",
         ),
+        ({"net": mixing_rows_in_training}, "neither regroups rows nor shares prefixes, because a trial"),
+        ({"net": noisy_in_training}, "the model adds noise in training"),
         ({"kind": OwnMean}, "because the loss or the inputs are your own"),
         ({"label_smoothing_factor": 0.1, **tiny.WHOLE_LOGITS}, "is not the plain cross-entropy"),
     ],
@@ -350,3 +365,21 @@ def test_attention_stays_linear_in_the_window():
         return sum(group.size * group.span for group in regroup(rows, Costs(32, 1728, largest=math.inf), True))
 
     assert pairs(256) < 9 * pairs(32)
+
+
+@pytest.mark.parametrize("kinds", [1, 4])
+def test_planning_stays_linear_in_repeated_rows(kinds):
+    def passes_weighed(count):
+        weighed = []
+
+        class Counting(Costs):
+            def of(self, size, span):
+                weighed.append(np.size(size))
+                return super().of(size, span)
+
+        rows = [Row(ids := np.array([5, 6, 7, 8 + row % kinds, 1]), ids) for row in range(count)]
+        (group,) = regroup(rows, Counting(32, 1728, largest=100), may_share=True)
+        assert len(group.rows) == count
+        return sum(weighed)
+
+    assert passes_weighed(2560) < 11 * passes_weighed(256)

@@ -1,5 +1,6 @@
 """The trial of ``fast_steps``, which shows on the user's model that it gives stock's loss, gradient and metrics."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,9 +13,10 @@ from ...engines import Engine
 from ...engines.tensors import is_compiled
 from ...ranks import Ranks
 from ..pieces import IGNORED
-from ..trial import EXACT, METRIC_MODES, GradientSample, tolerance_of, trial_mode
+from ..trial import EXACT, METRIC_MODES, GradientSample, tolerance_of
 from .regroup import Costs, Group, Row, shared_length, trees
 from .scoring import Scorer
+from .training_mode import as_in_training
 
 # The three rows of a trial.
 _WIDTHS = (24, 17, 10)
@@ -76,10 +78,11 @@ def ignores_padding(engine: Engine, ranks: Ranks, rows: list[Row]) -> bool:
         logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
         return logits[-1, : len(together[-1].ids)].float()
 
-    with trial_mode(engine, with_gradient=False) as model:
+    is_same = False
+    with as_in_training(engine, with_gradient=False) as model, contextlib.suppress(Exception):
         alone = logits_of_last(model, rows[-1:])
         beside = logits_of_last(model, rows[-2:])
-    is_same = (alone - beside).norm() <= tolerance_of(engine.adapter) * beside.norm()
+        is_same = bool((alone - beside).norm() <= tolerance_of(engine.adapter) * beside.norm())
     return not ranks.most(not is_same)
 
 
@@ -88,7 +91,7 @@ def try_speedups(engine: Engine, ranks: Ranks, rows: list[Row], is_counted: bool
 
     ``is_counted`` says whether upstream passes the step's number of labels to the loss.
     """
-    with trial_mode(engine, with_gradient=True) as model:
+    with as_in_training(engine, with_gradient=True) as model:
         trial = _Trial(engine.adapter, model, rows)
         result = trial.result
         try:
@@ -159,7 +162,7 @@ class _Trial:
         return None if has_stocks_metrics else "this trl logs metrics that a trial on regrouped rows did not reproduce"
 
     def _match_metrics(self, tally: torch.Tensor, logged: dict[str, float]) -> bool:
-        """Collective. Finds out which entropy this trl logs, and whether all of its metrics can be reproduced."""
+        """Finds out which entropy this trl logs, and whether all of its metrics can be reproduced."""
         readings = {of_all: logged_metrics(self._adapter, tally, of_all)[0] for of_all in (False, True)}
         tallies_all = min(readings, key=lambda of_all: abs(readings[of_all]["entropy"] - logged.get("entropy", 0)))
         self.result.scorer = replace(self.result.scorer, tallies_all=tallies_all and "entropy" in logged)

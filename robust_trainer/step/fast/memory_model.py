@@ -69,6 +69,7 @@ def measure(engine: Engine, rows: list[Row]) -> BytesPerPosition:
             sizes.extend(part.numel() * part.element_size() for part in outputs if isinstance(part, torch.Tensor))
 
     with contextlib.ExitStack() as hooks, trial_mode(engine, with_gradient=False) as model:
+        hooks.enter_context(keeping_activations(checkpointed(trainer.model)))  # Or aLoRA waits for a backward pass.
         for module in trainer.model.modules():
             if next(module.children(), None) is None:
                 hooks.enter_context(module.register_forward_hook(note))
@@ -112,6 +113,12 @@ def _free_on(device: torch.device) -> float:
 
 def checkpointed(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
+
+
+def is_reentrant(layers: list[torch.nn.Module]) -> bool:
+    """Whether these layers run their first pass without a gradient. Then whatever leaves them on the side has none."""
+    functions = [vars(layer).get("_gradient_checkpointing_func") for layer in layers]
+    return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
 
 
 @contextlib.contextmanager

@@ -116,14 +116,17 @@ class StepPlanner:
         self._notice = notice
         self.costs = costs_of(engine.adapter)
 
-    def plan(self, window: list[Batch], count: torch.Tensor | None) -> RegroupedStep | None:
-        """Collective. None if any rank can't regroup this step, as the other way has other collectives."""
+    def groups_of(self, window: list[Batch], count: torch.Tensor | None) -> list[Group]:
+        """The rows of each pass, or nothing if this rank can't regroup this step."""
         rows = self._rows_of(window)
+        has_labels = any((row.labels[1:] != IGNORED).any() for row in rows)
+        is_usable = has_labels and (self._trial.per_count is None or count is not None)
+        return self._regrouped(rows, window) if is_usable else []
+
+    def plan(self, groups: list[Group], window: list[Batch], count: torch.Tensor | None) -> RegroupedStep:
+        """Collective under a sharded engine. For a step that every rank can regroup."""
+        rows = [row for group in groups for row in group.rows]
         labels = np.bincount([row.slot for row in rows], [(row.labels[1:] != IGNORED).sum() for row in rows])
-        is_usable = labels.any() and (self._trial.per_count is None or count is not None)
-        groups = self._regrouped(rows, window) if is_usable else []
-        if self._ranks.most(not groups):
-            return None
         failed_size = self._pieces.failed_size
         planned = [
             Planned(group, self._budget.keeps(self._needs, group.size, group.span, failed_size)) for group in groups

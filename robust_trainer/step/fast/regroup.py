@@ -1,13 +1,16 @@
 """Sorts all rows of a step into the cheapest passes: rectangles with little padding, or trees of shared prefixes."""
 
+import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 RECOMPUTATION = 1.4  # A second forward pass adds a third to a full fine-tune, and half to an adapter's.
+_Widths = TypeVar("_Widths", int, np.ndarray)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +47,12 @@ class Costs:
     largest_tree: float = math.inf  # Some models apply a window by a token's place, whatever the mask says.
     multiple: int = 1  # Of every width. Some kernels are built anew for each shape, so collators keep shapes few.
 
-    def padded(self, width: int) -> int:
+    def padded(self, width: _Widths) -> _Widths:
         return width + -width % self.multiple
 
-    def of(self, size: int, span: int) -> float:
-        return (self.a_pass + size * (1 + span / self.attention)) * (RECOMPUTATION if size > self.kept else 1)
+    def of(self, size: int | np.ndarray, span: int | np.ndarray) -> Any:
+        """The cost of a pass, or of each of several."""
+        return (self.a_pass + size * (1 + span / self.attention)) * RECOMPUTATION ** (size > self.kept)
 
     def total(self, groups: Sequence[Group]) -> float:
         return sum(self.of(group.size, group.span) for group in groups)
@@ -68,40 +72,69 @@ def regroup(rows: Sequence[Row], costs: Costs, may_share: bool) -> list[Group]:
 def rectangles(rows: Sequence[Row], costs: Costs) -> list[Group]:
     rows = sorted(rows, key=lambda row: -len(row.ids))
 
-    def growing(start: int) -> Iterator[tuple[int, int]]:
+    def growing(start: int) -> tuple[np.ndarray, np.ndarray | int]:
         width = costs.padded(len(rows[start].ids))
-        return ((count * width, width) for count in range(1, len(rows) - start + 1))
+        most = max(int(min(costs.largest / width, len(rows) - start)), 1)
+        return width * np.arange(1, most + 1), width
 
-    return _cheapest(rows, costs, growing, is_tree=False)
+    return _cheapest([[row] for row in rows], costs, growing, is_tree=False)
 
 
 def trees(rows: Sequence[Row], costs: Costs) -> list[Group]:
     """The cost of attention bounds a tree, so the work stays linear in the window."""
-    rows = sorted(rows, key=lambda row: row.ids.tobytes())
-    new = [len(row.ids) - shared_length(before, row) for before, row in zip(rows, rows[1:], strict=False)]
+    largest = min(costs.largest, costs.largest_tree)
+    runs = _runs_of_repeats(rows, lambda row: costs.padded(len(row.ids)) <= largest)
+    firsts = [run[0] for run in runs]
+    new = [len(row.ids) - shared_length(before, row) for before, row in itertools.pairwise(firsts)]
+    added = list(itertools.accumulate(new, initial=0))  # By all runs up to each, but the first.
+    all_added = np.array(added)
 
-    def growing(start: int) -> Iterator[tuple[int, int]]:
-        sizes = map(costs.padded, itertools.accumulate(new[start:], initial=len(rows[start].ids)))
-        return ((size, size) for size in sizes)
+    def growing(start: int) -> tuple[np.ndarray, np.ndarray | int]:
+        offset = len(firsts[start].ids) - added[start]
+        stop = bisect.bisect_right(added, largest - offset, lo=start + 1)
+        sizes = costs.padded(all_added[start:stop] + offset)
+        sizes = sizes[: max(np.count_nonzero(sizes <= largest), 1)]
+        return sizes, sizes
 
-    return _cheapest(rows, replace(costs, largest=min(costs.largest, costs.largest_tree)), growing, is_tree=True)
+    return _cheapest(runs, costs, growing, is_tree=True)
+
+
+def _runs_of_repeats(rows: Sequence[Row], fits: Callable[[Row], bool]) -> list[list[Row]]:
+    """The rows in a tree's order. A repeat adds nothing to a tree, so it goes wherever its first does."""
+    runs: list[list[Row]] = []
+    for _, equal in itertools.groupby(sorted(rows, key=_tokens), key=_tokens):
+        run = list(equal)
+        runs += [run] if fits(run[0]) else [[row] for row in run]
+    return runs
+
+
+def _tokens(row: Row) -> bytes:
+    return row.ids.tobytes()
 
 
 def _cheapest(
-    rows: Sequence[Row], costs: Costs, growing: Callable[[int], Iterator[tuple[int, int]]], is_tree: bool
+    runs: list[list[Row]],
+    costs: Costs,
+    growing: Callable[[int], tuple[np.ndarray, np.ndarray | int]],
+    is_tree: bool,
 ) -> list[Group]:
-    """``growing`` gives the size and the span of the group that begins at a row, for each further row."""
-    # For each number of rows: their lowest cost, and the start and the size of their last group.
-    best = [(0.0, 0, 0), *[(math.inf, 0, 0)] * len(rows)]
-    for start in range(len(rows)):
-        for stop, (size, span) in enumerate(growing(start), start + 1):
-            if size > costs.largest and stop > start + 1:
-                break
-            best[stop] = min(best[stop], (best[start][0] + costs.of(size, span), start, size))
+    """``growing`` gives the sizes and the spans of the groups that begin at a run of rows, as far as they fit."""
+    # For each number of runs: their lowest cost, and the start and the size of their last group.
+    lowest = np.array([0.0, *[math.inf] * len(runs)])
+    last_start, last_size = np.zeros((2, len(lowest)), int)
+    for start in range(len(runs)):
+        sizes, spans = growing(start)
+        totals = lowest[start] + costs.of(sizes, spans)
+        better = np.flatnonzero(totals < lowest[start + 1 : start + 1 + len(sizes)])
+        stops = start + 1 + better
+        lowest[stops] = totals[better]
+        last_start[stops] = start
+        last_size[stops] = sizes[better]
     groups = []
-    stop = len(rows)
+    stop = len(runs)
     while stop:
-        _, start, size = best[stop]
-        groups.append(Group(rows[start:stop], size, is_tree and stop > start + 1))
+        start = int(last_start[stop])
+        rows = list(itertools.chain.from_iterable(runs[start:stop]))
+        groups.append(Group(rows, int(last_size[stop]), is_tree and len(rows) > 1))
         stop = start
     return sorted(groups, key=lambda group: -group.size)  # A shortage then costs least, and the allocator reuses most.

@@ -25,13 +25,17 @@ def rows_of(batch: Batch, slot: int) -> list[Row] | None:
         return None
     if len({getattr(one, "shape", None) for one in batch.values()}) > 1 or getattr(batch["labels"], "ndim", 0) != 2:
         return None
-    ids, labels, mask = (batch[name].cpu().numpy() for name in ("input_ids", "labels", "attention_mask"))
+    mask = batch["attention_mask"]
+    columns = {**batch, "attention_mask": torch.where((mask == 0) | (mask == 1), mask, 2)}  # Weights are no padding.
+    stacked = torch.stack([column.to(mask.device, torch.int64) for column in columns.values()])
+    on_host = dict(zip(columns, stacked.cpu().numpy(), strict=True))  # One wait for the device.
+    ids, labels, mask = (on_host[name] for name in ("input_ids", "labels", "attention_mask"))
     places = np.arange(ids.shape[1])
     real = places < (widths := (mask != 0).sum(1))[:, None]
-    is_numbered = "position_ids" not in batch or (batch["position_ids"].cpu().numpy() == places)[real].all()
+    is_numbered = "position_ids" not in batch or (on_host["position_ids"] == places)[real].all()
     if (mask != real).any() or (labels[~real] != IGNORED).any() or not is_numbered or not widths.all():
         return None
-    return [Row(ids[row, :width].astype(np.int64), labels[row, :width], slot) for row, width in enumerate(widths)]
+    return [Row(ids[row, :width], labels[row, :width], slot) for row, width in enumerate(widths)]
 
 
 def lay_out(group: Group, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], list[np.ndarray]]:
