@@ -1,6 +1,8 @@
 """One call of ``train()``, from taking the folder to the last record."""
 
 import contextlib
+import dataclasses
+import sys
 from collections.abc import Callable
 
 from transformers.trainer_utils import TrainOutput
@@ -12,6 +14,7 @@ from .dispatch import Dispatcher
 from .endings import Ending, write_report
 from .findings import check_accepted
 from .phase import Phase
+from .record.command_line import known_flags
 from .record.status import StatusFile
 from .session import Session
 from .storage import storage_at
@@ -78,6 +81,7 @@ def _write_first_status(session: Session) -> None:
     session.last_guard_report = session.guard_report()
     session.status = StatusFile(session.storage.path, session.ranks.is_owner)
     session.status.write(
+        known_flags=known_flags(sys.orig_argv, (field.name for field in dataclasses.fields(session.trainer.args))),
         world_size=session.ranks.size,
         versions=versions.stack_versions(),
         guards=session.last_guard_report,

@@ -162,6 +162,7 @@ class Status(TypedDict, total=False):
     signal: str | None
     error: Failure | None
     command: list[str]
+    known_flags: list[str]
     host: str
     pid: int
     world_size: int

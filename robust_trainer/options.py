@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from .errors import ConfigError
 from .findings import check_accepted
@@ -84,12 +85,42 @@ _NEEDS = (
 )
 
 
+# What stands before the @ of a URL, by its scheme. In any other, it can only be a token.
+_HAS_LOGINS = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs")
+_HAS_CONTAINERS = ("abfs", "abfss", "az", "wasb", "wasbs", "adl", "oci", "file")
+_PASSWORD = re.compile(r"://(?![A-Za-z]:[/\\])[^/@]*:(?!\d+/)[^@]*@")  # Neither a drive's colon nor a port's.
+_SECRET_NAME = re.compile(r"key|secret|token|sig|pass|pwd|auth|cred|jwt|sas|code", re.IGNORECASE)
+_OPEN_SETTINGS = ("region", "endpoint_override", "endpoint_url")
+
+
 def _check_url(url: object) -> None:
-    if url and not (isinstance(url, str) and re.match(r"[\w+:.-]+://.", url)):
+    if not url:
+        return
+    if not (isinstance(url, str) and re.match(r"[\w+:.-]+://.", url)):
         raise ConfigError("checkpoint_mirror is no URL. Give one like s3://bucket/run, or file:///mnt/shared/run.")
     # The config is saved in every checkpoint, and sent to every tracker.
-    if url and re.search(r"://[^/@]*:[^@]*@|[?&][\w-]*(key|secret|token|sig|password)[\w-]*=", str(url), re.IGNORECASE):
+    if _PASSWORD.search(url) or _has_token_as_user(url) or _has_secret_in_query(url):
         raise ConfigError("checkpoint_mirror holds credentials. Give them to its driver, as in AWS_ACCESS_KEY_ID.")
+
+
+def _has_token_as_user(url: str) -> bool:
+    users = [found for found in re.findall(r"(\w+)://([^/@]+)@", url) if found[0] not in _HAS_CONTAINERS]
+    return any(scheme not in _HAS_LOGINS or _looks_random(user) for scheme, user in users)
+
+
+def _has_secret_in_query(url: str) -> bool:
+    for setting in re.split(r"[?&#;]", url.partition("?")[2]):
+        name, equals, value = unquote(setting).partition("=")
+        if (equals and _SECRET_NAME.search(name)) or "@" in value:
+            return True
+        if name not in _OPEN_SETTINGS and _looks_random(value or name):
+            return True
+    return False
+
+
+def _looks_random(text: str) -> bool:
+    """Whether it has a long mixed run of letters and digits, as tokens have and names haven't."""
+    return any(not (run.isalpha() and run.islower()) for run in re.findall(r"[A-Za-z0-9]{16,}", text))
 
 
 def _metadata(given: object) -> dict[str, object]:

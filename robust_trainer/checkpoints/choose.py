@@ -21,6 +21,8 @@ from .mirror import Copy
 from .problem import Problem, listed
 from .verify import Verdict
 
+_PUSHED_CHECKPOINT = "last-checkpoint"  # What stock calls it in a repository of the hub, which may be downloaded here.
+
 
 @dataclass
 class Choice:
@@ -102,6 +104,8 @@ class Chooser:
         latest = max([*filter(None, [local]), *mirrored], key=lambda run: run.generation, default=None)
         if latest is None:
             return None
+        # The mirror's checkpoints may know of a rollback that its status missed.
+        latest.rollbacks = max((run.rollbacks for run in (latest, *mirrored) if run.id == latest.id), key=len)
         for name in self._storage.names():
             content = manifest.read_if_sound(self._storage.path / name)
             if content and latest.id != content["run"].get("id") and latest.origin != content["id"]:
@@ -138,6 +142,7 @@ class Chooser:
             self._new.trackers = self._latest.trackers  # It is the same run, which had not got to a checkpoint.
             if self._fetcher:  # One may be left on a disk that comes back.
                 self._new.id = self._latest.id
+                self._new.rollbacks = self._latest.rollbacks
         return Choice(self._new)
 
     def _examine(self, path: Path) -> Verdict:
@@ -189,6 +194,8 @@ class Chooser:
         names = sorted({*self._own, *(parts[0].name for parts in self._mirrored)}, key=lambda name: step_of(name) or 0)
         for path in [*(self._storage.path / name for name in reversed(names)), *parent]:
             found = self._examine(path) if path in parent or path.name in self._own else None
+            if found and self._latest and self._ranks.first(self._latest.gave_up(found.manifest)):
+                found = Verdict("unfinished", [Problem(None, "a rollback gave it up")])
             if found is None or found.problems:
                 found = (
                     self._fetched(path, found, self._mirrored)
@@ -220,6 +227,9 @@ class Chooser:
             )
         self._quarantine(rejected, "there is no other")
         self._present = [name for name in self._present if name not in self._own]
+        pushed = self._storage.path / _PUSHED_CHECKPOINT
+        if (self._latest is None or self._latest.origin) and self._ranks.gather(pushed.is_dir())[0]:
+            return self._named(pushed)
         return self._fresh(asked_to_resume=True)
 
     def _fetched(self, path: Path, local: Verdict | None, copies: list[list[Copy]]) -> Verdict | None:
@@ -243,7 +253,7 @@ class Chooser:
                 )
                 self._events.report("moved_aside", message, checkpoint=path.name, moved_to=str(moved_to))
             is_stocks = bool(found.manifest and found.manifest.get("is_stocks"))
-            fetcher.place(copy, is_stocks)
+            fetcher.place(parts, copy, is_stocks)
             return Verdict("plausible") if is_stocks else found
         return None
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..formats import Manifest
 from ..storage.base import Storage, step_of
 from . import manifest
 from .verify import STATE_FILE
@@ -54,6 +55,7 @@ class Lineage:
     spares: list[int] = field(default_factory=list)  # Generations that rotation keeps, besides the last run's.
     origin: str | None = None  # The id of the checkpoint that it branched from.
     trackers: dict[str, str] = field(default_factory=dict)  # Where each tracker keeps this run.
+    rollbacks: list[int] = field(default_factory=list)  # The step that each one went back to.
 
     @classmethod
     def parse(cls, saved: Any) -> "Lineage | None":
@@ -66,6 +68,7 @@ class Lineage:
                 spares=list(saved.get("spares", ())),
                 origin=saved.get("origin"),
                 trackers=dict(saved.get("trackers", {})),
+                rollbacks=[int(step) for step in saved.get("rollbacks", ())],
             )
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
@@ -82,6 +85,13 @@ class Lineage:
     def wrote(self, checkpoint: Path) -> bool:
         content = manifest.read_if_sound(checkpoint)
         return content is not None and content["run"].get("id") == self.id
+
+    def gave_up(self, content: Manifest | None) -> bool:
+        """Whether this run saved that checkpoint, and afterwards rolled back to an earlier one."""
+        then = Lineage.parse(content["run"]) if content else None
+        if content is None or then is None or then.id != self.id:
+            return False
+        return any(step < content["step"] for step in self.rollbacks[len(then.rollbacks) :])
 
     def branch(self, storage: Storage, ignores: list[str]) -> None:
         """Go on as a new run, beside checkpoints that it no longer follows from. The user's last run stays the last."""

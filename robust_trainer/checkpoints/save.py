@@ -252,7 +252,7 @@ class Saver:
         self._commit.start()
         if trainer.args.push_to_hub:
             self.join()
-            if self.last_step == save.step:
+            if self.last_step == save.step and is_trusted:
                 self._adapter.push(path)
 
     def rotate(self) -> None:

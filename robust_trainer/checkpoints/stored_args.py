@@ -6,7 +6,7 @@ import pickle
 import pickletools
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,15 @@ def _reduce(reduce: Original, protocol: int) -> tuple[Any, ...]:
 def blank_before_push(folder: Path) -> None:
     """Take the secrets out of the configs in a folder, which stock or an earlier release may have written."""
     for path in _pushed_configs(folder):
-        if zipfile.is_zipfile(path):
-            _blank_file(path)
+        if content := _without_its_secrets(path):
+            with replacing(path) as draft:
+                draft.write_bytes(content)
+
+
+def blanked_among(checkpoint: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Those of a checkpoint's files that are configs with secrets, each as it would be without them."""
+    configs = {name: _without_its_secrets(checkpoint / name) for name in names if Path(name).name == ARGS_FILE}
+    return {name: content for name, content in configs.items() if content}
 
 
 def _pushed_configs(folder: Path) -> Iterator[Path]:
@@ -47,15 +54,24 @@ def _pushed_configs(folder: Path) -> Iterator[Path]:
             yield from entry.rglob(ARGS_FILE)
 
 
-def _blank_file(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    blanked = {name: _blanked(content) for name, content in members.items() if name.endswith("/data.pkl")}
-    if all(content == members[name] for name, content in blanked.items()):
-        return
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+def _without_its_secrets(path: Path) -> bytes | None:
+    """The content that a stored config would have without its secrets, or None if it has none."""
+    if not zipfile.is_zipfile(path):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        blanked = {name: _blanked(content) for name, content in members.items() if name.endswith("/data.pkl")}
+    except (zipfile.BadZipFile, ValueError):  # It is damaged, and of no use to anyone but for its secrets.
+        members = {}
+        blanked = {}
+    if members and all(content == members[name] for name, content in blanked.items()):
+        return None
+    result = io.BytesIO()
+    with zipfile.ZipFile(result, "w") as archive:
         for name, content in (members | blanked).items():
-            archive.writestr(name, content)
+            archive.writestr(zipfile.ZipInfo(name), content)  # Without the time, so that its checksum is repeatable.
+    return result.getvalue()
 
 
 def _blanked(pickled: bytes) -> bytes:

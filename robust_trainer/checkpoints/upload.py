@@ -12,11 +12,14 @@ from ..formats import STATUS_FILE, Manifest
 from ..ranks import Ranks
 from ..record.events import Events
 from ..record.status import StatusFile
+from ..storage import remote
 from ..storage.base import step_of
 from ..storage.files import checksum, sizes
-from . import manifest
+from . import manifest, mirrored_records, stored_args
 from .fetch import Fetcher
-from .mirror import RECORDS, RECORDS_EVERY_SECONDS, Changed
+from .mirror import Changed, Original
+from .mirrored_records import RECORDS, RECORDS_EVERY_SECONDS
+from .problem import listed
 from .verify import STATE_FILE
 
 PATIENCE_SECONDS = 60.0
@@ -52,13 +55,16 @@ class Uploader:
         self._offers: list[Offer] = []
         self._active: Offer | None = None
         self._done = -1
+        self._mirrored = -1  # Behind _done if that checkpoint could not be copied.
         self._setbacks = 0
         self._sent = 0  # In bytes, of the checkpoint that is under way.
         self._total = 0  # That checkpoint's size.
         self._last: str | None = None
         self._stocks: dict[str, Manifest] = {}
         self._errors: dict[str, str] = {}
+        self._final_error: str | None = None  # Why the run ends without its last checkpoint in the mirror.
         self._records: dict[str, tuple[object, float]] = {}  # Each one's version in the mirror, and its next turn.
+        self._recorded_from = 0.0  # When the last round of uploads of the records began, once it is over.
         self._closed = threading.Event()
         self._records_due = threading.Event()
         self._recorder = threading.Thread(target=self._keep_records, name="robust_trainer.mirror", daemon=True)
@@ -67,12 +73,25 @@ class Uploader:
     def start(self) -> None:
         self._note(None, None)
         if self._ranks.is_owner:
+            # From here on a slow answer holds nothing up, so hang_timeout has no say.
+            self._fetcher.mirror.remote.patience = remote.PATIENCE_SECONDS
             threading.Thread(target=self._keep_checkpoints, name="robust_trainer.mirror", daemon=True).start()
         if self._ranks.rank == 0:
             self._recorder.start()
 
     def offer(self, number: int, name: str, best: set[str | None], limit: int | None) -> None:
         self._offers = [*self._offers[-1:], Offer(number, name, frozenset(filter(None, best)), limit)]
+
+    def send_status(self, tick: Callable[[], None]) -> None:
+        """Have the records uploaded now, and wait a short while for the status, which the next machine must see."""
+        if not self._recorder.is_alive():
+            return
+        asked = time.monotonic()
+        self._records_due.set()
+        deadline = asked + _LAST_RECORDS_SECONDS
+        while self._recorded_from < asked and time.monotonic() < deadline:
+            tick()
+            time.sleep(0.02)
 
     def pinned(self) -> set[str]:
         """What the local rotation has to leave for now."""
@@ -121,8 +140,10 @@ class Uploader:
             return
         if content is not None:
             self._last = offer.name
+            self._mirrored = offer.number
             self._note(None, None)
             with self._outage_noted("checkpoints"):  # Or the next turn does it.
+                self._fetcher.confirm_claim()
                 mirror.rotate(content, self._fetcher.node, offer.limit, offer.best)
         self._done = offer.number
         self._records_due.set()
@@ -138,13 +159,20 @@ class Uploader:
             self._sent = 0
             self._total = sum(entry["size"] for entry in content["files"].values())
             try:
-                self._fetcher.mirror.upload(self._run_dir / name, content, self._fetcher.node, self._advance)
+                self._copy(self._run_dir / name, content)
             except Changed as change:
                 if manifest.read_if_sound(self._run_dir / name) == content:
                     message = f"{name} is not mirrored, because {change}. Leave saved checkpoints as they are."
                     self._events.report("not_mirrored", message)
                 content = None
         return content
+
+    def _copy(self, checkpoint: Path, content: Manifest) -> None:
+        original = Original(checkpoint, content, stored_args.blanked_among(checkpoint, content["files"]))
+        self._fetcher.confirm_claim()
+        if mended := self._fetcher.mirror.upload(original, self._fetcher.node, self._advance):
+            message = f"The mirror's {checkpoint.name} was damaged, and is uploaded again: {listed(mended)}."
+            self._events.report("mirror_damaged", message, checkpoint=checkpoint.name)
 
     def _describe_stocks(self, name: str) -> Manifest | None:
         """Make up a manifest for one of stock's checkpoints, which a run may go on from, or find to be its best."""
@@ -174,9 +202,12 @@ class Uploader:
         while True:
             is_last = self._closed.is_set()
             self._records_due.clear()
+            began = time.monotonic()
             with self._outage_noted("records"):
+                self._fetcher.confirm_claim()
                 for name in RECORDS:
                     self._put_record(name, at_once=is_last or name == STATUS_FILE)
+            self._recorded_from = began
             if is_last:
                 return
             self._records_due.wait(RECORDS_EVERY_SECONDS)
@@ -188,7 +219,7 @@ class Uploader:
             version = (path.stat().st_size, path.stat().st_mtime_ns)
             mirrored, due = self._records.get(name, (0, 0))
             if version != mirrored and (at_once or started >= due):
-                self._fetcher.mirror.put_record(self._run_dir, name)
+                mirrored_records.put(self._fetcher.mirror.remote, self._run_dir, name)
                 seconds = time.monotonic() - started
                 pause = _PAUSE_PER_SECOND_SPENT * seconds if seconds > 1 else 0
                 self._records[name] = version, started + pause
@@ -220,10 +251,13 @@ class Uploader:
             elif was_down and not self._errors:
                 self._events.report("mirror_recovered", f"The mirror {url} works again.", logging.INFO)
                 self._records_due.set()
-            error = next(iter(self._errors.values()), None)
-            self._status.write(mirror={"url": url, "last_checkpoint": self._last, "error": error})
+            self._write_status()
             if work == "checkpoints" and "records" in self._errors:
                 self._records_due.set()
+
+    def _write_status(self) -> None:
+        error = next(iter(self._errors.values()), self._final_error)
+        self._status.write(mirror={"url": self._fetcher.url, "last_checkpoint": self._last, "error": error})
 
     def finish(self, is_hurried: bool) -> None:
         """Every rank waits for the last upload, since a launcher ends the job soon after any rank has left."""
@@ -248,11 +282,16 @@ class Uploader:
                 bar.update(self._total - bar.n)
         if self._is_behind():
             name = self._offers[-1].name
+            self._final_error = f"the upload of {name} got no further for {patience:.0f} s"
             message = (
                 f"{name} is not in the mirror, as its upload got no further for {patience:.0f} s. It is safe in "
                 f"{self._run_dir}: copy it before this machine goes, or run again here to upload it."
             )
             self._events.report("not_mirrored", message, logging.ERROR)
+        elif self._mirrored < self._done:
+            self._final_error = f"{self._offers[-1].name} was changed or removed before its upload"
+        if self._final_error:
+            self._write_status()
         store.post(f"mirror/finished/{ranks.rank}", True)
 
     def close(self) -> None:

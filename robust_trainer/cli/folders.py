@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from ..checkpoints import mirrored_records
 from ..checkpoints.mirror import Mirror
 from ..checkpoints.verify import survey
 from ..errors import ConfigError, RobustTrainerError
 from ..formats import Checkpoint
 from ..record.events import INTERVENTIONS, count_events
 from ..record.messages import say
+from ..record.secrets import masked
 from ..record.status import read_status
 from ..storage.files import strict_json
 from ..storage.remote import Remote
@@ -61,7 +63,7 @@ def _records(given: argparse.Namespace) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         with _mirror_at(given.url) as mirror:
-            mirror.get_records(Path(folder))
+            mirrored_records.get(mirror.remote, Path(folder))
         if not any(Path(folder).iterdir()):
             raise ConfigError(f"{given.url} holds no run. Give the URL that was its checkpoint_mirror.")
         yield Path(folder)
@@ -146,5 +148,5 @@ def report(argv: list[str]) -> int:
     given = parser.read(argv)
     target = given.output or (Path("report.html") if given.url else None)
     with _records(given) as folder:
-        say(write_report(folder, _survey(given, reads=False), target, given.url))
+        say(write_report(folder, _survey(given, reads=False), target, given.url and masked(given.url)))
     return 0

@@ -7,11 +7,13 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ConfigError, DataError, RobustTrainerError
+from ..errors import CheckpointError, ConfigError, DataError, RobustTrainerError
 from ..findings import is_accepted
 from ..record.messages import logger, say
+from ..record.status import read_status
 from . import settings
 from .outages import raise_if_outage
 
@@ -50,8 +52,22 @@ def run(trainer: "RobustSFTTrainer") -> int:
     _announce(trainer, f"Saved the model in {trainer.args.output_dir}")
     if trainer.args.push_to_hub and trainer.is_world_process_zero():
         say(f"Pushed it to the hub as {trainer.hub_model_id}")
+    answers_for_the_mirror = trainer.args.checkpoint_mirror and trainer.is_world_process_zero()
     trainer.end()
+    if answers_for_the_mirror:
+        _require_mirrored(Path(trainer.args.output_dir))
     return 0
+
+
+def _require_mirrored(output_dir: Path) -> None:
+    """A scheduler gives the machine away once the command has succeeded, and its disk goes with it."""
+    status = read_status(output_dir) or {}
+    mirror = status.get("mirror")
+    if mirror and mirror["error"] and mirror["last_checkpoint"] != status.get("last_checkpoint"):
+        raise CheckpointError(
+            f"The run is finished and saved in {output_dir}, but its last checkpoint is not in the mirror "
+            f"{mirror['url']} ({mirror['error']}). Copy the folder before this machine goes, or run again here."
+        )
 
 
 def _announce(trainer: "RobustSFTTrainer", text: str) -> None:

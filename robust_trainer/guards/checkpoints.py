@@ -78,9 +78,10 @@ class Checkpoints(Guard):
         if session.trial is not None:
             url = url_for_trial(url, session.storage.path.name)
         is_quiet = self.trainer.args.disable_tqdm
-        return Fetcher(
-            url, session.storage, session.ranks, self.events, is_resume=bool(session.start), is_quiet=is_quiet
-        )
+        fetcher = Fetcher(url, session.storage, session.ranks, self.events, is_quiet=is_quiet)
+        self._held.callback(fetcher.close)
+        fetcher.connect(Path(self.trainer.args.output_dir), bool(session.start), session.options.hang_timeout)
+        return fetcher
 
     def choose_start(self, request: bool | str) -> bool | str:
         session = self.session
@@ -237,6 +238,13 @@ class Checkpoints(Guard):
         else:
             self._tracker.take_point(is_complete=True)
         self._weights_version = self._count_changes()
+
+    def give_up_after(self, step: int) -> None:
+        """Record a rollback to that step, so that no launch takes a later checkpoint from the mirror or a disk."""
+        self.saver.lineage.rollbacks.append(step)
+        self.session.status.write(run=self.saver.lineage.as_json())
+        if self._uploader:
+            self._uploader.send_status(self.session.tick)
 
     def mark_boundary_pending(self) -> None:
         self._tracker.mark_boundary_pending()

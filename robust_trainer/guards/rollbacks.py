@@ -84,6 +84,7 @@ class Rollbacks(Guard):
         for guard in session.guards:
             guard.on_rollback(parts)
         rollback.forget_later_best(self.trainer.state, ranks, target)
+        checkpoints.give_up_after(target.step)
         rollback.quarantine_later(session.storage, ranks, self.events, target)
         session.status.write(last_checkpoint=target.path.name)
         session.phase = outer

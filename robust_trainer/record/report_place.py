@@ -1,19 +1,26 @@
 """Keeps ``report.html`` out of pushes to the hub, since it quotes training rows and the command line.
 
 Stock uploads all of ``output_dir`` but a fixed list of names, so the page waits in our own folder until the uploads
-have ended. After a kill it stays there, until the next push ends or the page is written again.
+have ended. After a kill it stays there, until the next push ends or the page is written again. A marker tells
+other processes, such as ``robust-trainer report``, that a push is under way.
 """
 
 import contextlib
+import json
+import os
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
+
+import psutil
 
 from ..formats import OWN_FOLDER
 from ..storage.files import rename
 
 REPORT_FILE = "report.html"
+_MARKER = "_pushing.json"  # Pushes skip names that start with an underscore.
 
 _lock = threading.RLock()
 _uploads: dict[Path, list[Future[object]]] = {}  # By the folder that they read.
@@ -23,12 +30,37 @@ def _waiting_place(run_dir: Path) -> Path:
     return run_dir / OWN_FOLDER / REPORT_FILE
 
 
-@contextlib.contextmanager
-def place_to_write(run_dir: Path) -> Iterator[Path]:
-    """Where a new page goes. No push of this process begins or ends while that is being written."""
+def _is_being_pushed(run_dir: Path) -> bool:
+    """Whether any process may be uploading the folder. Only of one on this machine can we tell that it was killed."""
+    if run_dir.resolve() in _uploads:
+        return True
+    try:
+        host, pid = json.loads((run_dir / _MARKER).read_bytes())
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError):  # It is just being written.
+        return True
+    return bool(host != socket.gethostname() or (pid != os.getpid() and psutil.pid_exists(pid)))
+
+
+def _move_out_of_sight(run_dir: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):  # Another process may be as quick.
+        if (run_dir / REPORT_FILE).is_file():
+            rename(run_dir / REPORT_FILE, _waiting_place(run_dir))
+
+
+def write_page(run_dir: Path, write: Callable[[Path], object]) -> Path:
+    """Have a new page written where no push takes it along. Returns where it is."""
     with _lock:
         put_back_if_done(run_dir)
-        yield _waiting_place(run_dir) if run_dir.resolve() in _uploads else run_dir / REPORT_FILE
+        if _is_being_pushed(run_dir):
+            write(_waiting_place(run_dir))
+            return _waiting_place(run_dir)
+        write(run_dir / REPORT_FILE)
+        if _is_being_pushed(run_dir):  # By another process, which has begun meanwhile.
+            _move_out_of_sight(run_dir)
+            return _waiting_place(run_dir)
+        return run_dir / REPORT_FILE
 
 
 @contextlib.contextmanager
@@ -38,9 +70,9 @@ def withheld(run_dir: Path) -> Iterator[list[object]]:
     this_call: Future[object] = Future()
     results: list[object] = []
     with _lock:
-        if (run_dir / REPORT_FILE).is_file():
-            _waiting_place(run_dir).parent.mkdir(exist_ok=True)
-            rename(run_dir / REPORT_FILE, _waiting_place(run_dir))
+        run_dir.mkdir(parents=True, exist_ok=True)
+        (run_dir / _MARKER).write_text(json.dumps([socket.gethostname(), os.getpid()]))
+        _move_out_of_sight(run_dir)
         _uploads.setdefault(run_dir, []).append(this_call)
     try:
         yield results
@@ -60,5 +92,6 @@ def put_back_if_done(run_dir: Path) -> None:
         if run_dir not in _uploads or not all(upload.done() for upload in _uploads[run_dir]):
             return
         del _uploads[run_dir]
+        (run_dir / _MARKER).unlink(missing_ok=True)
         if _waiting_place(run_dir).is_file() and not (run_dir / REPORT_FILE).exists():  # That would be a newer one.
             rename(_waiting_place(run_dir), run_dir / REPORT_FILE)

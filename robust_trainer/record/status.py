@@ -96,7 +96,7 @@ def _ever_shorter(status: Status) -> Iterator[Status]:
             trace = error["traceback"][-tail:] if tail else ""
             status = {**status, "error": {**error, "message": error["message"][:head], "traceback": trace}}
             yield status
-    for spare in ("guards", "versions", "command"):
+    for spare in ("guards", "versions", "known_flags", "command"):
         status = cast(Status, {key: value for key, value in status.items() if key != spare})
         yield status
 

@@ -11,7 +11,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
 
 import xxhash
 
@@ -66,29 +65,17 @@ def write_json(path: Path, value: object, *, durable: bool = False) -> None:
 def checksum(path: Path, progress: Callable[[], object] = lambda: None) -> FileEntry:
     """Reads the file for its size and digest, calling ``progress`` after each chunk."""
     with path.open("rb", buffering=0) as file:
-        return copy_and_hash(file, None, progress=lambda _: progress())
+        digest = xxhash.xxh3_128()
+        size = 0  # Of what was read, which a network filesystem's stat may not be.
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            size += len(chunk)
+            progress()
+    return FileEntry(size=size, xxh3_128=digest.hexdigest())
 
 
 def digest_of(path: Path) -> str:
     return checksum(path)["xxh3_128"] or ""
-
-
-def copy_and_hash(
-    source: IO[bytes], target: IO[bytes] | None, progress: Callable[[int], object], chunk_bytes: int = _CHUNK_BYTES
-) -> FileEntry:
-    """Hashes the source, and copies it if there is a target.
-
-    The size is that of what was read, which a network filesystem's ``stat`` may not be.
-    """
-    digest = xxhash.xxh3_128()
-    size = 0
-    while chunk := source.read(chunk_bytes):
-        digest.update(chunk)
-        size += len(chunk)
-        if target is not None:
-            target.write(chunk)
-        progress(len(chunk))
-    return FileEntry(size=size, xxh3_128=digest.hexdigest())
 
 
 def size_of(path: Path) -> int:

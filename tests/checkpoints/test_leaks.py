@@ -1,5 +1,8 @@
-"""No secret and no training row leaves the machine with a save, a push or a tracker."""
+"""No secret and no training row leaves the machine with a save, a push, the mirror or a tracker."""
 
+import shutil
+import subprocess
+import sys
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +14,10 @@ import transformers
 from transformers.integrations import TensorBoardCallback
 
 from robust_trainer import RobustSFTConfig, RobustSFTTrainer
+from robust_trainer.checkpoints import manifest
+from robust_trainer.cli import main
 from robust_trainer.record.report import write_report
+from robust_trainer.storage.files import checksum, write_json
 from tests import faults, tiny
 from tests.step.test_culprits import BAD_TEXT, data, poisoned
 
@@ -95,6 +101,86 @@ def test_a_push_has_no_secret_and_no_report(tmp_path, hub):
     assert "report.html" not in hub.files and (tmp_path / "report.html").is_file()
     assert not [name for name, content in hub.files.items() if SECRET.encode() in content]
     assert hub.tokens == {SECRET} and stored_args(tmp_path / "older").max_steps == 6
+
+
+def test_a_report_from_another_process_stays_out_of_a_queued_push(tmp_path, hub):
+    def report_and_finish(**_):
+        command = [sys.executable, "-m", "robust_trainer", "report", tmp_path]
+        assert subprocess.check_output(command, text=True).strip().endswith("_robust/report.html")
+        hub.finish()
+
+    callbacks = [faults.At("on_train_end", 1, report_and_finish)]
+    trainer = tiny.ours(tmp_path, max_steps=1, save_steps=1, push_to_hub=True, callbacks=callbacks)
+    trainer.create_model_card = lambda *_, **__: None
+    trainer.train()
+    assert "model.safetensors" in hub.files and not [name for name in hub.files if name.startswith(("report", "_"))]
+    assert (tmp_path / "report.html").is_file()
+
+
+def test_a_downloaded_repository_resumes_from_its_last_checkpoint(tmp_path):
+    unbroken = tiny.trained(tiny.ours(tmp_path / "run", max_steps=3, save_steps=2))
+    shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "clone/last-checkpoint")
+    resumed = tiny.trained(tiny.ours(tmp_path / "clone", max_steps=3, save_steps=2), resume_from_checkpoint=True)
+    assert faults.events(tmp_path / "clone", "resumed") and tiny.same_weights(resumed, unbroken)
+
+
+def test_a_doubtful_save_is_not_pushed(tmp_path, hub):
+    callbacks = [faults.At("on_step_end", 1, faults.boom), faults.At("on_step_end", 1, lambda **_: None)]
+    trainer = tiny.ours(tmp_path, push_to_hub=True, hub_strategy="checkpoint", callbacks=callbacks)
+    trainer.callback_handler.callbacks[-1].on_save = lambda *_, **__: None
+    with pytest.raises(faults.Boom):
+        trainer.train()
+    hub.finish()
+    assert faults.events(tmp_path, "doubtful_save") and not hub.tokens
+
+
+def test_the_mirror_gets_no_row_and_no_unknown_flags_value(tmp_path, monkeypatch):
+    def fail(**_):
+        raise ValueError(f"can't use {BAD_TEXT}")
+
+    monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "-p", SECRET, "--db", SECRET, "--seed", "7"])
+    mirror = tmp_path / "mirror"
+    options = {"model": poisoned(), "train_dataset": data(), "per_device_train_batch_size": 8}
+    callbacks = [faults.At("on_step_end", 4, fail)]
+    with pytest.raises(ValueError, match="can't use"):
+        tiny.ours(tmp_path / "run", checkpoint_mirror=mirror.as_uri(), callbacks=callbacks, **options).train()
+    example = faults.events(tmp_path / "run", "preflight")[0]["summary"]["example"]
+    quotes = [BAD_TEXT, max((text for text, _ in example), key=len)]
+    sent = b"".join(path.read_bytes() for path in mirror.rglob("*") if path.is_file())
+    assert not [text for text in (SECRET, *quotes) if text.encode() in sent]
+    assert faults.events(mirror, "step_skipped")[0]["rows"] == [17]
+    status = faults.status(mirror)
+    assert (status["command"][2:], status["error"]["type"]) == (
+        ["-p", "***", "--db", "***", "--seed", "7"],
+        "ValueError",
+    )
+    page = write_report(tmp_path / "run", []).read_text()
+    assert "--seed 7" in page and SECRET not in page
+
+
+@pytest.mark.versioned
+@pytest.mark.parametrize("writer", ["stock", "an earlier release"])
+def test_a_token_that_another_wrote_into_a_checkpoint_is_not_mirrored(tmp_path, writer):
+    def launch(disk):
+        trainer = tiny.ours(tmp_path / disk, checkpoint_mirror=mirror.as_uri(), max_steps=1, save_steps=1)
+        trainer.train(resume_from_checkpoint=True)
+
+    mirror = tmp_path / "mirror"
+    checkpoint = tmp_path / "a/checkpoint-1"
+    first = (tiny.stock if writer == "stock" else tiny.ours)(
+        tmp_path / "a", max_steps=1, save_steps=1, hub_token=SECRET
+    )
+    first.train()
+    if content := manifest.read(checkpoint):
+        torch.save(first.args, checkpoint / "training_args.bin")
+        content["files"]["training_args.bin"] = checksum(checkpoint / "training_args.bin")
+        write_json(checkpoint / "robust_manifest.json", manifest.with_digest(content))
+        shutil.copytree(checkpoint, mirror / checkpoint.name)
+    launch("a")
+    assert holding_the_secret(checkpoint) and not holding_the_secret(mirror)
+    assert (main(["verify", mirror.as_uri()]), main(["verify", str(checkpoint)])) == (0, 0)
+    launch("b")
+    assert stored_args(tmp_path / "b/checkpoint-1").max_steps == 1
 
 
 def test_a_tracker_gets_no_secret_and_no_row(tmp_path):

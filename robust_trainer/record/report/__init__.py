@@ -7,7 +7,7 @@ from pathlib import Path
 from ...errors import ConfigError, RobustTrainerError
 from ...storage.files import replacing
 from ..messages import logger
-from ..report_place import REPORT_FILE, place_to_write
+from ..report_place import write_page
 from .page import render
 from .run import read_run
 
@@ -45,9 +45,7 @@ def write_report(
     page = render(run, charts).encode(errors="backslashreplace")
     if target:
         return _replace(target, page)
-    with place_to_write(run_dir) as place:
-        _replace(place, page)
-    return run_dir / REPORT_FILE
+    return write_page(run_dir, lambda place: _replace(place, page))
 
 
 def write_loss_plots(run_dir: Path) -> list[Path]:

@@ -1,8 +1,8 @@
 """Words the answers at the top of the report: whether the run finished, what happened, and what to do next."""
 
 import shlex
-from pathlib import PurePath
 
+from ..command_line import is_our_command, with_known_values
 from ..events import INTERVENTIONS
 from ..secrets import MASK
 from .run import RunRecord, listed
@@ -65,8 +65,9 @@ def what_next(run: RunRecord) -> Answer:
         if checkpoint["weights_finite"] is not False
         and (checkpoint["weights_finite"] or since is None or checkpoint["step"] < since)
     ]
-    words = [str(word) for word in listed(run.status.get("command"))]
-    by_command = any(PurePath(word).stem in ("robust-trainer", "robust_trainer") for word in words[:4])
+    known = listed(run.status["known_flags"]) if "known_flags" in run.status else None
+    words = with_known_values([str(word) for word in listed(run.status.get("command"))], known)
+    by_command = is_our_command(words)
     if is_it_sound(run).tone == "bad":
         advice = "Find the cause first: bad rows, too high a learning rate, or fp16."
         if not good:
@@ -107,5 +108,5 @@ def _again(run: RunRecord, headline: str, advice: str, words: list[str]) -> Answ
     if run.status.get("world_size") not in (None, 1):
         detail += f" It is one rank's command: give it to the launcher that started all {run.status['world_size']}."
     if any(MASK in word for word in words):
-        detail += " Put the secret back in place of ***."
+        detail += " Put each value back in place of ***."
     return Answer("plain", headline, detail, shlex.join(words))
