@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -10,7 +11,7 @@ import datasets
 from ..compat.arguments import unknown
 from ..compat.fields import FOREIGN
 from ..compat.model_options import option
-from ..data import is_data_file, load_folder, load_split
+from ..data import check_folder, is_data_file, is_saved_dataset, load_folder, load_split
 from ..errors import ConfigError, DataError
 from ..record.messages import logger
 from .outages import raise_if_outage
@@ -110,14 +111,16 @@ class DataOptions:
                 raise ConfigError(f"{path} names files, with no splits or configurations. Leave those options unset.")
             if self.streaming:
                 logger.info("%s is not streamed: a local file is mapped from disk.", path)
-            return load_split(path, split, output_dir, self.dataset_encoding, text_field)
+            return load_split(path, split, output_dir, self.dataset_encoding, text_field, has_columns)
         path = os.path.expanduser(path)
         if os.path.isdir(path) and not (self.streaming or text_field or has_columns):
             if (rows := load_folder(path, split, output_dir, self.dataset_encoding, **options)) is not None:
                 return rows
             logger.info("%s is left to the datasets library, so its rows are not checked.", path)
+        elif os.path.isdir(path):
+            check_folder(path, split, **options)
         try:
-            if not any(os.path.isfile(os.path.join(path, mark)) for mark in ("dataset_dict.json", "state.json")):
+            if not is_saved_dataset(Path(path)):
                 return datasets.load_dataset(path, split=split, streaming=self.streaming, **options)
             saved = datasets.load_from_disk(path)
         except Exception as error:  # each builder and file system has errors of its own
@@ -139,7 +142,10 @@ class DataOptions:
                 raise ConfigError("fraction needs a number on every entry of datasets, and no streaming.")
             # The largest mixture in these proportions that repeats no row.
             total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
-            parts = [part.select(range(round(total * share))) for part, share in zip(parts, shares, strict=True)]
+            sizes = [round(total * share) for share in shares]
+            for entry, part, size in zip(entries, parts, sizes, strict=True):
+                logger.info(f"{entry['path']}: its fraction takes the first {size:,} of {len(part):,} rows.")
+            parts = [part.select(range(size)) for part, size in zip(parts, sizes, strict=True)]
         if len({frozenset(part.column_names) for part in parts if part.column_names}) > 1:
             listed = " and ".join(str(part.column_names) for part in parts)
             logger.warning("The datasets have different columns (%s), so rows get nulls. Set columns on each.", listed)

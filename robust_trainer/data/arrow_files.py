@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import numpy
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from .batches import BLOCK_BYTES, arrow_batches, parquet_batches, unpacked_bytes
+from .features import coded_features, decoded
 from .files import DataFile
+from .meaning import WATCHED
 from .rows import (
     MAX_ROW_CHARACTERS,
+    MOST_BYTES_A_CHARACTER,
     BadFile,
     Block,
     Fields,
@@ -24,8 +28,6 @@ from .rows import (
 )
 from .shapes import known_columns, no_shape, shapes_in
 
-_BLOCK_BYTES = 1 << 20
-_MOST_ROWS = 2048  # Parquet gives the size of its encoding, in which a repeated text takes next to nothing.
 _MOST_CHARACTERS_A_BYTE = 6  # As JSON has it: \u0001.
 
 
@@ -33,8 +35,9 @@ _MOST_CHARACTERS_A_BYTE = 6  # As JSON has it: \u0001.
 class _Records(Block):
     """A block of rows that Arrow already holds. ``names`` are all the columns of the file."""
 
-    table: pa.Table  # Only the columns that some shape reads.
+    table: pa.Table  # Only the columns that are read or watched.
     names: list[str]
+    features: dict[str, Any]  # Of those that need decoding.
     first_line: int
 
     def __len__(self) -> int:
@@ -42,9 +45,8 @@ class _Records(Block):
 
     def row(self, index: int) -> Row | None:
         line = self.first_line + index
-        fields = cast(
-            Fields, without_nulls({name: self.table[name][index].as_py() for name in self.table.schema.names})
-        )
+        stored = without_nulls({name: self.table[name][index].as_py() for name in self.table.schema.names})
+        fields = {name: decoded(value, self.features.get(name)) for name, value in cast(Fields, stored).items()}
         text = to_json(fields)
         check_size(len(text), line)
         check_depth(text, line)
@@ -52,58 +54,48 @@ class _Records(Block):
         return None if is_blank else Row(line, text, {**dict.fromkeys(self.names), **fields})
 
     def parse(self) -> Parsed | None:
-        if self.table.nbytes * _MOST_CHARACTERS_A_BYTE > MAX_ROW_CHARACTERS:
+        is_coded = self.features.keys() & self.table.schema.names
+        if is_coded or self.table.nbytes * _MOST_CHARACTERS_A_BYTE > MAX_ROW_CHARACTERS:
             return None
         columns = [self.table[name] if name in self.table.schema.names else pa.nulls(len(self)) for name in self.names]
         return Parsed(pa.table(columns, self.names), numpy.arange(len(self)))
 
 
 def read_columnar(file: DataFile) -> Iterator[Block]:
-    read_batches = _parquet if file.format == "Parquet" else _arrow
+    read_batches = parquet_batches if file.format == "Parquet" else arrow_batches
     line = 1
     try:
-        for names, batch in read_batches(file):
-            size = max(len(batch) * _BLOCK_BYTES // max(batch.nbytes, 1), 1)
-            for start in range(0, len(batch), size):
-                yield _Records(pa.Table.from_batches([batch.slice(start, size)]), names, line + start)
-            line += len(batch)
+        for schema, batch in read_batches(file, partial(_wanted, file)):
+            batch.validate(full=True)
+            features = coded_features(schema)
+            for piece in _pieces(batch, line):
+                yield _Records(pa.Table.from_batches([piece]), schema.names, features, line)
+                line += len(piece)
     except (pa.ArrowException, OSError, UnicodeError) as error:
+        if isinstance(error, MemoryError) or "Out of memory" in str(error):  # Parquet's reader rewraps it.
+            raise MemoryError from None
         raise BadFile(f"it can't be read as {file.format} ({error}). Copy or export it again.") from None
 
 
-def _wanted(names: list[str], text_column: str | None) -> list[str]:
-    wanted = [name for name in names if column_name(name) in known_columns(text_column)]
-    if not shapes_in(map(column_name, wanted), text_column):
-        raise no_shape(names, text_column)
+def _pieces(batch: pa.RecordBatch, line: int) -> Iterator[pa.RecordBatch]:
+    """Slices of about a block's size. A row far over the limit is refused before Python makes a copy of it."""
+    size = sum(map(unpacked_bytes, batch.columns))
+    if len(batch) == 1:
+        check_size(size // MOST_BYTES_A_CHARACTER, line)
+    if len(batch) > 1 and size > 2 * BLOCK_BYTES:
+        half = len(batch) // 2
+        yield from _pieces(batch.slice(0, half), line)
+        yield from _pieces(batch.slice(half), line + half)
+    elif len(batch):
+        yield batch
+
+
+def _wanted(file: DataFile, names: list[str]) -> list[str]:
+    wanted = [name for name in names if column_name(name) in known_columns(file.text_column)]
+    if not shapes_in(map(column_name, wanted), file.text_column):
+        raise no_shape(names, file.text_column)
+    if file.watches_columns:
+        wanted += [name for name in names if column_name(name) in WATCHED]
     if len(set(wanted)) < len(wanted):
         raise BadFile(f"two of the columns {wanted} have the same name. Rename or remove one.")
     return wanted
-
-
-def _parquet(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
-    # With a buffer and no read-ahead, one huge row group is not held in memory whole.
-    with file.path.open("rb") as handle, pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False) as parquet:
-        names = parquet.schema_arrow.names
-        layout = parquet.metadata
-        unpacked = sum(layout.row_group(index).total_byte_size for index in range(layout.num_row_groups))
-        size = min(layout.num_rows * _BLOCK_BYTES // max(unpacked, 1) + 1, _MOST_ROWS)
-        for batch in parquet.iter_batches(size, columns=_wanted(names, file.text_column), use_threads=False):
-            batch.validate(full=True)
-            file.position = handle.tell()
-            yield names, batch
-
-
-def _arrow(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
-    with pa.memory_map(str(file.path)) as handle:
-        is_stream = handle.read(6) != b"ARROW1"
-        handle.seek(0)
-        reader = pa.ipc.open_stream(handle) if is_stream else pa.ipc.open_file(handle)
-        names = reader.schema.names
-        file.position = 0
-        wanted = _wanted(names, file.text_column)
-        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        for whole in batches:
-            batch = whole.select(wanted)
-            batch.validate(full=True)
-            file.position += whole.nbytes
-            yield names, batch

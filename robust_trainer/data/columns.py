@@ -143,12 +143,14 @@ class _Reader:
         return pa.ListArray.from_arrays(starts, values)
 
 
-def convert_table(parsed: Parsed, shape: Shape, ignores_weights: bool) -> Parsed:
+def convert_table(parsed: Parsed, shape: Shape, ignores_weights: bool, watched: tuple[str, ...]) -> Parsed:
     """Returns the table's plain rows in trl's spelling.
 
-    ``ignores_weights`` is for weights on other turns than answers, once they have been warned of.
+    ``ignores_weights`` is for weights on other turns than answers, once they have been warned of. A row with a
+    value in a ``watched`` column is not plain.
     """
     read = _Reader(parsed.table, ignores_weights)
+    read.absent(*watched)
     if shape.name == "text":
         columns = [read.required(shape.reads[0])]
     elif not shape.chat:

@@ -13,6 +13,7 @@ from .arrow_files import read_columnar
 from .files import COLUMNAR, DataFile
 from .json_files import read_json
 from .lines import read_text
+from .meaning import ColumnWatch
 from .rows import BadFile, Block, Row, blamed_on
 from .shapes import NoRows, Shape, find_shape
 from .sift import NeedsSplitting, Sieve
@@ -53,7 +54,7 @@ def convert_files(files: list[DataFile], entry: Path) -> Summary:
     by_answer = False
     while True:
         fresh = [
-            replace(file, position=0, warnings=set(file_warnings))
+            replace(file, position=0, warnings={*file.warnings, *file_warnings})
             for file, file_warnings in zip(files, warnings, strict=True)
         ]
         try:
@@ -70,6 +71,18 @@ def rows_of(file: DataFile) -> Iterator[Row]:
             yield from item.rows()
         else:
             yield item
+
+
+def first_shape(files: list[DataFile]) -> Shape | None:
+    """The shape of the first file that has rows, or None. Faults are left for the conversion to report."""
+    for file in files:
+        try:
+            return find_shape(rows_of(replace(file, warnings=set(), notes=set())), [], file.text_column)
+        except NoRows:
+            continue
+        except (BadFile, UnicodeError, OSError, MemoryError):
+            break
+    return None
 
 
 def _read(file: DataFile) -> Iterator[Row | Block]:
@@ -96,7 +109,7 @@ def _common_shape(files: list[DataFile]) -> tuple[Shape, list[list[str]]]:
                     file.notes.add("Files without rows were skipped.")
                     continue
                 reason = str(problem)
-                if file.encoding != "utf_8":
+                if file.encoding not in (None, "utf-8"):
                     reason += f" It was read as {file.encoding}; if that is wrong, pass encoding=."
                 raise BadFile(reason, problem.line) from None
             first = first or (shape, file.path)
@@ -124,7 +137,8 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
             desc="Reading data", total=sum(sizes), unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=hidden
         ) as bar,
     ):
-        sieve = Sieve(shape, by_answer, writer, rejected)
+        watch = ColumnWatch(shape) if files[0].watches_columns else None
+        sieve = Sieve(shape, by_answer, writer, rejected, watch)
         done = 0
         for shard, (file, size) in enumerate(zip(files, sizes, strict=True)):
             with blamed_on(file.path), contextlib.suppress(NoRows):
@@ -134,6 +148,8 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
                         bar.update(passed - bar.n)
             done += size
         bar.update(done - bar.n)
+        if watch:
+            watch.finish()
     notes = {note for file in files for note in file.notes}
     if sieve.ignored:
         notes.add(f"Columns not used: {', '.join(map(repr, sorted(sieve.ignored)))}.")

@@ -1,14 +1,15 @@
 """Tells a data file's format from its name, and unpacks its bytes."""
 
-import contextlib
 import lzma
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
 
+from .packed import unpacked
 from .rows import BadFile
 
 # In the order that datasets prefers them, where a folder has as many files of one as of another.
@@ -20,7 +21,7 @@ FORMATS = {
     ".txt": "text",
 }
 COLUMNAR = ("Parquet", "Arrow")
-_CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".xz": "xz"}
+CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".xz": "xz"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -34,8 +35,8 @@ _CHUNK_BYTES = 1 << 21
 
 
 def format_of(path: Path) -> str | None:
-    unpacked = path.with_suffix("") if path.suffix.lower() in _CODECS else path
-    return FORMATS.get(unpacked.suffix.lower())
+    inner = path.with_suffix("") if path.suffix.lower() in CODECS else path
+    return FORMATS.get(inner.suffix.lower())
 
 
 @dataclass
@@ -48,7 +49,8 @@ class DataFile:
     path: Path
     given_encoding: str | None
     text_column: str | None = None  # The only column to read, if the user has named one.
-    encoding: str = "utf_8"
+    are_columns_chosen: bool = False  # The user has said which to keep, and so means to drop the others.
+    encoding: str | None = None  # Once it is found. ASCII needs none.
     position: int = 0
     warnings: set[str] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
@@ -57,37 +59,41 @@ class DataFile:
 
     def __post_init__(self) -> None:
         self.format = format_of(self.path)
-        self.codec = _CODECS.get(self.path.suffix.lower())
+        self.codec = CODECS.get(self.path.suffix.lower())
+
+    @property
+    def watches_columns(self) -> bool:
+        return not (self.text_column or self.are_columns_chosen)
 
     def check(self) -> None:
+        if self.path.is_symlink() and not self.path.exists():
+            raise BadFile(f"it is a link to {self.path.readlink()}, which isn't there. Fetch that, or remove the link.")
         if not self.format:
             raise BadFile(f"its format is unknown. Convert it to one of {', '.join(FORMATS)}, and name it so.")
         if self.codec and self.format in COLUMNAR:
             raise BadFile(f"{self.format} is read in place, and has its own compression. Unpack it.")
+        if self.codec and not self.path.stat().st_size:
+            raise BadFile("it has no bytes, so it was cut short. Copy it again.")
         with self.path.open("rb") as file:
             if file.read(32).startswith(b"version https://git-lfs"):
                 raise BadFile("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
     def chunks(self) -> Iterator[bytes]:
         """Unpacked a piece at a time, so that the limits on a row stop a small file that unpacks to a huge one."""
-        with self.path.open("rb") as packed, self._unpacked(packed) as file:
-            chunk = file.read(_CHUNK_BYTES)
-            for magic, what in _NOT_TEXT.items():
-                if chunk.startswith(magic):
-                    raise BadFile(f"it is {what}.")
-            while chunk:
+        with self.path.open("rb") as packed:
+            for index, chunk in enumerate(self._unpacked(packed)):
+                for magic, what in _NOT_TEXT.items():
+                    if index == 0 and chunk.startswith(magic):
+                        raise BadFile(f"it is {what}.")
                 self.position = packed.tell()
                 yield chunk
-                chunk = file.read(_CHUNK_BYTES)
 
-    @contextlib.contextmanager
-    def _unpacked(self, packed: IO[bytes]) -> Iterator[IO[bytes]]:
+    def _unpacked(self, packed: IO[bytes]) -> Iterator[bytes]:
         if not self.codec:
-            yield packed
+            yield from iter(partial(packed.read, _CHUNK_BYTES), b"")
             return
         try:
-            with lzma.open(packed) if self.codec == "xz" else pa.CompressedInputStream(packed, self.codec) as file:
-                yield file
-        except (OSError, EOFError, lzma.LZMAError) as error:
+            yield from unpacked(packed, self.codec, _CHUNK_BYTES)
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
             remedy = f"Copy it again, or take {self.path.suffix} off its name if it isn't packed"
             raise BadFile(f"it can't be unpacked as {self.codec} ({error}). {remedy}.") from None

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from .lines import Lines, cut_at_lines
-from .rows import MAX_ROW_CHARACTERS, BadFile, Block, Fields, Parsed, Row, column_name, json_row
+from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Block, Fields, Parsed, Row, column_name, json_row
 
 _SAMPLED_LINES = 8
 _PIECES = 8
@@ -30,7 +30,10 @@ class _JsonLines(Lines):
         self.known = known  # Shared by the file's blocks: the keys and types that earlier ones had.
 
     def row(self, index: int) -> Row | None:
-        return json_row(self.first_line + index, self.text(index))
+        row = json_row(self.first_line + index, self.text(index))
+        if row:
+            row.may_be_cut = self.is_unended and isinstance(row.fields, BadRow)
+        return row
 
     def parse(self) -> Parsed | None:
         if len(self.data) > MAX_ROW_CHARACTERS or b"\0" in self.data:  # pyarrow takes a zero byte for the end.

@@ -8,10 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .files import DataFile
-from .rows import MAX_ROW_CHARACTERS, BadFile, Block, Parsed, Row, check_size
+from .rows import MAX_ROW_CHARACTERS, MOST_BYTES_A_CHARACTER, BadFile, Block, Parsed, Row, check_size
 from .text import utf8_chunks
-
-_MOST_BYTES_A_CHARACTER = 4
 
 
 class Lines(Block):
@@ -20,6 +18,7 @@ class Lines(Block):
     def __init__(self, data: bytes, first_line: int) -> None:
         self.data = data
         self.first_line = first_line
+        self.is_unended = False  # It is the file's last line, and was given the end that it lacked.
         self.codes = numpy.frombuffer(data, numpy.uint8)
         self.starts = numpy.append(0, numpy.flatnonzero(self.codes == ord("\n")) + 1).astype(numpy.int32)
 
@@ -47,9 +46,11 @@ def cut_at_lines(chunks: Iterator[bytes], kind: Callable[[bytes, int], Lines]) -
             line += len(lines)
             unfinished = []
         unfinished.append(chunk[end:])
-        check_size(sum(map(len, unfinished)) // _MOST_BYTES_A_CHARACTER, line)
+        check_size(sum(map(len, unfinished)) // MOST_BYTES_A_CHARACTER, line)
     if any(unfinished):
-        yield kind(b"".join([*unfinished, b"\n"]), line)
+        last = kind(b"".join([*unfinished, b"\n"]), line)
+        last.is_unended = True
+        yield last
 
 
 class _TextLines(Lines):
@@ -61,7 +62,7 @@ class _TextLines(Lines):
 
     def row(self, index: int) -> Row | None:
         text = self.text(index)
-        return Row(self.first_line + index, text, {self.column: text}) if text.strip() else None
+        return Row(self.first_line + index, text, {self.column: text}, self.is_unended) if text.strip() else None
 
     def parse(self) -> Parsed | None:
         if len(self.data) > MAX_ROW_CHARACTERS:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,18 +20,20 @@ from ..formats import FORMAT_VERSION, OWN_FOLDER
 from ..record.messages import logger
 from ..storage.files import digest_of, replacing, write_json
 from ..storage.rows import read_rows
-from .convert import Summary, convert_files, digests, rows_of
+from .convert import Summary, convert_files, digests, first_shape, rows_of
 from .files import DataFile
+from .globs import is_glob
+from .meaning import MEDIA
 from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, column_name, printable, to_json
-from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, Shape, convert, find_shape, named_fields
-from .shards import find_files, find_splits, is_glob
+from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, convert, find_shape, named_fields
+from .shards import find_files, find_splits, shards_of
 from .turn_weights import check_prompts_are_masked
 
 if TYPE_CHECKING:
     import datasets
 
 # Tokens and media, which the trainer reads and no shape keeps.
-_BEYOND_TEXT = {"input_ids", "labels", "image", "images", "video", "videos", "audio", "file_name"}
+_BEYOND_TEXT = {"input_ids", "labels", "file_name", *MEDIA}
 # Given as dataset_text_field, these mean the conversation or the pair that they belong to, as they do in trl.
 _PARTS_OF_A_SHAPE = ("messages", "conversations", "prompt", "completion")
 
@@ -44,9 +46,9 @@ def load_sft_dataset(
     Files may be JSONL, JSON, CSV, TSV or text, packed or not, or Parquet or Arrow.
     Rows may be text, messages, prompt/completion, Alpaca or ShareGPT. Bad rows are set aside in
     ``output_dir/_robust/``, or without ``output_dir`` in ``_robust/`` beside the file. ``encoding`` is for a
-    file that is neither Unicode nor Windows-1252.
+    file whose encoding can't be detected.
 
-    Raises ``DataError`` if the file is unreadable or ambiguous, or if over 1% of its rows are bad.
+    Raises ``DataError`` if the file is unreadable or ambiguous, if rows would be lost, or if over 1% are bad.
     """
     return load_split(path, "train", output_dir, encoding)
 
@@ -57,11 +59,12 @@ def load_split(
     output_dir: str | os.PathLike[str] | None,
     encoding: str | None,
     text_field: str | None = None,
+    are_columns_chosen: bool = False,
 ) -> "datasets.Dataset":
-    """``load_sft_dataset`` for the command, which may name a folder's split and the column that holds the text."""
+    """``load_sft_dataset`` for the command, which may name a folder's split, the column of text, or those to keep."""
     source = Path(os.path.abspath(os.path.expanduser(path)))
     with blamed_on(source):
-        files = _checked(find_files(source, split), encoding)
+        files = _checked(find_files(source, split), encoding, are_columns_chosen)
         named = _with_text_column(source, files, column_name(text_field)) if text_field else None
         rows = _load(source, split, named or files, output_dir)
     return rows.rename_column("text", text_field) if named and text_field != "text" else rows
@@ -70,29 +73,17 @@ def load_split(
 def _with_text_column(source: Path, files: list[DataFile], column: str) -> list[DataFile] | None:
     """The files, set to read only that column. None for conversations or pairs that have no such column of text."""
     named = [DataFile(file.path, file.given_encoding, column) for file in files]
-    shape = _first_shape(files)
+    shape = first_shape(files)
     if shape is None or shape.name == "text":
         return named
     if column in _PARTS_OF_A_SHAPE and column in shape.reads:
         return None
-    if _first_shape(named) is None:
+    if first_shape(named) is None:
         logger.warning(
             f"{source} has no column {column!r}, so it is read as {shape}. Mend or unset dataset_text_field."
         )
         return None
     return named
-
-
-def _first_shape(files: list[DataFile]) -> Shape | None:
-    """The shape of the first file that has rows, or None. Faults are left for the conversion to report."""
-    for file in files:
-        try:
-            return find_shape(rows_of(replace(file, warnings=set(), notes=set())), [], file.text_column)
-        except NoRows:
-            continue
-        except (BadFile, UnicodeError, OSError):
-            break
-    return None
 
 
 def load_folder(
@@ -104,15 +95,26 @@ def load_folder(
     library.
     """
     source = Path(os.path.abspath(path))
+    with blamed_on(source):
+        files = _checked(check_folder(path, split, **options), encoding)
+        return _load(source, split, files, output_dir) if _is_only_text(files) else None
+
+
+def check_folder(path: str, split: str, **options: object) -> list[Path]:
+    """Raises ``DataError`` if a folder's split lacks a shard. Returns its files, or none if they can't be told."""
+    source = Path(os.path.abspath(path))
     if (source / f"{source.name}.py").is_file():  # A loading script.
-        return None
+        return []
     with blamed_on(source):
         try:
-            paths = find_splits(source, **options).get(split, [])
+            splits = find_splits(source, **options)
         except BadFile:
-            return None
-        files = _checked(paths, encoding)
-        return _load(source, split, files, output_dir) if _is_only_text(files) else None
+            return []
+        files = shards_of(source, splits, split, **options) if split in splits else []
+    for file in files:
+        if not file.exists():
+            raise DataError(f"{file} is not there, or is a link to nothing. Fetch it, or remove the link.")
+    return files
 
 
 def _is_only_text(files: list[DataFile]) -> bool:
@@ -134,12 +136,12 @@ def _is_only_text(files: list[DataFile]) -> bool:
     return False
 
 
-def _checked(paths: list[Path], encoding: str | None) -> list[DataFile]:
+def _checked(paths: list[Path], encoding: str | None, are_columns_chosen: bool = False) -> list[DataFile]:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:
         raise BadFile(f"encoding={encoding!r} is unknown. Use one of Python's names, such as 'cp1252'.") from None
-    files = [DataFile(path, encoding) for path in paths]
+    files = [DataFile(path, encoding, are_columns_chosen=are_columns_chosen) for path in paths]
     for file in files:
         with blamed_on(file.path):
             file.check()
@@ -179,7 +181,8 @@ def _cache_key(files: list[DataFile]) -> str:
     """
     code = [digest_of(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
     contents = [
-        (digest_of(file.path), file.format, file.codec, file.given_encoding, file.text_column) for file in files
+        (digest_of(file.path), file.format, file.codec, file.given_encoding, file.text_column, file.watches_columns)
+        for file in files
     ]
     return xxhash.xxh3_128_hexdigest(json.dumps([contents, stack_versions()["datasets"], code]).encode())
 

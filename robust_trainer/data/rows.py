@@ -17,6 +17,7 @@ from ..errors import DataError
 Fields = dict[str, object]  # As a file has them, so nothing is known of the values.
 
 MAX_ROW_CHARACTERS = 16_000_000
+MOST_BYTES_A_CHARACTER = 4
 MAX_DEPTH = 64
 MAX_BAD_PERCENT = 1
 
@@ -45,6 +46,9 @@ def blamed_on(path: Path) -> Iterator[None]:
     except UnicodeError as error:
         remedy = "Save it as UTF-8, or pass the right encoding="
         raise DataError(f"{path} can't be decoded ({error}). {remedy}.") from None
+    except MemoryError:
+        cause = f"it unpacks to more than memory holds, so a row is probably over the limit of {MAX_ROW_CHARACTERS:,}"
+        raise DataError(f"{path}: {cause} characters. Split such rows, or write it in smaller batches.") from None
     except OSError as error:
         remedy = "Check that it is readable, and that HF_DATASETS_CACHE has room for a copy"
         raise DataError(f"{path} can't be loaded ({error}). {remedy}.") from error
@@ -57,6 +61,7 @@ class Row:
     line: int
     text: str
     fields: Fields | BadRow
+    may_be_cut: bool = False  # It ends the file, and nothing shows that it is whole.
 
 
 class Parsed(NamedTuple):

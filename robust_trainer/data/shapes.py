@@ -46,7 +46,11 @@ class NoRows(BadFile):
     """Raised when a file is empty, as one shard among many may be."""
 
 
-class NotText(BadRow):
+class OtherKind(BadRow):
+    """Raised for a row that is sound, but can't be stored with the file's others."""
+
+
+class NotText(OtherKind):
     """Raised for a row that is meant for a model that sees or hears."""
 
 
@@ -129,7 +133,7 @@ def find_shape(rows: Iterable[Row], warnings: list[str], text_column: str | None
             unreadable = unreadable or BadFile(reason, row.line)
             continue
         names = names or list(fields)
-        filled = shapes_in((name for name, value in fields.items() if not _blank(value)), text_column)
+        filled = shapes_in((name for name, value in fields.items() if not is_blank(value)), text_column)
         # A `text` column must not stand in for answers that are missing.
         found = shapes_in(fields, text_column) if filled in ([], ["text"]) else filled
         if found:
@@ -144,7 +148,7 @@ def find_shape(rows: Iterable[Row], warnings: list[str], text_column: str | None
         raise NoShape(f"it is ambiguous: its columns fit {both}. Rename or remove the ones not to train on.")
     if winners[0] != "prompt/completion":
         return Shape(winners[0], winners[0] != "text", text_column)
-    chat = len(chats) * 100 > votes.total() * MAX_BAD_PERCENT  # Fewer can be set aside as bad rows.
+    chat = len(chats) * 100 > votes.total() * MAX_BAD_PERCENT  # Fewer are likelier a mistake, and are refused.
     if chat and 2 * len(chats) <= votes.total():
         warnings.append(
             f"{len(chats):,} of the first {votes.total():,} rows have 'system', 'tools' or turns (line {chats[0]}), so "
@@ -154,7 +158,7 @@ def find_shape(rows: Iterable[Row], warnings: list[str], text_column: str | None
 
 
 def _is_chat(fields: Fields) -> bool:
-    return _is_turns(fields.get("prompt")) or not (_blank(fields.get("system")) and _blank(fields.get("tools")))
+    return _is_turns(fields.get("prompt")) or not (is_blank(fields.get("system")) and is_blank(fields.get("tools")))
 
 
 def _is_turns(value: object) -> bool:
@@ -168,7 +172,7 @@ def convert(fields: Fields, shape: Shape) -> Example:
         return {"text": _required(fields, shape.reads[0])}
     if not shape.chat:
         if _is_chat(fields):
-            raise BadRow(
+            raise OtherKind(
                 "the row is a conversation ('system', 'tools' or turns), and the file's first rows are plain strings"
             )
         return {"prompt": _required(fields, "prompt"), "completion": _required(fields, "completion")}
@@ -198,7 +202,7 @@ def unusual_roles(row: Example, shape: Shape) -> set[str]:
     return {str(turn["role"]) for name in shape.writes for turn in cast(list[Fields], row[name])} - set(ROLES)
 
 
-def _blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
@@ -229,7 +233,7 @@ def _nested(value: object, what: str, kind: type[_Nested]) -> _Nested:
     """A list or an object, given as such or as JSON text, as it must be in a table's cell."""
     if isinstance(value, str) and value.strip():
         value = parse_cell(value, what)
-    if _blank(value):
+    if is_blank(value):
         return kind()
     if kind is list and isinstance(value, dict):
         value = [value]
@@ -288,7 +292,7 @@ def _message(written: object) -> Fields:
     message = {**_turn(role, _content(content, role)), **rest}
     if calls := _nested(calls, "a tool call", list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
-    elif content is None or (role in ("user", "assistant") and _blank(message["content"])):
+    elif content is None or (role in ("user", "assistant") and is_blank(message["content"])):
         raise BadRow(f"a turn of {role!r} is empty")
     return message
 

@@ -8,6 +8,8 @@ import numpy
 
 from .columns import convert_table
 from .files import DataFile
+from .lost_rows import check_nothing_is_lost
+from .meaning import ColumnWatch
 from .rows import BadFile, BadRow, Block, Row, column_name, printable
 from .shapes import Example, Shape, convert, named_fields, unusual_roles
 from .turn_weights import answers_in, split_by_answer, take_weights
@@ -38,6 +40,7 @@ class Sieve:
     by_answer: bool
     writer: "RowWriter"
     rejected: TextIO
+    watch: ColumnWatch | None
     good: int = 0
     bad: int = 0
     ignored: set[str] = field(default_factory=set)
@@ -54,7 +57,8 @@ class Sieve:
                 self._write(row, file, shard)
             return
         self._note_columns(parsed.table.column_names)
-        table, plain = convert_table(parsed, self.shape, ignores_weights=self.has_weights)
+        watched = self.watch.columns if self.watch else ()
+        table, plain = convert_table(parsed, self.shape, self.has_weights, watched)
         others = {}
         for index in numpy.delete(numpy.arange(len(item)), plain).tolist():
             if (single := item.row(index)) and (examples := self._examples(single, file, shard)):
@@ -70,10 +74,14 @@ class Sieve:
         """A bad row gives none, and is written down."""
         try:
             self._note_columns([*row.fields] if isinstance(row.fields, dict) else [])
-            example = convert(named_fields(row, self.shape.text_column), self.shape)
+            fields = named_fields(row, self.shape.text_column)
+            if self.watch:
+                self.watch.see(fields, file, row.line)
+            example = convert(fields, self.shape)
             _check_characters(example)
             examples = self._chats(example, file, row.line) if self.shape.chat else [example]
         except BadRow as problem:
+            check_nothing_is_lost(row, problem, self.shape)
             self.bad += 1
             record = {"shard": shard, "line": row.line, "reason": printable(str(problem)), "text": printable(row.text)}
             print(json.dumps(record), file=self.rejected)

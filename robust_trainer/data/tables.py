@@ -16,6 +16,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 100
 _NO_SEPARATOR = "\x1f"  # In a table of one column, commas and semicolons are text.
 _MANY_LINES = 5
+_LONGEST_NAME = 40
 
 
 @dataclass
@@ -35,13 +36,23 @@ class _Spans:
         if "\n" not in text:
             return
         self.spanning += 1
-        # In prose a space follows a comma, and in code a tab opens the line.
-        mark = re.escape(self.separator) + ("" if self.spaced else "(?! )")
-        later = [part for part in text.split("\n")[1:] if part.strip()]
-        like_rows = sum(len(re.findall(mark, part)) == self.width - 1 and part[0] != "\t" for part in later)
-        if like_rows > 0.8 * len(later):
+        if self._are_like_rows(text.split("\n")[1:]):
             self.doubtful += 1
             self.longest = max(self.longest, (text.count("\n"), line))
+
+    def is_cut(self, lines: list[str]) -> bool:
+        """Whether a quote that these last lines leave open is that of a cell that was cut, rather than a stray one."""
+        later = lines[1:]
+        if lines[-1].endswith("\n"):
+            return any(map(str.strip, later)) and not self._are_like_rows(later)
+        return self.width == 1 or len(later) < _MANY_LINES or not self._are_like_rows(later)
+
+    def _are_like_rows(self, lines: list[str]) -> bool:
+        # In prose a space follows a comma, and in code a tab opens the line.
+        mark = re.escape(self.separator) + ("" if self.spaced else "(?! )")
+        filled = [line for line in lines if line.strip()]
+        like_rows = sum(len(re.findall(mark, line)) == self.width - 1 and line[0] != "\t" for line in filled)
+        return like_rows > 0.8 * len(filled)
 
     def warnings(self) -> Iterator[str]:
         taken, line = self.longest
@@ -63,20 +74,34 @@ def read_table(file: DataFile) -> Iterator[Row]:
         if names.count(name) > 1:
             raise BadFile(f"two columns are named {name!r}. Rename or remove one.", header_line)
     spans = _Spans(separator, spaced, len(names))
-    for line, text, cells in _records(islice(numbered_lines(file), header_line, None), separator, spaced):
+    for line, written, cells in _records(islice(numbered_lines(file), header_line, None), spans):
+        text = written.removesuffix("\n")
+        may_be_cut = text == written
         spans.add(line, text)
         if isinstance(cells, BadRow):
             yield Row(line, text, cells)
         elif not text.strip(f'{separator}" \t\n\xa0\x1a') or text == "```":
             continue
+        elif _is_another_header(cells, names, file.text_column):
+            raise BadFile("this is a second header, with other columns than the first. Load the tables apart.", line)
         elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             count = f"the row has {len(cells)} cells and the header has {len(names)}"
-            yield Row(line, text, BadRow(f"{count}; quote cells that hold {separator!r} or a line break"))
+            problem = BadRow(f"{count}; quote cells that hold {separator!r} or a line break")
+            yield Row(line, text, problem, may_be_cut and len(cells) < len(names))
         elif len(names) > 1 and all(column_name(cell) == name for cell, name in zip(cells, names, strict=False)):
             file.notes.add("Rows that repeat the header were skipped.")
         else:
-            yield Row(line, text, dict(zip(names, cells, strict=False)))
+            yield Row(line, text, dict(zip(names, cells, strict=False)), may_be_cut)
     file.warnings.update(spans.warnings())
+
+
+def _is_another_header(cells: list[str], names: list[str], text_column: str | None) -> bool:
+    """Whether a table with its columns in another order, or with more of them, was joined on."""
+    if len(cells) < 2 or len(cells[0]) > _LONGEST_NAME or len(cells[1]) > _LONGEST_NAME:
+        return False
+    own = _names(cells)
+    shared = set(own).intersection(names) - {""}
+    return own != names and len(shared) > 1 and bool(shapes_in(shared, text_column))
 
 
 def _find_header(file: DataFile) -> tuple[int, str, bool, list[str]]:
@@ -116,12 +141,11 @@ def _names(cells: list[str]) -> list[str]:
     return names
 
 
-def _records(
-    lines: Iterator[tuple[int, str]], separator: str, spaced: bool
-) -> Iterator[tuple[int, str, list[str] | BadRow]]:
+def _records(lines: Iterator[tuple[int, str]], spans: _Spans) -> Iterator[tuple[int, str, list[str] | BadRow]]:
     """A broken quote costs one line: the lines that it swallowed are read again."""
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
+    separator = spans.separator
 
     def feed() -> Iterator[str]:
         size = 0
@@ -130,23 +154,25 @@ def _records(
             taken.append(item)
             check_size(size, taken[0][0], ", or close its quote")
             yield item[1]
+        if taken and spans.is_cut([text for _, text in taken]):
+            cause = "this row's quote is never closed, so the file was probably cut short"
+            raise BadFile(f"{cause}. Copy or export it again; if it is whole, mend the quote.", taken[0][0])
 
     while True:
         try:
-            reader = csv.reader(feed(), delimiter=separator, skipinitialspace=spaced, strict=True)
+            reader = csv.reader(feed(), delimiter=separator, skipinitialspace=spans.spaced, strict=True)
             while (cells := _next_cells(reader)) is not None:
-                yield taken[0][0], "".join(text for _, text in taken).removesuffix("\n"), cells
+                yield taken[0][0], "".join(text for _, text in taken), cells
                 taken.clear()
             return
         except csv.Error as error:
             line, text = taken[0]
-            text = text.removesuffix("\n")
             again.extendleft(reversed(taken[1:]))
             taken.clear()
             # Many writers of TSV never quote, so there a cell may simply start with a quotation.
             literal = separator == "\t" and text.count('"') % 2 == 0
             problem = BadRow(f'a quote is out of place ({error}); inside a quoted cell, write " as ""')
-            yield line, text, text.split("\t") if literal else problem
+            yield line, text, text.removesuffix("\n").split("\t") if literal else problem
 
 
 def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""Finds a file's encoding, and turns its bytes into UTF-8 and lines."""
+"""Turns a file's bytes into UTF-8 and lines."""
 
 import codecs
 import io
@@ -6,16 +6,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TextIO
 
-import numpy
-from charset_normalizer import from_bytes
-
+from .encoding import find_encoding, is_wide
 from .files import DataFile
-from .rows import MAX_ROW_CHARACTERS, BadFile, check_size
-
-# In order of preference. With more to choose from, French passes for Windows-1250.
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
-_MOST_MESS = 0.5  # The library's 0.2 refuses Finnish, and short rows with prices.
-_CONTEXT_BYTES = 1024
+from .rows import MAX_ROW_CHARACTERS, check_size
 
 
 def utf8_chunks(file: DataFile) -> Iterator[bytes]:
@@ -57,19 +50,17 @@ def numbered_lines(file: DataFile) -> Iterator[tuple[int, str]]:
 
 
 def _recoded(file: DataFile) -> Iterator[bytes]:
-    """ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for the first other byte."""
+    """ASCII reads the same in most encodings, so the choice waits for the first other byte."""
     chunks = file.chunks()
-    lines = 0
     for index, chunk in enumerate(chunks):
-        if not (is_ascii := chunk.isascii()):
-            chunk += next(chunks, b"")  # The line may go on there.
-        if index == 0 or not is_ascii:
-            file.encoding = _find_encoding(file, chunk[: 4 * _CONTEXT_BYTES] if is_ascii else chunk, lines)
-        if not is_ascii or file.given_encoding or file.encoding != "utf_8":
-            yield from _as_utf8(chain([chunk], chunks), codecs.lookup(file.encoding))
-            return
-        lines += int(numpy.count_nonzero(numpy.frombuffer(chunk, numpy.uint8) == ord("\n")))
-        yield chunk
+        is_first = index == 0
+        if chunk.isascii() and not (is_first and (file.given_encoding or is_wide(chunk))):
+            yield chunk
+            continue
+        chunk += next(chunks, b"")  # The only accent may go on there.
+        file.encoding = file.encoding or find_encoding(file, chunk, is_first)
+        yield from _as_utf8(chain([chunk], chunks), codecs.lookup(file.encoding))
+        return
 
 
 def _as_utf8(chunks: Iterator[bytes], codec: codecs.CodecInfo) -> Iterator[bytes]:
@@ -77,34 +68,3 @@ def _as_utf8(chunks: Iterator[bytes], codec: codecs.CodecInfo) -> Iterator[bytes
         return chunks
     errors = "surrogatepass" if codec.name.startswith(("utf-16", "utf-32")) else "surrogateescape"
     return (text.encode("utf-8", "surrogatepass") for text in codecs.iterdecode(chunks, codec.name, errors))
-
-
-def _find_encoding(file: DataFile, chunk: bytes, lines_before: int) -> str:
-    line, sample = _sample(io.BytesIO(chunk), lines_before)
-    matches = from_bytes(sample, threshold=_MOST_MESS, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    found = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if file.given_encoding and not (found and found.bom):
-        return file.given_encoding
-    if found is None:
-        raise BadFile("it can't be decoded as Unicode or Windows-1252. Save it as UTF-8, or pass its encoding=.", line)
-    if found.encoding == "cp1252":
-        shown = next(text for text in str(found).split("\n") if not text.isascii()).rstrip()[-120:]
-        file.warnings.add(
-            f"It is not UTF-8, and was read as Windows-1252: line {line} has {shown!r}. "
-            "If that is wrong, pass encoding= or save the file as UTF-8."
-        )
-    return found.encoding
-
-
-def _sample(file: io.BytesIO, line: int) -> tuple[int | None, bytes]:
-    """The first line that is not ASCII, and what precedes it; or else the start."""
-    offset = 0
-    while (text := file.readline(4 * _CONTEXT_BYTES)) and text.isascii():
-        if text.endswith(b"\n"):
-            line += 1
-        offset += len(text)
-    start = file.seek(max(offset // 4 * 4 - _CONTEXT_BYTES, 0) if text else 0)
-    sample = bytearray(file.read(offset + len(text) - start if text else _CONTEXT_BYTES))
-    while (len(sample) % 4 or not sample[-1:].isascii()) and (more := file.read(1)):  # Never end in a character.
-        sample += more
-    return line + 1 if text else None, bytes(sample)
