@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 
 from . import attempt
 from .checkpoints import reloadable, whole_adapter
+from .checkpoints.own_state import why_not_loadable
 from .checkpoints.push import push_safely
 from .checkpoints.save_model import save_model
 from .checkpoints.stored_args import pickled_without_secrets
@@ -27,7 +28,7 @@ from .guards.checkpoints import Checkpoints
 from .guards.fast import FastSteps
 from .guards.loss_scaling import LossScaling
 from .guards.memory import Memory
-from .guards.registered import PLAIN, RegisteredState, why_not_loadable
+from .guards.registered import PLAIN, RegisteredState
 from .phase import Phase
 from .preflight import OwnCheck
 from .record import report_place

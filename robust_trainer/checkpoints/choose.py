@@ -72,6 +72,7 @@ class Chooser:
         self._examiner = examiner
         self._fetcher = fetcher
         self._previous = previous
+        self._downloaded: set[str] = set()
         lineage = None
         names = []
         recovered = []
@@ -204,10 +205,7 @@ class Chooser:
                 )
             if not found.problems:
                 self._quarantine(rejected, f"{path.name} is used instead")
-                if self._fetcher and (best := self._fetcher.best_of(path, self._latest)):
-                    copies = self._fetcher.named(best, self._latest)
-                    if self._fetched(self._storage.path / best, None, copies) and self._latest:
-                        self._latest.ignores = [name for name in self._latest.ignores if name != best]
+                self._fetch_best_of(path)
                 return Choice(self._latest or self._new, path, found.manifest)
             rejected[path] = found
         damaged_in_mirror = self._fetcher.damaged if self._fetcher else {}
@@ -232,6 +230,27 @@ class Chooser:
             return self._named(pushed)
         return self._fresh(asked_to_resume=True)
 
+    def left_in_mirror(self, lineage: Lineage) -> list[str]:
+        """The names of the run's checkpoints that the mirror had at the launch, and that this disk has never had."""
+        standing = self._fetcher.of(lineage) if self._fetcher else []
+        names = {parts[0].name for parts in standing if parts in self._mirrored}
+        return sorted(names - {*self._own, *self._downloaded})
+
+    def fetch_for_rollback(self, path: Path, lineage: Lineage) -> bool:
+        """Collective. Bring one of those here, with its best checkpoint. Returns whether the mirror still had it."""
+        assert self._fetcher is not None
+        self._fetcher.look_again()
+        if self._fetched(path, None, self._fetcher.of(lineage)) is None:
+            return False
+        self._fetch_best_of(path)
+        return True
+
+    def _fetch_best_of(self, path: Path) -> None:
+        if self._fetcher and (best := self._fetcher.best_of(path, self._latest)):
+            copies = self._fetcher.named(best, self._latest)
+            if self._fetched(self._storage.path / best, None, copies) and self._latest:
+                self._latest.ignores = [name for name in self._latest.ignores if name != best]
+
     def _fetched(self, path: Path, local: Verdict | None, copies: list[list[Copy]]) -> Verdict | None:
         """Collective. Put the mirror's copy there, if one verifies. What is there now is set aside."""
         fetcher = self._fetcher
@@ -254,6 +273,7 @@ class Chooser:
                 self._events.report("moved_aside", message, checkpoint=path.name, moved_to=str(moved_to))
             is_stocks = bool(found.manifest and found.manifest.get("is_stocks"))
             fetcher.place(parts, copy, is_stocks)
+            self._downloaded.add(path.name)
             return Verdict("plausible") if is_stocks else found
         return None
 

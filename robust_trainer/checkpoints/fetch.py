@@ -101,7 +101,7 @@ class Fetcher:
         except RobustTrainerError as error:
             failure = error
         except Unanswered as error:
-            message = f"checkpoint_mirror {self.url} gave {error}. Nothing was trained: run again once it answers."
+            message = f"checkpoint_mirror {self.url} gave {error}. Run again once it answers."
             failure = CheckpointError(message)
         except Exception as error:  # Each driver has errors of its own.
             cause = masked(f"{type(error).__name__}: {error}")
@@ -118,7 +118,7 @@ class Fetcher:
         return result
 
     def _reading(self, work: Callable[[], _Value]) -> _Value | None:
-        return self._on_owners(work, CheckpointError, "Nothing was trained: run again once it can be read")
+        return self._on_owners(work, CheckpointError, "Run again once it can be read")
 
     def _connect(self, output_dir: Path, patience: float) -> None:
         remote = Remote(self.url, patience)
@@ -131,8 +131,14 @@ class Fetcher:
     def _take_stock(self) -> tuple[list[list[Copy]], dict[str, str]]:
         copies = self.mirror.copies()
         self._take_records(copies)
-        whole = [parts for first in copies if (parts := self.mirror.parts(first))]
-        return whole, {copy.name: copy.damage for copy in copies if copy.damage}
+        return self._whole_among(copies), {copy.name: copy.damage for copy in copies if copy.damage}
+
+    def _whole_among(self, copies: list[Copy]) -> list[list[Copy]]:
+        return [parts for first in copies if (parts := self.mirror.parts(first))]
+
+    def look_again(self) -> None:
+        """Collective. Take stock anew, since this job has uploaded and rotated copies."""
+        self.whole = self._ranks.gather(self._reading(lambda: self._whole_among(self.mirror.copies())))[0] or []
 
     def _mirrored_run(self, copies: list[Copy]) -> tuple[Lineage | None, int]:
         """The run that the mirror's records are of, and its last attempt, which is 0 if there are none."""

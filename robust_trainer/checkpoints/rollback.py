@@ -11,6 +11,7 @@ from ..ranks import Ranks
 from ..record.events import Events
 from ..storage.base import Storage, step_of
 from . import rates, resume_point, verify
+from .choose import Chooser
 from .examiner import Examiner
 from .lineage import Lineage
 from .weight_loader import WeightLoader
@@ -25,17 +26,23 @@ class Target(NamedTuple):
 
 
 def find_target(
-    storage: Storage, ranks: Ranks, examiner: Examiner, lineage: Lineage, suspect_step: int
+    storage: Storage, ranks: Ranks, examiner: Examiner, chooser: Chooser, lineage: Lineage, suspect_step: int
 ) -> Target | None:
-    """Collective. Find the newest usable checkpoint before ``suspect_step``, or else the oldest since."""
-    own = [name for name in storage.names() if name not in lineage.ignores]
-    steps = [step_of(name) or 0 for name in ranks.gather(own)[0]]
+    """Collective. Find the newest usable checkpoint before ``suspect_step``, or else the oldest since.
+
+    After a lost disk it may be in the mirror alone, and is then fetched.
+    """
+    own = ranks.gather([name for name in storage.names() if name not in lineage.ignores])[0]
+    local = [step_of(name) or 0 for name in own]
+    steps = sorted({*local, *(step_of(name) or 0 for name in chooser.left_in_mirror(lineage))})
     before = [step for step in steps if step < suspect_step]
     since = [step for step in steps if step >= suspect_step]
     for step in [*reversed(before), *since]:
         path = storage.path / f"checkpoint-{step}"
+        if step not in local and not chooser.fetch_for_rollback(path, lineage):
+            continue
         if not examiner.examine(path).problems and verify.has_optimizer(path):
-            return Target(path, step, [f"checkpoint-{later}" for later in steps if later > step])
+            return Target(path, step, [f"checkpoint-{later}" for later in local if later > step])
     return None
 
 

@@ -115,7 +115,7 @@ def _saved_model(history: History, saved: Saved | None, has_earlier_models: bool
 
 def _warn_of_other_saves(history: History, models: list[Saved], choice: Choice) -> None:
     """Name what may be a later model than the one that was chosen."""
-    times = {one.folder: one.time for one in (*history.own, *models)}
+    times = {one.folder: one.time for one in history.own} | {one.folder: one.time for one in models}
     steps = {one.folder: one.step for one in history.own} | {one.folder: one.note["step"] for one in models if one.note}
     latest = max(times.get(choice.folder, 0), history.own[-1].time if history.own else 0)
     fingerprint = saves.fingerprint(choice.folder)

@@ -36,6 +36,7 @@ class Checkpoints(Guard):
     name = "checkpoints"
     # Set as the run gets that far: in choose_start, in before_train, and at the first boundary.
     examiner: Examiner
+    chooser: Chooser
     _choice: Choice
     weight_loader: WeightLoader
     saver: Saver
@@ -87,8 +88,8 @@ class Checkpoints(Guard):
         session = self.session
         self.examiner = Examiner(self.trainer, session.ranks, self.events, session.tick)
         previous = session.status.previous
-        chooser = Chooser(session.storage, session.ranks, self.events, self.examiner, self._fetcher, previous)
-        self._choice = chooser.choose(request)
+        self.chooser = Chooser(session.storage, session.ranks, self.events, self.examiner, self._fetcher, previous)
+        self._choice = self.chooser.choose(request)
         if self._choice.path:
             self.findings.resume((self._choice.manifest or {}).get("cures"))
         return str(self._choice.path or "")

@@ -75,7 +75,9 @@ class Rollbacks(Guard):
         started = time.monotonic()
         now = self.trainer.state.global_step
         lineage = checkpoints.saver.lineage
-        target = rollback.find_target(session.storage, ranks, checkpoints.examiner, lineage, suspect_step)
+        target = rollback.find_target(
+            session.storage, ranks, checkpoints.examiner, checkpoints.chooser, lineage, suspect_step
+        )
         if target is None:
             return None
         outer = session.phase

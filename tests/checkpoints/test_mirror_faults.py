@@ -147,6 +147,20 @@ def test_a_checkpoint_that_a_rollback_gave_up_never_returns(tmp_path):
         assert begins_at(disk) == ([4], ["checkpoint-2", "checkpoint-4", "checkpoint-5"])
 
 
+def test_a_rollback_after_a_lost_disk_fetches_its_checkpoint(tmp_path):
+    def is_mirrored(**_):
+        processes.wait_for((tmp_path / "mirror/checkpoint-4/robust_manifest.json").exists)
+
+    options = {"checkpoint_mirror": (tmp_path / "mirror").as_uri(), **ROLLBACK}
+    callbacks = [faults.At("on_step_begin", 4, is_mirrored), blow_up(6), faults.At("on_step_end", 6, faults.pause)]
+    tiny.ours(tmp_path / "lost", callbacks=callbacks, **options).train()
+    resumed = tiny.trained(tiny.ours(tmp_path / "new", **options), resume_from_checkpoint=True)
+    reference = tiny.stock(tmp_path / "stock", max_steps=14, callbacks=[faults.skipping(range(5, 10))])
+    assert tiny.same_weights(resumed, tiny.trained(reference))
+    fetched = [event["checkpoint"] for event in faults.events(tmp_path / "new", "fetched")]
+    assert fetched == ["checkpoint-6", "checkpoint-4"]
+
+
 def silence(folder):
     """Makes a copied status say that its job has been dead for long."""
     write_json(folder / "_robust/status.json", {**faults.status(folder), "heartbeat": 0})
