@@ -11,17 +11,17 @@ _CHECKSUMS = {"page_checksum_verification": True}
 PARQUET_CHECKS = _CHECKSUMS if _CHECKSUMS.keys() <= inspect.signature(pq.ParquetFile).parameters.keys() else {}
 
 
-def knows_code_pages() -> bool:
-    """Whether chardet's word on a code page can be taken. Release 5 is sure that Polish is Windows-1252."""
-    return installed("chardet") >= Version("7.8")
-
-
 def detect_encoding(sample: bytes) -> tuple[str | None, float]:
     """The encoding that chardet finds, and its confidence."""
     import chardet
 
-    if knows_code_pages():
-        found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
-    else:
-        found = chardet.detect(sample)
-    return found["encoding"], found["confidence"]
+    if installed("chardet") >= Version("7.8"):
+        era = chardet.EncodingEra.MODERN_WEB
+        found = chardet.detect(
+            sample, max_bytes=len(sample), encoding_era=era, prefer_superset=True, no_match_encoding=None
+        )
+        return found["encoding"], found["confidence"]
+    # An older requests holds chardet at release 5, which is sure that Polish is Windows-1252.
+    found = chardet.detect(sample)
+    is_unicode = str(found["encoding"]).upper().startswith("UTF")
+    return found["encoding"], found["confidence"] if is_unicode else 0

@@ -128,4 +128,5 @@ def _check_characters(value: object) -> None:
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise BadRow("the row has bytes that the file's encoding lacks, or half of a \\u escape pair") from None
+            cause = "the row has bytes that the file's encoding lacks (check encoding=), or half of a \\u escape pair"
+            raise BadRow(cause) from None

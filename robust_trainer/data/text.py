@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TextIO
 
-from .encoding import find_encoding, is_wide
+from .encoding import find_encoding, is_wide, without_utf8_lines
 from .files import DataFile
 from .rows import MAX_ROW_CHARACTERS, check_size
 
@@ -59,7 +59,10 @@ def _recoded(file: DataFile) -> Iterator[bytes]:
             continue
         chunk += next(chunks, b"")  # The only accent may go on there.
         file.encoding = file.encoding or find_encoding(file, chunk, is_first)
-        yield from _as_utf8(chain([chunk], chunks), codecs.lookup(file.encoding))
+        rest: Iterator[bytes] = chain([chunk], chunks)
+        if not (file.given_encoding or file.encoding.startswith("utf")):
+            rest = without_utf8_lines(rest)
+        yield from _as_utf8(rest, codecs.lookup(file.encoding))
         return
 
 

@@ -1,4 +1,4 @@
-"""Judges the files that lie beside a dataset's shards and are not read: metadata, copies, or rows that would be lost."""
+"""Judges the unread files beside a dataset's shards: metadata, copies, or rows that would be lost."""
 
 import contextlib
 import re

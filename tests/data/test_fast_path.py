@@ -108,13 +108,22 @@ def write_rows(path, row, generator):
     path.write_bytes(b"\n".join(written))
 
 
+def remove_row(path, index):
+    if path.suffix == ".parquet":
+        table = pq.read_table(path)
+        pq.write_table(pa.concat_tables([table[:index], table[index + 1 :]]), path)
+    else:
+        written = path.read_bytes().splitlines(keepends=True)
+        path.write_bytes(b"".join(written[:index] + written[index + 1 :]))
+
+
 @pytest.fixture
 def outcome(cache, caplog, rejected):
     def outcome(path):
         shutil.rmtree(cache, ignore_errors=True)
         caplog.clear()
         try:
-            rows = load_sft_dataset(path)[:]
+            rows = load_sft_dataset(path, encoding="utf-8")[:]  # A stray byte in ASCII shows no encoding.
         except DataError as error:
             rows = str(error)
         return rows, rejected(), caplog.messages
@@ -131,14 +140,21 @@ def test_blocks_give_the_rows_rejects_and_messages_of_single_rows(tmp_path, monk
     monkeypatch.setattr(json_lines, "_THREAD_BYTES", 2000)
     taken, convert_table = [], sift.convert_table
     monkeypatch.setattr(sift, "convert_table", lambda *a, **k: taken.append(convert_table(*a, **k)) or taken[-1])
+    read_in_blocks = 0
     for seed, ending in enumerate(["jsonl", "jsonl", "parquet", *["txt"] * (shape == "text")]):
         write_rows(path := tmp_path / f"data.{ending}", SHAPES[shape], random.Random(f"{shape} {seed}"))
-        fast = outcome(path)
-        with monkeypatch.context() as patch:
-            for block in (json_lines._JsonLines, lines._TextLines, arrow_files._Records):
-                patch.setattr(block, "parse", lambda self: None)
-            assert outcome(path) == fast
-    assert sum(len(parsed.indices) for parsed in taken) > 400
+        while True:
+            taken.clear()
+            fast = outcome(path)
+            with monkeypatch.context() as patch:
+                for block in (json_lines._JsonLines, lines._TextLines, arrow_files._Records):
+                    patch.setattr(block, "parse", lambda self: None)
+                assert outcome(path) == fast
+            if not (stop := re.search(r", line (\d+): ", str(fast[0]))):
+                break
+            remove_row(path, int(stop[1]) - 1)  # So that the rows after it are compared too.
+        read_in_blocks += sum(len(parsed.indices) for parsed in taken)
+    assert read_in_blocks > 400
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -53,7 +53,7 @@ def test_a_bad_row_costs_only_itself(load, rejected, name, head, bad, good, tail
 
 def test_files_of_one_name_keep_their_own_lists_until_mended(load, rejected, tmp_path):
     for name in ("a/data.jsonl", "b/data.jsonl"):
-        load(GOOD * 99 + "oops", name, output_dir=tmp_path)
+        load(GOOD * 99 + "oops\n", name, output_dir=tmp_path)
     assert len(rejected()) == 2
     load(GOOD * 100, "a/data.jsonl", output_dir=tmp_path)
     assert [row["file"] for row in rejected()] == [str(tmp_path / "b/data.jsonl")]
@@ -61,7 +61,7 @@ def test_files_of_one_name_keep_their_own_lists_until_mended(load, rejected, tmp
 
 def test_folders_that_cannot_be_written(load, write, rejected, cache, caplog, monkeypatch):
     blocked = write("", "_robust")  # A file in the folder's place stops root too, as permissions would not.
-    assert len(load(GOOD * 99 + "oops")) == 99
+    assert len(load(GOOD * 99 + "oops\n")) == 99
     assert len(rejected(cache / "robust_trainer")) == 1
     assert str(cache / "robust_trainer" / "_robust") in caplog.text
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", blocked)

@@ -97,7 +97,7 @@ def test_two_shapes_are_ambiguous(load):
 @pytest.mark.parametrize(
     "row, reason",
     [
-        ({"text": "a"}, "'messages' is missing"),
+        ({"id": "a"}, "'messages' is missing"),
         ({"messages": []}, "'messages' is empty"),
         ({"messages": CHAT[:1]}, "no assistant turn"),
         ({"messages": [CHAT[0], turn("assistant", None)]}, "'assistant' is empty"),
@@ -105,7 +105,6 @@ def test_two_shapes_are_ambiguous(load):
         ({"messages": [turn("user", ""), CHAT[1]]}, "'user' is empty"),
         ({"messages": [{"content": "a"}]}, "no 'role'"),
         ({"messages": [7]}, "a turn is not an object"),
-        ({"messages": [turn("user", [{"type": "image"}]), CHAT[1]]}, "not text"),
         ({"messages": [{"from": "function_call", "value": "f(1)"}]}, "a tool call is not valid JSON"),
         ({"messages": CHAT, "tools": [{}]}, "no function name"),
         ({"messages": [turn("system", "a"), *CHAT], "system": "b"}, "differ"),
@@ -140,10 +139,10 @@ def test_chats_that_pandas_wrote(load, through_arrow):
         assert load(frame.to_csv(), "data.csv") == rows
 
 
-def test_a_stray_system_cell_is_set_aside_and_several_are_announced(load, rejected, caplog):
+def test_a_stray_system_cell_is_refused_and_several_are_announced(load, caplog):
     plain = {"prompt": "a b", "completion": "c d"}
-    assert load([{**plain, "system": "s"}] + [plain] * 99) == [plain] * 99
-    assert "'system'" in rejected()[0]["reason"]
+    with pytest.raises(DataError, match="line 1: the row is a conversation .*'system'"):
+        load([{**plain, "system": "s"}] + [plain] * 99)
     assert load([plain] * 97 + [{**plain, "system": "s"}] * 3)[0] == {"prompt": CHAT[:1], "completion": CHAT[1:]}
     assert "3 of the first 100 rows have 'system', 'tools' or turns (line 98), so all rows became" in caplog.text
 

@@ -55,9 +55,9 @@ def test_a_bomb_stops_at_the_limit_on_a_row(load, name, head):
 
 def test_line_ends_and_the_first_accent_may_lie_in_any_chunk(load, rejected, caplog, monkeypatch):
     monkeypatch.setattr(files, "_CHUNK_BYTES", 64)
-    content = '{"text": "a"}\r\n' * 200 + '{"text": "Un café"}\r\noops'
-    assert load(content.encode("cp1252")) == [{"text": "a"}] * 200 + [{"text": "Un café"}]
-    assert "Windows-1252: line 201 has" in caplog.text and rejected()[0]["line"] == 202
+    content = '{"text": "a"}\r\n' * 200 + '{"text": "Un café déjà payé"}\r\noops\r\n'
+    assert load(content.encode("cp1252")) == [{"text": "a"}] * 200 + [{"text": "Un café déjà payé"}]
+    assert "read as cp1252, which gives 'café déjà payé'" in caplog.text and rejected()[0]["line"] == 202
 
 
 def test_text_has_a_row_a_line(load, caplog):
