@@ -10,7 +10,7 @@ from .rows import MOST_BYTES_A_CHARACTER, BadFile
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _WORD = re.compile(rb'[^\s",;]+')
-_LEAST_CONFIDENCE = 0.015  # The scale is low: a little French in JSON gets 0.02, and an unknown code page under 0.01.
+_LEAST_CONFIDENCE = 0.03  # The scale is low: French in JSON gets 0.08, and a code page that chardet lacks 0.01.
 _ASK = "Save it as UTF-8, or pass its encoding= (dataset_encoding in the command), such as 'cp1252'."
 _UNSURE = f"it is not UTF-8 text, and its encoding can't be told for sure. {_ASK}"
 
