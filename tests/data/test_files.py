@@ -14,7 +14,12 @@ from robust_trainer import DataError, load_sft_dataset
 from robust_trainer.data import is_data_file, json_files
 from robust_trainer.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
 
-PAIRS = [("Un café, s’il vous plaît, et une crème brûlée après le déjeuner", "None"), ('Say "it";\nagain', "007"), ("Déjà été: ", "1.10"), ("NA", "null")]
+PAIRS = [
+    ("Un café, s’il vous plaît, et une crème brûlée après le déjeuner", "None"),
+    ('Say "it";\nagain', "007"),
+    ("Déjà été: ", "1.10"),
+    ("NA", "null"),
+]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
 QUICK = settings(
     max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
