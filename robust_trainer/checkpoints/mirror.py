@@ -108,7 +108,8 @@ class Mirror:
         names = self.remote.listing(folder)
         if manifest.resume_file(0) in names and UNFINISHED_FILE not in names:
             damage = damage or f"{MANIFEST_FILE} is missing"
-        return Copy(folder, step, None, damage=damage) if names else None
+        is_free = set(names) <= {UNFINISHED_FILE}  # A full store tears the first write, and leaves only that.
+        return None if is_free else Copy(folder, step, None, damage=damage)
 
     def parts(self, first: Copy) -> list[Copy]:
         """List every node's part of a checkpoint, or none unless all are there."""
