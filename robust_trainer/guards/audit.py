@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,6 +18,7 @@ from ..step.audit import Auditor, Inflation
 from ..step.fast import check, memory_model
 from ..step.isolation import isolated
 from ..step.layouts import Layout
+from ..step.rehearsal import row_lengths
 from ..step.trial import sequences
 from .first_batch import FirstBatchGuard
 from .loss_scaling import LossScaling
@@ -77,10 +78,8 @@ class Audit(FirstBatchGuard):
         if why := session.ranks.first(self._why_not_at_all(inputs)):
             self.leave_out("batching", why)
             return
-        args = self.trainer.args
-        may_join = args.train_batch_size > 1 or bool(getattr(args, "packing", False))
         tokens = torch.cat([row["input_ids"][0] for row in sequences(inputs)])[-_MOST_TOKENS:].cpu()
-        own = (Layout.of(inputs, may_join), len(inputs["input_ids"]), tokens, count is not None)
+        own = (self._layout_of(inputs), len(inputs["input_ids"]), tokens, count is not None)
         layout, rows, tokens, is_counted = session.ranks.gather(own)[0]  # So that all ranks make the same passes.
         self._note_limits(is_counted)
         measured = _Measured()
@@ -92,6 +91,25 @@ class Audit(FirstBatchGuard):
         faulty = [theirs for theirs in session.ranks.gather(measured) if theirs != _Measured()]
         if faulty:
             self._act(faulty[0], inputs)
+
+    def _layout_of(self, inputs: Batch) -> Layout:
+        """The first batch may happen to need no padding. If the dataset's rows differ in length, later ones will."""
+        args = self.trainer.args
+        layout = Layout.of(inputs, may_join=args.train_batch_size > 1 or bool(getattr(args, "packing", False)))
+        if layout.is_joined or layout.is_padded or "attention_mask" not in layout.keys:
+            return layout
+        lengths = row_lengths(self.trainer.train_dataset)
+        if len(inputs["input_ids"]) == 1 or lengths is None:
+            return layout
+        longest = min(lengths.max(), getattr(args, "max_length", None) or lengths.max())
+        if lengths.min() >= longest:
+            return layout
+        pads_left = getattr(getattr(self.trainer.data_collator, "tokenizer", None), "padding_side", None) == "left"
+        return replace(layout, is_padded=True, pads_left=pads_left, pad_id=self._pad_id)
+
+    @property
+    def _pad_id(self) -> int:
+        return getattr(self.trainer.processing_class, "pad_token_id", None) or 0
 
     def _why_not_at_all(self, inputs: Batch) -> str | None:
         is_decoder = not getattr(self.adapter.text_config, "is_encoder_decoder", True)
@@ -212,7 +230,7 @@ class Audit(FirstBatchGuard):
         return None if has_room else f"too little memory is free, and they can't be cut into pieces, as {why}"
 
     def _repadded(self, inputs: Batch) -> Batch:
-        return layouts.as_padded_rows(inputs, getattr(self.trainer.processing_class, "pad_token_id", None) or 0)
+        return layouts.as_padded_rows(inputs, self._pad_id)
 
     def _apply_cures(self) -> None:
         """To the pieces of training, and to evaluation for as long as the trainer lasts."""

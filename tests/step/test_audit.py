@@ -116,20 +116,29 @@ def test_a_layer_that_reads_the_padding_is_a_stop_unless_rows_come_singly(tmp_pa
     assert update(tmp_path, lambda: mixing(is_causal=False), per_device_train_batch_size=1).any()
 
 
+def gpt2():
+    torch.manual_seed(0)
+    still = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 1, "eos_token_id": 1}
+    config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, n_positions=32, **still)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def padded_update(folder, side, **options):
+    words = tiny.tokenizer(padding_side=side)
+    collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    return update(folder / side, gpt2, tokenizer=words, data_collator=collator, **options)
+
+
 def test_padding_on_the_left_of_absolute_positions_is_moved_to_the_right(tmp_path):
-    def gpt2():
-        torch.manual_seed(0)
-        still = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 1, "eos_token_id": 1}
-        config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, n_positions=32, **still)
-        return transformers.GPT2LMHeadModel(config)
-
-    def padded(side):
-        words = tiny.tokenizer(padding_side=side)
-        collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
-        return update(tmp_path / side, gpt2, tokenizer=words, data_collator=collator)
-
-    assert cosine(padded("left"), padded("right")) > 0.99999
+    assert cosine(padded_update(tmp_path, "left"), padded_update(tmp_path, "right")) > 0.99999
     assert (faults.cures(tmp_path / "left"), faults.cures(tmp_path / "right")) == (["padding_leaks"], [])
+
+
+@pytest.mark.parametrize("shortest, cures", [(4, ["padding_leaks"]), (9, [])])
+def test_padding_that_only_later_batches_need_is_audited(tmp_path, shortest, cures):
+    rows = Dataset.from_dict({"text": [words(length) + " <eos>" for length in [9] * 63 + [shortest]]})
+    padded_update(tmp_path, "left", train_dataset=rows, per_device_train_batch_size=2)
+    assert faults.cures(tmp_path / "left") == cures
 
 
 def experts():

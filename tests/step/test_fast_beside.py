@@ -35,9 +35,14 @@ def test_joined_rows_that_leak(tmp_path):
 
 
 def test_padding_on_the_left_that_leaks(tmp_path):
+    def net():
+        mixing = mixing_without_a_mask()
+        torch.nn.init.normal_(mixing.get_input_embeddings().weight, std=0.02)  # A pad token of zeros leaks nothing.
+        return mixing
+
     words = tiny.tokenizer(padding_side="left")
     padding = {"tokenizer": words, "data_collator": transformers.DataCollatorForLanguageModeling(words, mlm=False)}
-    assert assert_same_with_and_without(tmp_path, mixing_without_a_mask, **padding) == ["padding_leaks"]
+    assert assert_same_with_and_without(tmp_path, net, **padding) == ["padding_leaks"]
 
 
 @needs_count
