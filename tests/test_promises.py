@@ -156,6 +156,7 @@ def test_every_package_that_we_import_is_declared():
     for _, node in nodes_of_the_package():
         if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
             imported |= {(getattr(node, "module", None) or one.name).partition(".")[0] for one in node.names}
+    declared.remove("requests")  # It is listed for the bounds that it puts on chardet.
     # DeepSpeed and Aim are imported only when the user's trainer already uses them.
     assert {name.removeprefix("py") for name in imported - sys.stdlib_module_names - {"deepspeed", "aim"}} == declared
 

@@ -90,6 +90,11 @@ def damaged(line, generator):
     return line[:at] + generator.choice(DAMAGE) + line[at + generator.choice([0, 0, 1]) :]
 
 
+def skips_an_answer(row):
+    turns = row.get("conversations", [])
+    return any(turn.get("weight") == 0 and turn.get("from") in ("gpt", " bot", "assistant") for turn in turns)
+
+
 def write_rows(path, row, generator):
     def numbered(index):  # So that a row out of its place shows.
         return json.loads(re.sub(r'"a\b', f'"a{index}', json.dumps(row)))
@@ -98,7 +103,8 @@ def write_rows(path, row, generator):
     for index in generator.sample(range(20, 400), 120):
         rows[index] = changed(rows[index], generator, TEXTS)
     if path.suffix == ".parquet":
-        return pq.write_table(pa.Table.from_pylist(rows), path)
+        rows = [row for row in rows if not skips_an_answer(row)]  # With one such row, none is read in blocks.
+        return pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=50)
     for index in generator.sample(range(20, 400), 12):
         rows[index] = changed(rows[index], generator, VALUES)
     texts = [row.get("text", "") if path.suffix == ".txt" else json.dumps(row) for row in rows]
