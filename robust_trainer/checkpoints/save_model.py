@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 
 from ..engines import Engine
 from ..engines.tensors import plain_name, unwrapped
@@ -26,6 +28,11 @@ def save_model(
 ) -> None:
     """Have ``save`` write a draft, complete and check that, and only then put it in the place of ``target``."""
     trainer = engine.trainer
+    if _has_lost_its_adapter(unwrapped(trainer.model)):
+        raise CheckpointError(
+            f"The model was not saved: its adapter has been unloaded, so peft would write an empty one. What {target} "
+            "held is untouched. To save the merged model, set trainer.model to what merge_and_unload() returned."
+        )
     if not trainer.args.should_save:
         save(str(target / DRAFT))  # Some engines need every rank to take part.
         return
@@ -54,6 +61,13 @@ def save_model(
     if is_adapter:
         _describe_base(engine, state, target)
     saves.note(Path(trainer.args.output_dir), target, trainer.state.global_step, is_adapter)
+
+
+def _has_lost_its_adapter(model: torch.nn.Module) -> bool:
+    """``merge_and_unload()`` takes the adapter's layers out, and leaves the wrapper that it was called on empty."""
+    if not isinstance(model, PeftModel) or not isinstance(model.base_model, BaseTuner):
+        return False
+    return not any(isinstance(module, BaseTunerLayer) for module in model.modules())
 
 
 def _keep_sentencepiece_model(processor: Any, draft: Path) -> None:

@@ -27,7 +27,13 @@ def _read(source: Source) -> LazyTensors:
         if source.stand_in:  # peft's own save leaves these out.
             stored = tensors.read_extras(source.stand_in) | stored
     own_name = _NAME if source.adapter_folder == source.folder else source.adapter_folder.name
-    return {name.replace(f".{own_name}.", f".{_NAME}."): read for name, read in stored.items()}
+    stored = {name.replace(f".{own_name}.", f".{_NAME}."): read for name, read in stored.items()}
+    return {name: read for name, read in stored.items() if not _is_a_second_copy(name, stored)}
+
+
+def _is_a_second_copy(name: str, stored: LazyTensors) -> bool:
+    """After a resize, peft saves a trained embedding or head twice. It loads only the copy with the plain name."""
+    return ".modules_to_save." in name and name.replace(".modules_to_save.", ".") in stored
 
 
 def load(source: Source) -> tuple[Any, Loading]:

@@ -1,6 +1,9 @@
 """Loads an adapter's base as the run had it: its revision, config, quantization and number of tokens."""
 
+import contextlib
 import inspect
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +38,7 @@ def plain(name: str) -> str:
 def load_base(source: Source, adapter: LazyTensors, loading: Loading) -> tuple[Any, bool]:
     """Returns the base model, and whether it was quantized or resized."""
     dtype = loading.dtype
-    with source.reading_base():
+    with source.reading_base(), _without_adapter(source.base) as place:
         config = transformers.AutoConfig.from_pretrained(source.base, **source.base_options)
         config = configs.as_trained(config, source.recorded_config, but=("vocab_size", "quantization_config"))
         options = {"config": config, **source.base_options}
@@ -45,7 +48,7 @@ def load_base(source: Source, adapter: LazyTensors, loading: Loading) -> tuple[A
             settings = transformers.quantizers.AutoQuantizationConfig.from_dict(quantization)
             options |= {"quantization_config": settings, "device_map": "cpu"}
         kind = models.model_class(config, adapter)
-        base, missing, _ = models.load(source.base, kind, dtype if quantization else "auto", **options)
+        base, missing, _ = models.load(place, kind, dtype if quantization else "auto", **options)
         # A file stays mapped as a whole, beside the tensors that a conversion or DoRA's merge makes of it.
         if not quantization and (
             dtype not in ("auto", base.dtype) or getattr(source.adapter_config, "use_dora", False)
@@ -57,7 +60,7 @@ def load_base(source: Source, adapter: LazyTensors, loading: Loading) -> tuple[A
             folder = Path(transformers.utils.cached_file(source.base, "config.json", revision=source.revision)).parent
             base, missing, _ = models.load_rewritten(tensors.read_model(folder)[0], kind, dtype, config, source)
             base.generation_config = generation
-            base.name_or_path = source.base
+    base.name_or_path = source.base
     models.require_all(source.base, set(missing) - set(map(plain, adapter)))
     if quantization and source.request.merge:
         for parameter in base.parameters():
@@ -72,6 +75,20 @@ def load_base(source: Source, adapter: LazyTensors, loading: Loading) -> tuple[A
         models.cast(base, torch.float32)
     _widen_to_hold(base, adapter)
     return base, is_resized or bool(quantization)
+
+
+@contextlib.contextmanager
+def _without_adapter(base: str) -> Iterator[str]:
+    """Where to load the base from. If an adapter was saved to its folder, transformers would load that too."""
+    folder = Path(base)
+    if not ((folder / "adapter_config.json").is_file() and tensors.first_file(folder, tensors.MODEL_FILES)):
+        yield base
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(links, path.name).symlink_to(path)
+        yield links
 
 
 def _widen_to_hold(base: Any, adapter: LazyTensors) -> None:

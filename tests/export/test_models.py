@@ -86,6 +86,23 @@ def test_new_tokens_and_weights_outside_the_adapter(tmp_path, capsys):
     assert (len(reloaded), reloaded.chat_template) == (34, tiny.CHAT_TEMPLATE)
 
 
+@EVERYWHERE
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("run", ["run", "run/checkpoint-2"])
+def test_new_tokens_in_modules_to_save(tmp_path, is_tied, run):
+    model = base(tmp_path, tie_word_embeddings=is_tied)
+    words = tiny.tokenizer()
+    words.add_tokens(["<one>", "<two>"])
+    model.resize_token_embeddings(34)
+    config = tiny.lora(modules_to_save=["embed_tokens", "lm_head"])
+    trainer = train(tmp_path, model=model, tokenizer=words, peft_config=config)
+    trainer.save_model()
+    tokens = torch.arange(2, 34).reshape(2, 16)
+    assert export(tmp_path, run=run) == export(tmp_path, "--no-merge", run=run, to="apart") == 0
+    assert_same(load(tmp_path / "out"), trainer.model, tokens)
+    assert_same(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "apart"), trainer.model, tokens)
+
+
 def test_a_prompt_is_kept_apart(tmp_path, capsys):
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     model = saved(peft.get_peft_model(base(tmp_path), prompt), tmp_path)
