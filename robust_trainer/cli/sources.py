@@ -41,6 +41,30 @@ def prompt_as_text(rows: Any) -> Any:
     return rows.select_columns("prompt").rename_column("prompt", "text") if is_taken_for_a_pair(rows) else rows
 
 
+def _rows_of_split(splits: dict[str, Any], split: str, path: str) -> Any:
+    """A split of a saved dataset, which may be sliced or a sum, as ``load_dataset`` allows for other folders."""
+    if split in splits:
+        return splits[split]
+    try:
+        spans = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(splits[name]) for name in splits})
+    except (AssertionError, ValueError):
+        raise DataError(
+            f"{path} has no split {split!r}, only {', '.join(splits)}. Name one, or give eval_file."
+        ) from None
+    return datasets.concatenate_datasets([splits[span.splitname].select(range(span.from_, span.to)) for span in spans])
+
+
+def _require_one_shape(entries: list[dict], parts: list[Any], text_field: str | None) -> None:
+    shapes = ({text_field or "text"}, *_WITHOUT_TEXT)
+    known = [
+        (entry["path"], part.column_names) for entry, part in zip(entries, parts, strict=True) if part.column_names
+    ]
+    fits = [[shape <= set(columns) for _, columns in known] for shape in shapes]
+    if any(map(any, fits)) and not any(map(all, fits)):
+        listed = "; ".join(f"{path} has {', '.join(columns)}" for path, columns in known)
+        raise DataError(f"The datasets have different shapes: {listed}. Give them one shape.")
+
+
 @dataclass
 class DataOptions:
     """The options that name the data, in trl's spellings and in ours."""
@@ -129,12 +153,11 @@ class DataOptions:
             remedy = "Check the name and the split; eval_file or eval_fraction can stand in for a test split"
             raise DataError(f"The split {split!r} of {path} can't be loaded ({cause}). {remedy}.") from error
         splits = saved if isinstance(saved, dict) else {"train": saved}
-        if split not in splits:
-            raise DataError(f"{path} has no split {split!r}, only {', '.join(splits)}. Name one, or give eval_file.")
-        return splits[split]
+        return _rows_of_split(splits, split, path)
 
     def _mixture(self, entries: list[dict], output_dir: str, text_field: str | None) -> Any:
         parts = [self._part(entry, output_dir, text_field) for entry in entries]
+        _require_one_shape(entries, parts, text_field)
         given = [entry.get("fraction") for entry in entries]
         if any(share is not None for share in given):
             shares = [share for share in map(_number, given) if 0 <= share < math.inf]

@@ -17,7 +17,7 @@ from .meaning import ColumnWatch
 from .rows import BadFile, Block, Row, blamed_on
 from .shapes import NoRows, Shape, find_shape
 from .sift import NeedsSplitting, Sieve
-from .tables import read_table
+from .tables import opens_with_a_header, read_table
 
 _QUIET_SECONDS = 2
 _GLANCE_ROWS = 10
@@ -90,7 +90,7 @@ def _read(file: DataFile) -> Iterator[Row | Block]:
         return read_columnar(file)
     if file.format == "JSON":
         return read_json(file)
-    return read_table(file) if file.format == "CSV" else read_text(file)
+    return read_table(file) if file.format == "CSV" or opens_with_a_header(file) else read_text(file)
 
 
 def _common_shape(files: list[DataFile]) -> tuple[Shape, list[list[str]]]:

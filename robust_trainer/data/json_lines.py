@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from .lines import Lines, cut_at_lines
-from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Block, Fields, Parsed, Row, column_name, json_row
+from .rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Block, Fields, Parsed, Row, column_name, joined_rows, json_row
 
 _SAMPLED_LINES = 8
 _PIECES = 8
@@ -34,6 +34,11 @@ class _JsonLines(Lines):
         if row:
             row.may_be_cut = self.is_unended and isinstance(row.fields, BadRow)
         return row
+
+    def rows_at(self, index: int) -> list[Row]:
+        rows = super().rows_at(index)
+        is_broken = bool(rows) and isinstance(rows[0].fields, BadRow)
+        return (is_broken and joined_rows(rows[0])) or rows
 
     def parse(self) -> Parsed | None:
         if len(self.data) > MAX_ROW_CHARACTERS or b"\0" in self.data:  # pyarrow takes a zero byte for the end.

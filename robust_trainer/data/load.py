@@ -50,6 +50,8 @@ def load_sft_dataset(
 
     Raises ``DataError`` if the file is unreadable or ambiguous, if rows would be lost, or if over 1% are bad.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"path is a {type(path).__name__}. Give one path: a file, or a folder or glob of several.")
     return load_split(path, "train", output_dir, encoding)
 
 

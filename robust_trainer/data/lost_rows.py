@@ -23,8 +23,8 @@ def check_nothing_is_lost(row: Row, problem: BadRow, shape: Shape) -> None:
         raise BadFile(f"{problem}. Give all rows one shape, or put such rows in a file of their own.", row.line)
     if isinstance(row.fields, BadRow) and _ends_with_a_row(row.text, shape):
         raise BadFile(
-            "this line has a whole row after something else, as when a file that was cut short or had no last line "
-            "end is joined to another. Check that none is missing, and give each row a line of its own.",
+            "this line has a whole row after something else, as when a file that was cut short is joined to "
+            "another. Check that none is missing, and give each row a line of its own.",
             row.line,
         )
     if other := _other_shape(row, shape):

@@ -22,6 +22,7 @@ MAX_DEPTH = 64
 MAX_BAD_PERCENT = 1
 
 # Strings are matched only to be passed over. One that is never closed ends with its line.
+_BETWEEN_FILES = re.compile(r"[\s\ufeff]+")
 JSON_TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|[\[\]{}]')
 
 
@@ -85,8 +86,11 @@ class Block(ABC):
     def parse(self) -> Parsed | None:
         """Only rows that are within the limits, and for which ``row`` gives the same fields, nulls apart."""
 
+    def rows_at(self, index: int) -> list[Row]:
+        return [row] if (row := self.row(index)) else []
+
     def rows(self) -> Iterator[Row]:
-        return filter(None, map(self.row, range(len(self))))
+        return (row for index in range(len(self)) for row in self.rows_at(index))
 
 
 class WrittenFloat(float):
@@ -145,6 +149,23 @@ def json_row(line: int, text: str) -> Row | None:
     except BadRow as problem:
         return Row(line, text, problem)
     return Row(line, text, fields if isinstance(fields, dict) else BadRow("the row is not a JSON object"))
+
+
+def joined_rows(row: Row) -> list[Row]:
+    """The objects of a line that holds nothing else, as ``cat`` makes of files without a last line end, or none."""
+    found = []
+    start = 0
+    while start < len(row.text):
+        try:
+            fields, end = _DECODER.raw_decode(row.text, start)
+        except (ValueError, BadRow):
+            return []
+        if not isinstance(fields, dict):
+            return []
+        found.append(Row(row.line, row.text[start:end], fields))
+        gap = _BETWEEN_FILES.match(row.text, end)
+        start = gap.end() if gap else end
+    return found
 
 
 def printable(text: str) -> str:

@@ -59,12 +59,14 @@ class Sieve:
         self._note_columns(parsed.table.column_names)
         watched = self.watch.columns if self.watch else ()
         table, plain = convert_table(parsed, self.shape, self.has_weights, watched)
-        others = {}
+        others = []
+        places = []
         for index in numpy.delete(numpy.arange(len(item)), plain).tolist():
-            if (single := item.row(index)) and (examples := self._examples(single, file, shard)):
-                (others[index],) = examples
+            examples = [example for row in item.rows_at(index) for example in self._examples(row, file, shard)]
+            others += examples
+            places += [index] * len(examples)
         self.good += len(plain)
-        self.writer.add_table(table, list(others.values()), numpy.argsort(numpy.append(plain, list(others))))
+        self.writer.add_table(table, others, numpy.argsort(numpy.append(plain, places), kind="stable"))
 
     def _write(self, row: Row, file: DataFile, shard: int) -> None:
         for example in self._examples(row, file, shard):

@@ -50,7 +50,7 @@ class _Spans:
     def _are_like_rows(self, lines: list[str]) -> bool:
         # In prose a space follows a comma, and in code a tab opens the line.
         mark = re.escape(self.separator) + ("" if self.spaced else "(?! )")
-        filled = [line for line in lines if line.strip()]
+        filled = [line.rstrip(self.separator) for line in lines if line.strip(f"{self.separator} \t\n")]
         like_rows = sum(len(re.findall(mark, line)) == self.width - 1 and line[0] != "\t" for line in filled)
         return like_rows > 0.8 * len(filled)
 
@@ -93,6 +93,18 @@ def read_table(file: DataFile) -> Iterator[Row]:
         else:
             yield Row(line, text, dict(zip(names, cells, strict=False)), may_be_cut)
     file.warnings.update(spans.warnings())
+
+
+def opens_with_a_header(file: DataFile) -> bool:
+    """Whether a text file is a table, as those that a spreadsheet saves as text are."""
+    _, line = next(numbered_lines(file), (0, ""))
+    for mark in _SEPARATORS:
+        names = _names([cell.strip('"\n') for cell in line.split(mark)])
+        shapes = shapes_in(names, file.text_column)
+        # Prose may open with "Text, images and sound".
+        if shapes and len(names) > 1 and (mark == "\t" or shapes != ["text"]):
+            return True
+    return False
 
 
 def _is_another_header(cells: list[str], names: list[str], text_column: str | None) -> bool:

@@ -150,6 +150,20 @@ def test_folders_and_their_splits():
     assert len(tokens(build("--dataset_name plain --dataset_streaming").train_dataset)) == 6
 
 
+def test_a_saved_dataset_can_be_sliced():
+    DatasetDict(train=tiny.rows(6), held=tiny.rows(2)).save_to_disk("saved")
+    options = DataOptions(dataset_name="saved", dataset_train_split="train[:50%]+held[-1:]")
+    rows, _ = options.load("out", 0, evaluates=False)
+    assert list(rows["text"]) == [*tiny.texts(6)[:3], tiny.texts(2)[-1]]
+
+
+def test_datasets_of_different_shapes_are_refused_by_name():
+    Path("pairs.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}) + "\n")
+    options = DataOptions(datasets=[{"path": "rows.jsonl"}, {"path": "pairs.jsonl"}])
+    with pytest.raises(DataError, match="rows.jsonl has text; pairs.jsonl has prompt, completion"):
+        options.load("out", 0, evaluates=False)
+
+
 def test_a_folder_is_checked_unless_it_holds_more_than_the_shapes():
     def columns(row, **options):
         Path("plain").mkdir(exist_ok=True)

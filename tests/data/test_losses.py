@@ -98,10 +98,38 @@ def test_text_that_names_a_format_is_no_joint(load):
     assert load(parquet(rows, compression="none"), "a.parquet") == load(WRITERS["file.arrow"](rows), "a.arrow") == rows
 
 
-@pytest.mark.parametrize("lost", [1, 9])
-def test_a_line_that_another_file_was_joined_to_is_refused(load, lost):
+def test_a_cut_line_that_another_file_was_joined_to_is_refused(load):
     with pytest.raises(DataError, match="line 200: this line has a whole row after something else"):
-        load(jsonl(PAIRS[:200])[:-lost] + jsonl(PAIRS[200:]))
+        load(jsonl(PAIRS[:200])[:-9] + jsonl(PAIRS[200:]))
+
+
+@pytest.mark.parametrize("mark", [b"", "\ufeff".encode()])
+@pytest.mark.parametrize("ends", [(100, 200), (1, 2), (298, 299)])
+def test_joined_files_need_no_last_line_end(load, mark, ends):
+    first, second = ends
+    parts = PAIRS[:first], PAIRS[first:second], PAIRS[second:]
+    assert load(b"".join(mark + jsonl(part)[:-1] for part in parts)) == PAIRS
+
+
+@pytest.mark.parametrize(("separator", "encoding"), [("\t", "utf-16"), (",", "utf-8")])
+def test_a_table_that_was_saved_as_text_is_read_as_a_table(load, separator, encoding):
+    sheet = f'prompt{separator}completion\r\none{separator}"two\nlines"\r\n'
+    assert load(sheet.encode(encoding), "sheet.txt") == [{"prompt": "one", "completion": "two\nlines"}]
+
+
+@pytest.mark.parametrize("first", ["Text, images and sound", "text", "prompt\tand more"])
+def test_prose_is_not_taken_for_a_header(load, first):
+    assert load(f"{first}\nmore\n".encode(), "prose.txt") == [{"text": first}, {"text": "more"}]
+
+
+def test_a_cell_of_several_lines_before_an_empty_column_raises_no_alarm(load, caplog):
+    assert load(b'prompt,completion,\nq,"two\nlines",\n', "data.csv") == [{"prompt": "q", "completion": "two\nlines"}]
+    assert "quote" not in caplog.text
+
+
+def test_a_list_of_paths_is_refused():
+    with pytest.raises(DataError, match="folder or glob"):
+        load_sft_dataset(["a.jsonl", "b.jsonl"])
 
 
 def test_a_joined_table_with_its_columns_in_another_order_is_refused(load):
