@@ -186,7 +186,7 @@ class FastSteps(Guard):
         try:
             needs = memory_model.measure(session.engine, rows)
         except Exception as error:
-            why = f"the model can't be run on text alone ({type(error).__name__})"
+            why = f"the model's forward fails when it is given only input_ids ({type(error).__name__})"
         why = session.ranks.first(why)
         if why or needs is None:
             self._notice("does nothing", why)

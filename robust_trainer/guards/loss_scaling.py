@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
+from peft import PeftModel
 from transformers import Trainer
 
 from ..compat import tracing, versions
@@ -16,13 +17,14 @@ from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, assigned_on, overrides, parameters
-from ..engines.tensors import is_compiled
+from ..engines.tensors import is_compiled, unwrapped
 from ..formats import Part
 from ..session import Session
 from ..step.audit import Inflation
 from .base import Guard
 
 _DECLARE = "Set loss_is_scaled_for_ga on your trainer class: True if the loss is already scaled, False for a mean."
+_LOSS_MAKERS_OF_A_MODEL = ("forward", "loss_function", "_loss_function")
 
 
 @dataclass
@@ -54,6 +56,8 @@ class LossScaling(Guard):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._count_was_followed = False
+        self._loss_function: object = None  # The compute_loss_func of the last loss.
+        self._models_code: list[object] | None = None  # What was assigned on the model then.
         self._current: _MicroBatch | None = None
         self.inflation: Inflation | None = None  # What the audit or the first micro-batch has shown of stock's loss.
         self._overridden = {
@@ -68,10 +72,14 @@ class LossScaling(Guard):
 
     def on_start(self) -> None:
         self._count_was_followed = False
+        self._loss_function = getattr(self.trainer, "compute_loss_func", None)
+        self._models_code = None  # accelerate has yet to wrap the forward.
         self.inflation = None
 
     def state_dict(self) -> Part:
-        return {"inflation": self.inflation.value} if self.inflation else {}
+        # The next attempt may begin with another compute_loss_func, and its first loss shows this anew.
+        is_the_functions = self._loss_function is not None and self.inflation is Inflation.WHOLE_LOSS
+        return {"inflation": self.inflation.value} if self.inflation and not is_the_functions else {}
 
     def load_state_dict(self, saved: Part) -> None:
         self.inflation = Inflation(saved["inflation"]) if saved else None
@@ -212,6 +220,8 @@ class LossScaling(Guard):
     def upstream_loss(self, compute: Original, inputs: Batch, count: torch.Tensor | None) -> Any:
         """What ``super().compute_loss`` returns: scaled for the step if it was given the count, else like a mean."""
         batch = self._current
+        if batch:
+            self._judge_anew_if_changed()
         is_watched = self.inflation or not self._count_was_followed
         if batch and is_watched and batch.accumulated * self.adapter.counted_ranks > 1 and not batch.upstream_divides:
             compute = functools.partial(self._counted_once, compute, inputs, batch.accumulated)
@@ -234,6 +244,20 @@ class LossScaling(Guard):
                 loss = tracing.trace(part, batch.usage)
                 batch.stocks = loss
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def _judge_anew_if_changed(self) -> None:
+        """A callback may put in another loss at any step, to which the verdict on the last one doesn't apply."""
+        model = unwrapped(self.trainer.model)
+        models = [model, model.get_base_model()] if isinstance(model, PeftModel) else [model]
+        code = [vars(one).get(slot) for one in models for slot in _LOSS_MAKERS_OF_A_MODEL]
+        function = getattr(self.trainer, "compute_loss_func", None)
+        if function != self._loss_function or self._models_code not in (None, code):
+            self._count_was_followed = False
+            self.findings.reopen("inflated_loss")
+            if self.inflation is Inflation.WHOLE_LOSS:
+                self.inflation = None
+        self._loss_function = function
+        self._models_code = code
 
     def _counted_once(self, compute: Original, inputs: Batch, accumulated: int, count: torch.Tensor | None) -> Any:
         """Upstream trusts a model that takes ``**kwargs``, and any ``compute_loss_func``, to divide by the count."""

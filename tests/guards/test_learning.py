@@ -123,6 +123,24 @@ def test_an_inflated_loss_is_cured_exactly_where_it_is_inflated(tmp_path, option
     assert is_inflated or tiny.same_weights(ours, stock)
 
 
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 48), reason="upstream trusts no loss to be scaled")
+@pytest.mark.parametrize("stop", [None, 1, 2, 3])
+def test_a_loss_that_is_put_in_and_taken_out_in_mid_run_is_judged_each_time(tmp_path, stop):
+    def launch(*callbacks):
+        def choose_loss(state, **_):
+            trainer.compute_loss_func = own_mean if state.global_step in (1, 2) else None
+
+        callbacks = [*callbacks, faults.At("on_step_begin", range(4), choose_loss)]
+        options = {"max_steps": 4, "save_steps": 1, "gradient_accumulation_steps": 4, **tiny.WHOLE_LOGITS}
+        trainer = tiny.ours(tmp_path, callbacks=callbacks, **options)
+        return tiny.trained(trainer, resume_from_checkpoint=True)
+
+    if stop:
+        launch(faults.At("on_step_end", stop, faults.pause))
+    losses = [row["loss"] for row in launch().state.log_history if "loss" in row]
+    assert len(losses) == 4 and all(2 < loss < 4 for loss in losses)
+
+
 class CopyingTheCount(transformers.LlamaForCausalLM):
     """As the scatter of ``DataParallel`` does, which needs several GPUs."""
 
