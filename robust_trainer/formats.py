@@ -38,6 +38,7 @@ class Manifest(TypedDict, total=False):
     cures: list[str]  # Absent in a run that stock or release 0.1 began.
     files: dict[str, FileEntry]
     unsettled: bool  # An override or a callback may not have got to add its files.
+    only_to_resume: bool  # Saved at a stop of a run that may roll back. It displaces no other checkpoint.
     is_stocks: bool  # Only in the mirror: the checkpoint itself has no manifest.
     nodes: int  # How many disks hold a part of it, if more than one.
     doubt: str  # Why the user's own state in it may be of another moment than the weights.

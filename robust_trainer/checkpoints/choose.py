@@ -230,11 +230,11 @@ class Chooser:
             return self._named(pushed)
         return self._fresh(asked_to_resume=True)
 
-    def left_in_mirror(self, lineage: Lineage) -> list[str]:
-        """The names of the run's checkpoints that the mirror had at the launch, and that this disk has never had."""
+    def left_in_mirror(self, lineage: Lineage) -> dict[str, Manifest | None]:
+        """The run's checkpoints that the mirror had at the launch, and that this disk has never had, by name."""
         standing = self._fetcher.of(lineage) if self._fetcher else []
-        names = {parts[0].name for parts in standing if parts in self._mirrored}
-        return sorted(names - {*self._own, *self._downloaded})
+        contents = {parts[0].name: parts[0].content for parts in reversed(standing) if parts in self._mirrored}
+        return {name: content for name, content in contents.items() if name not in {*self._own, *self._downloaded}}
 
     def fetch_for_rollback(self, path: Path, lineage: Lineage) -> bool:
         """Collective. Bring one of those here, with its best checkpoint. Returns whether the mirror still had it."""

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,14 @@ def _unsurpassed(storage: Storage, earlier: dict[str, "Lineage"], own_step: int)
             steps = (_step(newest), _best_step(storage.path / newest))
             spared |= {name for name in names if _step(name) in steps}
     return spared
+
+
+def beyond_limit(contents: Mapping[str, Manifest | None], limit: int, protected: Container[str | None]) -> list[str]:
+    """Which of a run's checkpoints rotation removes. They are given by name, oldest first, and the newest stays."""
+    counted = [name for name, content in contents.items() if not manifest.is_only_to_resume(content)]
+    outdated = [name for name in list(contents)[:-1] if name not in counted]
+    surplus = [name for name in counted[:-1] if name not in protected][: max(len(counted) - limit, 0)]
+    return [*surplus, *outdated]
 
 
 @dataclass
@@ -115,7 +124,7 @@ class Lineage:
         latest = max((run.generation for run in old.values()), default=0)
         kept = {latest, *self.spares}
         superseded = [name for name, run in old.items() if run.generation not in kept and run.id != self.id]
-        surplus = [name for name in own[:-1] if name not in best][: max(len(own) - limit, 0)]
+        surplus = beyond_limit({name: manifest.read_if_sound(storage.path / name) for name in own}, limit, best)
         spared = best | _unsurpassed(storage, old, max(map(_step, own), default=0)) if superseded else best
         superseded = [
             name for name in superseded if name not in spared and str((storage.path / name).resolve()) != self.parent

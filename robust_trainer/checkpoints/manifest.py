@@ -89,6 +89,10 @@ def _validate(content: Manifest) -> None:
             raise ValueError(f"the entry for {name!r} is incomplete")
 
 
+def is_only_to_resume(content: Manifest | None) -> bool:
+    return bool(content and content.get("only_to_resume"))
+
+
 def has_checksums(content: Manifest) -> bool:
     return all(entry["xxh3_128"] for entry in content["files"].values())
 

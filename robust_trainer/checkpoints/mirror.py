@@ -3,7 +3,7 @@
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -16,7 +16,7 @@ from ..storage.patience import Unanswered
 from ..storage.pieces import Progress
 from ..storage.remote import Remote
 from . import manifest, verify
-from .lineage import Lineage
+from .lineage import Lineage, beyond_limit
 from .problem import Problem
 
 _FOLDER = re.compile(r"checkpoint-([0-9]+)(\.[0-9]+)?")  # The second number is for a name that was taken.
@@ -203,7 +203,7 @@ class Mirror:
         for folder in sorted(folders, reverse=True):
             self.remote.remove_if_empty(str(PurePosixPath(copy.folder, folder)))
 
-    def rotate(self, newest: Manifest, node: int, limit: int | None, protected: Iterable[str]) -> None:
+    def rotate(self, newest: Manifest, node: int, limit: int | None, protected: Container[str]) -> None:
         """Once ``newest`` is whole, remove what its run gave up, and apply the limit to the run's copies up to it."""
         whole = {first.id for first in self.copies() if first.run == newest["run"]["id"] and self.parts(first)}
         if newest["id"] not in whole:
@@ -214,11 +214,11 @@ class Mirror:
                 self.remove(copy)
         own = [copy for copy in self.copies(node) if copy.run == newest["run"]["id"] and copy.step <= newest["step"]]
         own.sort(key=lambda copy: (copy.id == newest["id"], copy.folder not in self._hung))
-        kept = list({copy.name: copy for copy in own if copy.id in whole}.values())
-        surplus = [copy for copy in kept if copy.id != newest["id"] and copy.name not in protected]
-        surplus = surplus[: max(len(kept) - limit, 0)] if limit and limit > 0 else []
+        kept = {copy.name: copy for copy in own if copy.id in whole}
+        contents = {name: kept[name].content for name in sorted(kept, key=lambda name: kept[name].step)}
+        surplus = beyond_limit(contents, limit, protected) if limit and limit > 0 else []
         for copy in own:
-            if copy in surplus or copy not in kept:
+            if copy.name in surplus or copy != kept.get(copy.name):
                 self.remove(copy)
 
     def fetch(self, copy: Copy, name: str, target: Path, progress: Progress) -> None:

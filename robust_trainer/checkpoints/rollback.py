@@ -10,7 +10,7 @@ from ..formats import Part
 from ..ranks import Ranks
 from ..record.events import Events
 from ..storage.base import Storage, step_of
-from . import rates, resume_point, verify
+from . import manifest, rates, resume_point, verify
 from .choose import Chooser
 from .examiner import Examiner
 from .lineage import Lineage
@@ -30,14 +30,17 @@ def find_target(
 ) -> Target | None:
     """Collective. Find the newest usable checkpoint before ``suspect_step``, or else the oldest since.
 
-    After a lost disk it may be in the mirror alone, and is then fetched.
+    One that was saved only to resume from is the last resort. After a lost disk it may be in the mirror alone, and is
+    then fetched.
     """
-    own = ranks.gather([name for name in storage.names() if name not in lineage.ignores])[0]
-    local = [step_of(name) or 0 for name in own]
-    steps = sorted({*local, *(step_of(name) or 0 for name in chooser.left_in_mirror(lineage))})
+    own = [name for name in storage.names() if name not in lineage.ignores]
+    on_disk = ranks.gather({name: manifest.read_if_sound(storage.path / name) for name in own})[0]
+    contents = {step_of(name) or 0: content for name, content in (chooser.left_in_mirror(lineage) | on_disk).items()}
+    local = [step_of(name) or 0 for name in on_disk]
+    steps = sorted(contents)
     before = [step for step in steps if step < suspect_step]
     since = [step for step in steps if step >= suspect_step]
-    for step in [*reversed(before), *since]:
+    for step in sorted([*reversed(before), *since], key=lambda step: manifest.is_only_to_resume(contents[step])):
         path = storage.path / f"checkpoint-{step}"
         if step not in local and not chooser.fetch_for_rollback(path, lineage):
             continue

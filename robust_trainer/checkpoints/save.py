@@ -159,7 +159,10 @@ class Saver:
         if (metrics := call.values.get("metrics")) and not self.best.can_rank(metrics):
             call = call.changed("metrics", None)
         step = state.global_step
-        save = self.uncommitted or Save(f"checkpoint-{step}", step, self._scheduled, self._commits + 1)
+        is_at_a_stop = self._session.phase is Phase.ENDING
+        is_only_to_resume = is_at_a_stop and self._session.options.max_rollbacks > 0
+        new = Save(f"checkpoint-{step}", step, self._scheduled, self._commits + 1, is_only_to_resume)
+        save = self.uncommitted or new
         self.uncommitted = None
         save.staged_files = None
         save.is_cut_short = True
@@ -241,7 +244,7 @@ class Saver:
 
         def rotate_now() -> None:
             pinned = self._uploader.pinned() if self._uploader else set()
-            for name in self.lineage.rotate(self._storage, limit, protected, pinned):
+            for name in self.lineage.rotate(self._storage, limit, {*protected, self.writer.base_name}, pinned):
                 message = f"{name} was of a run before the last one, and is deleted under save_total_limit."
                 self._events.report("superseded", message, logging.INFO)
 

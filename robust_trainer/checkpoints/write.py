@@ -15,7 +15,7 @@ from ..compat.overrides import overrides
 from ..engines.tensors import innermost, unwrapped
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
-from . import checks, reloadable, resume_files, verify, weights, whole_adapter
+from . import checks, own_base, reloadable, resume_files, verify, weights, whole_adapter
 from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
@@ -38,6 +38,7 @@ class Save:
     step: int
     scheduled: bool
     number: int  # Counts the commits of one train().
+    is_only_to_resume: bool  # An unbroken run would lack it, so it must not change where a rollback goes.
     seconds: float = 0.0
     is_published: bool = False
     is_cut_short: bool = False  # An override or an on_save callback raised.
@@ -66,6 +67,7 @@ class Writer:
         self._best = best
         self._altered = [] if self._engine.is_sharded else altered_weights(unwrapped(self._trainer.model))
         self._snapshot = Snapshot(self._engine) if session.options.background_save else None
+        self.base_name = own_base.name_in(self._storage.path, self._trainer)
         self.current: Save | None = None  # The save that is being written.
         self.reason_to_distrust: str | None = None  # Why a resume should pass over what is saved from now on.
 
@@ -99,6 +101,8 @@ class Writer:
     def _begin(self, save: Save) -> None:
         if not self._ranks.is_owner or save.is_published:
             return
+        if save.name == self.base_name:  # By the clock or at a stop, which no schedule foretold.
+            raise FileExistsError(own_base.why_it_must_stay(save.name))
         # A folder with no trainer state holds what the script has put there in advance, and joins the checkpoint.
         path = self._storage.path / save.name
         is_anothers = (path / verify.STATE_FILE).exists() and not self._lineage.wrote(path)
@@ -174,6 +178,7 @@ class Writer:
             "settings": self._settings,
             **({} if cures is None else {"cures": cures}),
             **({"nodes": len(self._ranks.owners)} if len(self._ranks.owners) > 1 else {}),
+            **({"only_to_resume": True} if save.is_only_to_resume else {}),
             **({"doubt": self.reason_to_distrust} if self.reason_to_distrust else {}),
         }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints import lock, rates, settings, sharing, weights
+from ..checkpoints import lock, own_base, rates, settings, sharing, weights
 from ..checkpoints.choose import Choice, Chooser
 from ..checkpoints.examiner import Examiner
 from ..checkpoints.fetch import Fetcher, url_for_trial
@@ -158,13 +158,15 @@ class Checkpoints(Guard):
     def on_train_begin(self) -> None:
         if self._builds_optimizer:
             rates.note_built(self.trainer.optimizer)
+        if base_name := self.saver.writer.base_name:
+            own_base.require_no_clash(base_name, self.trainer)
         self.saver.warn_if_no_room()
         self._tracker.train_begins()
         if self._choice.path:  # Only now, or later launches would follow a checkpoint that was refused.
             self.session.status.write(run=self.saver.lineage.as_json())
             if self._uploader and self.saver.last_step:  # The last attempt may have died before its upload.
                 is_own = self.saver.lineage.wrote(self._choice.path)  # Or the limit would apply to another run's.
-                limit = self.trainer.args.save_total_limit if is_own else None
+                limit = self.trainer.args.save_total_limit if is_own and self._may_rotate() else None
                 self._uploader.offer(0, self._choice.path.name, self.saver.best.protected(), limit)
         self._learned = list(weights.trainable(self.trainer.model).values())
         self._weights_version = self._count_changes()
@@ -252,9 +254,12 @@ class Checkpoints(Guard):
 
     def commit(self) -> None:
         if self.saver.uncommitted is not None:
-            steps = self.session.guard(Steps)
-            # While steps are being skipped, the older checkpoints may be the only sound ones.
-            self.saver.commit(self._tracker.point_to_save(), rotate=not (steps and steps.streak))
+            self.saver.commit(self._tracker.point_to_save(), rotate=self._may_rotate())
+
+    def _may_rotate(self) -> bool:
+        """While steps are being skipped, the older checkpoints may be the only sound ones."""
+        steps = self.session.guard(Steps)
+        return not (steps and steps.streak)
 
     def _count_changes(self) -> int:
         return sum(weight._version for weight in self._learned)

@@ -161,6 +161,46 @@ def test_a_rollback_after_a_lost_disk_fetches_its_checkpoint(tmp_path):
     assert fetched == ["checkpoint-6", "checkpoint-4"]
 
 
+@pytest.mark.parametrize(
+    ("stops", "limit", "loses_disk"), [([7], 1, False), ([7], None, False), ([4, 5, 7], 2, True), ([8], 1, True)]
+)
+def test_a_save_at_a_stop_does_not_change_where_a_rollback_goes(tmp_path, stops, limit, loses_disk):
+    def launch(*callbacks):
+        options = {"max_steps": 12, "save_steps": 3, "max_bad_steps": 3, "max_rollbacks": 1, "save_total_limit": limit}
+        if loses_disk:
+            shutil.rmtree(tmp_path / "run", ignore_errors=True)
+            options["checkpoint_mirror"] = (tmp_path / "mirror").as_uri()
+            callbacks += (faults.At("on_step_begin", 6, is_mirrored),)
+        trainer = faults.poison_gradient(tiny.ours(tmp_path / "run", callbacks=[*callbacks], **options), [9, 10, 11])
+        return tiny.trained(trainer, resume_from_checkpoint=True)
+
+    def is_mirrored(**_):
+        processes.wait_for((tmp_path / "mirror/checkpoint-6/robust_manifest.json").exists)
+
+    for step in stops:
+        with pytest.raises(faults.Boom):
+            launch(faults.At("on_step_begin", step, faults.boom))
+    resumed = launch()
+    reference = tiny.stock(tmp_path / "stock", max_steps=12, callbacks=[faults.skipping(range(7, 12))])
+    assert tiny.same_weights(resumed, tiny.trained(reference))
+    assert limit is None or len(faults.checkpoints(tmp_path / "run")) == limit
+
+
+def test_a_resume_among_skipped_steps_leaves_the_sound_checkpoint_in_the_mirror(tmp_path):
+    def launch(disk, *callbacks):
+        options = {"checkpoint_mirror": (tmp_path / "mirror").as_uri(), "save_total_limit": 1, **ROLLBACK}
+        trainer = faults.poison_gradient(tiny.ours(tmp_path / disk, callbacks=[*callbacks], **options), [6, 7, 8])
+        trainer.train(resume_from_checkpoint=True)
+
+    def is_mirrored(**_):
+        processes.wait_for((tmp_path / "mirror/checkpoint-4/robust_manifest.json").exists)
+
+    launch("first", faults.At("on_step_begin", 4, is_mirrored), faults.At("on_step_end", 6, faults.pause))
+    launch("second", faults.At("on_step_end", 7, faults.pause))
+    launch("third")
+    assert [event["checkpoint"] for event in faults.events(tmp_path / "third", "rollback")] == ["checkpoint-4"]
+
+
 def silence(folder):
     """Makes a copied status say that its job has been dead for long."""
     write_json(folder / "_robust/status.json", {**faults.status(folder), "heartbeat": 0})

@@ -67,7 +67,7 @@ def _compare_ours(result, scratch, stock, is_quiet):
     with running.surroundings(is_quiet):
         exported.compare_export(one, scratch, finished.logits)
 
-    if poison:  # A fault leaves a checkpoint of its own, which may be the one that the run goes back to.
+    if poison:  # A fault may cost the checkpoint that the unbroken run went back to, and a pause adds one.
         require(chain.rollback, "the run never rolled back")
         result.fired.append("rollback")
         back_to = int(chain.rollback["checkpoint"].rpartition("-")[2])

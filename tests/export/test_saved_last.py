@@ -182,3 +182,39 @@ def test_a_whole_model_that_was_saved_over_its_adapter(tmp_path):
     copy_without_times(tmp_path / "run", tmp_path / "copy", newest="adapter_model.safetensors")
     assert export(tmp_path, run="copy") == 0
     assert_same(load(tmp_path / "out"), trainer.model)
+
+
+@pytest.mark.versioned
+def test_an_adapter_that_was_saved_into_the_folder_of_its_base(tmp_path):
+    train(tmp_path).save_model()
+    second = train(tmp_path, model=load(tmp_path / "run"), peft_config=tiny.lora())
+    second.save_model()
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), second.model)
+
+
+def test_an_adapter_that_was_unloaded_does_not_replace_the_saved_one(tmp_path):
+    trainer = train(tmp_path, model=base(tmp_path), peft_config=tiny.lora())
+    trainer.save_model()
+    merged = trainer.model.merge_and_unload()
+    with pytest.raises(CheckpointError, match="set trainer.model to what merge_and_unload"):
+        trainer.save_model()
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), merged)
+
+
+def test_a_checkpoint_that_is_the_adapters_base_stays_where_it_is(tmp_path):
+    def second_stage(**options):
+        return train(tmp_path, model=load(tmp_path / "run/checkpoint-2"), peft_config=tiny.lora(), **options)
+
+    train(tmp_path)
+    with pytest.raises(ConfigError, match="checkpoint-2 is the base of this run's adapter.*another output_dir"):
+        second_stage(max_steps=4)
+    options = {"max_steps": 3, "save_steps": 3, "save_total_limit": 1}
+    with pytest.raises(faults.Boom):
+        second_stage(callbacks=[faults.At("on_step_begin", 2, faults.boom)], **options)
+    assert "is the base" in faults.events(tmp_path / "run", "save_failed")[0]["message"]
+    second_stage(**options)
+    last = second_stage(**options)  # By now the base is of a run that rotation would clear away.
+    assert export(tmp_path) == 0
+    assert_same(load(tmp_path / "out"), last.model)
