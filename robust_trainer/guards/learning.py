@@ -9,6 +9,7 @@ import torch
 from ..checkpoints import weights
 from ..compat.overrides import overrides
 from ..engines.tensors import innermost, local, norms, plain_name, spread_sample
+from ..formats import Part
 from ..session import Session
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
@@ -114,6 +115,12 @@ class Learning(Guard):
             self._judge()
         elif self._is_done and boundary.ends_epoch and not self.session.engine.is_sharded:
             self._report_thawed()
+
+    def on_rollback(self, parts: dict[str, Part]) -> None:
+        """It may have undone the updates that were watched, so the watch begins again."""
+        self._updates = 0
+        self._gradients = {}
+        self._rates = {}
 
     def _report_thawed(self) -> None:
         held = {weight for group in innermost(self.trainer.optimizer).param_groups for weight in group["params"]}

@@ -124,11 +124,15 @@ def place(one, kind, dice, unbroken, done, to_follow, marker):
         moments = [("file operation", step, dice.randint(1, most)) for step in saves if step > done]
     elif kind.startswith("memory"):
         moments = []
+        without_update = {row["step"] - 1 for row in faults.events(unbroken.folder, "step_skipped")}
         for step in range(done, unbroken.last):
             passes = 1 if one.fast else 1 + unbroken.events.count(("on_substep_end", step))
             nth = dice.randint(1, passes)
             where = dice.choice(["forward", "backward"])
-            moments.append(("update", step, 1) if kind == "memory in update" else (where, step, nth))
+            if kind != "memory in update":
+                moments.append((where, step, nth))
+            elif step not in without_update:
+                moments.append(("update", step, 1))
     else:
         events = dict.fromkeys(unbroken.events)
         moments = [(event, step, 0) for event, step in events if step > done or (step == done and event in MID_STEP)]

@@ -235,6 +235,7 @@ def skip_as_a_rollback_did(trainer, back_to, at_step):
     """The control for a rollback: the steps that it gave up change neither the weights nor the curriculum."""
     last_update = min(back_to, at_step - BAD_STEPS)
     trainer.add_callback(faults.skipping(range(last_update + 1, at_step + 1)))
+    trainer.args.accept_findings = [*trainer.args.accept_findings, "not_moved"]  # They may be the first three.
     for curriculum in trainer.callback_handler.callbacks[:]:
         if isinstance(curriculum, Curriculum):
             trainer.add_callback(faults.At("on_step_end", at_step, partial(_set_level, curriculum, back_to)))

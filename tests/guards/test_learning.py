@@ -156,3 +156,11 @@ def test_no_inflated_loss_is_claimed_under_data_parallel(tmp_path):
     tiny.ours(tmp_path, max_steps=1, gradient_accumulation_steps=4, **options).train()
     assert not faults.cures(tmp_path)
     assert "under DataParallel" in faults.events(tmp_path, "loss_scaling")[0]["message"]
+
+
+def test_a_rollback_to_where_an_attempt_began_is_not_taken_for_standing_still(tmp_path):
+    options = {"save_steps": 2, "max_bad_steps": 2, "max_rollbacks": 1}
+    tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 2, faults.pause)], **options).train()
+    faults.poison_gradient(tiny.ours(tmp_path, **options), [5, 6]).train(resume_from_checkpoint=True)
+    assert faults.events(tmp_path, "rollback")[0]["checkpoint"] == "checkpoint-2"
+    assert "not_moved" not in faults.findings(tmp_path)
