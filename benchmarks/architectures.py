@@ -100,6 +100,14 @@ def update(trainer_class, model, folder, **options):
         return tiny.weights(tiny.trained(trainer)) - before
 
 
+def plain_update(model):
+    """What the cross-entropy of the model's own logits on the first row calls for, by torch alone."""
+    model = copy.deepcopy(model)
+    row = torch.tensor(tiny.tokenizer()(ROWS[0]["text"])["input_ids"])
+    torch.nn.functional.cross_entropy(model(input_ids=row[None], use_cache=False).logits[0, :-1], row[1:]).backward()
+    return -torch.cat([(0 * weight if weight.grad is None else weight.grad).flatten() for weight in model.parameters()])
+
+
 def stock_shows(name, model, folder, options):
     """Whether stock, in float32 and left to itself, has the fault that the finding names."""
 
@@ -116,6 +124,8 @@ def stock_shows(name, model, folder, options):
         labels = [len(text.split()) - 1 for text in ROWS["text"]]
         together = stocks(**TOGETHER, gradient_accumulation_steps=1, **plain)
         return differ(together, sum(count * part for count, part in zip(labels, alone, strict=True)))
+    if name == "head_bypassed":
+        return differ(stocks(train_dataset=ROWS.select([0]), packing=False, peft_config=None), plain_update(model))
     if name == "inflated_loss":
         whole = stocks(train_dataset=EQUAL_ROWS, **TOGETHER, gradient_accumulation_steps=1)
         return not (stocks(train_dataset=EQUAL_ROWS, **SINGLY) - whole).norm() < 1e-5 * whole.norm()
@@ -145,6 +155,8 @@ def judge(model, set_up, dtype, folder):
         if not (stops and isinstance(error, RobustTrainerError)):
             return [f"FALSE stop: {type(error).__name__}: {str(error)[:200]}"]
     acts = [*((name, "stop") for name in stops), *((name, "cure") for name in faults.cures(folder / "ours"))]
+    if "head_bypassed" in stops:  # Then stock's update says nothing of the logits, by which the others were found.
+        acts = [("head_bypassed", "stop")]
     shown = {name: stock_shows(name, model, folder / "stock", options) for name, _ in acts}
     return [f"{'true' if shown[name] else 'FALSE'} {act}: {name}" for name, act in acts] or ["healthy"]
 

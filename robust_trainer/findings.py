@@ -119,6 +119,7 @@ FINDINGS = {
         "Rows share a sequence and see each other.", "They are run without a cache, or as padded rows."
     ),
     "padding_leaks": _cured_at_the_start("Padding changes what a row computes.", "Rows are padded on the right."),
+    "head_bypassed": _stop_if_severe("trl's loss leaves out a part of the model's head."),
     "save_fails": _stop_if_severe("The config, the tokenizer or the arguments can't be saved."),
     "evaluation_fails": _stop_if_severe("The model fails on an evaluation batch."),
     "row_fails": _stop_if_severe("The model fails on the longest row."),

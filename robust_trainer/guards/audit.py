@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..compat import fused_head
 from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original
@@ -15,7 +16,7 @@ from ..formats import Part
 from ..session import Session
 from ..step import layouts
 from ..step.audit import Auditor, Inflation
-from ..step.fast import check, memory_model
+from ..step.fast import census, check, memory_model
 from ..step.isolation import isolated
 from ..step.layouts import Layout
 from ..step.rehearsal import row_lengths
@@ -36,6 +37,7 @@ class _Measured:
     padding_helps: bool = False
     cache_leaks: bool = False
     inflation: Inflation | None = None
+    bypasses_head: bool = False
 
 
 class Audit(FirstBatchGuard):
@@ -153,7 +155,8 @@ class Audit(FirstBatchGuard):
             self.leave_out(
                 "gradient", "under a sharded engine only joined rows and a router's loss are tried, forwards"
             )
-        if layout is None and not checks_scale:
+        checks_head = bool(fused_head.way_around(self.trainer)) and not (is_sharded or self._has_own_loss)
+        if layout is None and not checks_scale and not checks_head:
             return
 
         with isolated(session.engine) as model:
@@ -166,6 +169,7 @@ class Audit(FirstBatchGuard):
                 measured.cache_leaks = auditor.changes_rows(layout, use_cache=True)
             if checks_scale:
                 measured.inflation = auditor.inflation(micro_batches, counted_ranks)
+            measured.bypasses_head = checks_head and auditor.bypasses_head()
 
     def _may_fill_cache(self) -> bool:
         """With a cache, transformers ignores where rows start. The loss that calls the model may not turn it off."""
@@ -180,6 +184,8 @@ class Audit(FirstBatchGuard):
         return True
 
     def _act(self, measured: _Measured, inputs: Batch) -> None:
+        if measured.bypasses_head:
+            self._report_bypassed_head()
         if measured.cache_leaks:
             message = "The loss leaves the key-value cache on, with which packed rows attend to each other."
             self._turns_cache_off = self.findings.cure("rows_leak", message)
@@ -188,6 +194,16 @@ class Audit(FirstBatchGuard):
         if measured.inflation and (scaling := self.session.guard(LossScaling)):
             scaling.inflation = measured.inflation
         self._apply_cures()
+
+    def _report_bypassed_head(self) -> None:
+        message = (
+            "trl computes the loss from the last hidden states and the head's weight, but this model does more to get "
+            f"its logits. So another model would be trained than is served. {fused_head.way_around(self.trainer)}"
+        )
+        # A script's hook or wrapper may mean to change the loss alone, or the logits alone.
+        own_code = census.take(self.trainer).foreign()
+        is_edited = any(code.place == census.WHOLE_MODEL or code.slot.endswith("hooks") for code in own_code)
+        self.findings.add("head_bypassed", message, certain=not self.session.ranks.most(int(is_edited)))
 
     def _act_on_layout(self, layout: Layout, padding_helps: bool, inputs: Batch) -> None:
         """Collective. Cure it if padded rows are right and can be had, and else stop."""

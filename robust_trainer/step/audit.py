@@ -13,6 +13,7 @@ from ..compat.adapter import TrainerAdapter
 from ..engines.tensors import unwrapped
 from .isolation import CannotTry, stocks_loss
 from .layouts import Layout
+from .pieces import IGNORED
 from .trial import EXACT, GradientSample, rounding_unit, tolerance_of
 
 _LENGTHS = (11, 7)
@@ -20,6 +21,7 @@ _DRAWS = 3  # Rounding may tip a router's choice once. A mismatch counts only if
 _NOISE_MARGIN = 5
 _SEALED = 1e-4  # Between rows that are kept apart the gradient is exactly zero, in any precision.
 _SCALE_ROUNDINGS = 16
+_OTHER_HEAD = 0.05  # A gap between two logits that is off by this share was computed in another way.
 
 
 class Inflation(Enum):
@@ -133,6 +135,33 @@ class Auditor:
         signs = torch.randint(2, embedded.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
         factors = 1 + rounding_unit(self._adapter) * signs.to(embedded.device, torch.float32)
         return (embedded * factors).to(embedded.dtype)
+
+    def bypasses_head(self) -> bool:
+        """Whether the loss is the cross-entropy of other logits than the model gives."""
+        with torch.no_grad():
+            return all(self._scores_otherwise(self._rows(draw, are_equal=False)[0]) for draw in range(_DRAWS))
+
+    def _scores_otherwise(self, row: torch.Tensor) -> bool:
+        """The losses of two labels differ by the gap between their logits, and any other term of the loss cancels."""
+        batch = {"input_ids": row[None], "attention_mask": torch.ones_like(row)[None]}
+
+        def loss_of(token: torch.Tensor) -> torch.Tensor:
+            labels = torch.full_like(row, IGNORED)
+            labels[-1] = token.to(row.device)
+            with randomness.preserved():
+                return stocks_loss(self._adapter, self._model, {**batch, "labels": labels[None]})
+
+        with randomness.preserved():
+            logits = self._logits(batch)[-2]
+        ranked = logits.argsort()
+        likeliest = ranked[-1]
+        middling = ranked[len(ranked) // 2]
+        gap = float(logits[likeliest] - logits[middling])
+        larger_loss = loss_of(middling)
+        gap_in_loss = float(larger_loss - loss_of(likeliest))
+        rounding = rounding_unit(self._adapter) * float(logits[likeliest].abs() + logits[middling].abs())
+        rounding += torch.finfo(larger_loss.dtype).eps * float(larger_loss)
+        return abs(gap_in_loss - gap) > _OTHER_HEAD * gap + _NOISE_MARGIN * rounding
 
     def inflation(self, micro_batches: int, counted_ranks: int) -> Inflation | None:
         """Whether a step that has one row in each micro-batch of each rank gives that row's own loss.

@@ -67,16 +67,25 @@ def _compare_ours(result, scratch, stock, is_quiet):
     with running.surroundings(is_quiet):
         exported.compare_export(one, scratch, finished.logits)
 
-    if poison:  # A fault may cost the checkpoint that the unbroken run went back to, and a pause adds one.
+    if poison:
         require(chain.rollback, "the run never rolled back")
         result.fired.append("rollback")
+        # A fault may cost the checkpoint that the unbroken run went back to.
+        if chain.rollback["checkpoint"] == faults.events(reference.folder, "rollback")[-1]["checkpoint"]:
+            _require_same_weights(finished, reference, may_round=one.rounds)
         back_to = int(chain.rollback["checkpoint"].rpartition("-")[2])
         skip = partial(trainers.skip_as_a_rollback_did, back_to=back_to, at_step=chain.rollback["step"])
         for name in ("run", "mirror"):
             shutil.rmtree(scratch / name, ignore_errors=True)
-        reference = run("control", RobustSFTTrainer, True, skip)
+        # The control lacks the poison's hook, after which fast_steps regroups no rows.
+        _require_same_weights(finished, run("control", RobustSFTTrainer, True, skip), one.rounds or one.fast)
+    else:
+        _require_same_weights(finished, reference, may_round=one.rounds)
+
+
+def _require_same_weights(finished, reference, may_round):
     error = reference.distance(finished.weights)
-    is_same = torch.equal(finished.weights, reference.weights) or (one.rounds and error <= ROUNDING)
+    is_same = torch.equal(finished.weights, reference.weights) or (may_round and error <= ROUNDING)
     require(is_same, f"resumed: the weights are off by {error:.2g} of the distance trained")
 
 

@@ -229,3 +229,31 @@ def test_a_mean_of_means_is_noted_and_left_as_stock_has_it(tmp_path):
     trainer.train()
     notes = [row["finding"] for row in faults.events(tmp_path, "preflight_finding")]
     assert "mean_of_means" in notes or tiny.TRANSFORMERS == (4, 47)
+
+
+class ScalesItsLogits(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        output = super().forward(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
+        output.logits = output.logits * 1.5
+        if labels is None:
+            return output
+        loss = torch.nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        return type(output)(loss=loss, logits=output.logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_run_stops_exactly_where_stock_would_train_other_logits_than_the_model_gives(tmp_path, dtype):
+    def scaling():
+        net = ScalesItsLogits(tiny.model().config)
+        net.load_state_dict(tiny.model().state_dict())
+        return net.to(dtype)
+
+    stocks = update(tmp_path / "stock", scaling, tiny.trl.SFTTrainer)
+    is_bypassed = torch.equal(
+        stocks, update(tmp_path / "unscaled", lambda: tiny.model().to(dtype), tiny.trl.SFTTrainer)
+    )
+    if is_bypassed:
+        with pytest.raises(PreflightError, match="head_bypassed"):
+            update(tmp_path / "stopped", scaling)
+    accepted = ["updates_round_away", *["head_bypassed"] * is_bypassed]
+    assert torch.equal(update(tmp_path / "ours", scaling, accept_findings=accepted), stocks)

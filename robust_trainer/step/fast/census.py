@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, Trainer
 from ...compat.libraries import is_from_libraries
 from ...compat.overrides import assigned_on
 
+WHOLE_MODEL = "the model"
 BEFORE_FORWARD = "_forward_pre_hooks"
 AFTER_FORWARD = "_forward_hooks"
 ON_GRADIENT = "_backward_hooks"
@@ -56,7 +57,7 @@ def take(trainer: Trainer) -> Census:
     classes = set()
     gets_labels = True
     for name, module in trainer.model_wrapped.named_modules():
-        place = "the model" if gets_labels else name
+        place = WHOLE_MODEL if gets_labels else name
         attributes = vars(module)
         kind = type(module)
         census.modules += (kind, *map(attributes.get, _MODULE_SWITCHES))
