@@ -1,11 +1,12 @@
 """The code for a GPU, on the stand-in device."""
 
+import functools
 import os
 
 import pytest
 import torch
 
-from robust_trainer import PreflightError
+from robust_trainer import PreflightError, RobustSFTTrainer
 from robust_trainer.guards.learning import UPDATES
 from tests import device_cases, faults, processes, stand_in, tiny
 
@@ -104,3 +105,20 @@ def one_wait_more_than_stock(folder):
 
 def test_a_step_waits_for_the_device_once_more_than_stocks(tmp_path):
     assert passes(one_wait_more_than_stock, tmp_path)
+
+
+def plain_optimizer_state(folder):
+    class Scaled(RobustSFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * 1.5
+
+    net = device_cases.model(num_hidden_layers=1)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)  # It keeps a clone of the first gradient.
+    options = {"optimizers": (optimizer, None), "gradient_accumulation_steps": 2, "max_steps": 1}
+    device_cases.build(functools.partial(tiny.build, Scaled), folder, model=net, **options).train()
+    assert {type(state["momentum_buffer"]) for state in optimizer.state.values()} == {torch.Tensor}
+
+
+@pytest.mark.versioned
+def test_following_the_count_leaves_no_trace_in_the_optimizers_state(tmp_path):
+    assert passes(plain_optimizer_state, tmp_path)

@@ -3,7 +3,7 @@
 A signature can't tell: an override may accept the count and ignore it. The values are untouched.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class _Traced(torch.Tensor):
     @_uncompiled
     def __torch_function__(cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
+            result = func(*_for_autograd(args), **(kwargs or {}))
             given = [*args, *(kwargs or {}).values()]
             flat: list[Any] = []
             for argument in given:
@@ -58,6 +58,14 @@ class _Traced(torch.Tensor):
             if type(result) is torch.Tensor and (result.requires_grad or from_count):
                 return trace(result, usage)
             return result
+
+
+def _for_autograd(args: Sequence[Any]) -> Sequence[Any]:
+    """A graph must keep the plain count. Under a dispatch mode, a traced one would make the gradients traced too."""
+    learns = [isinstance(argument, torch.Tensor) and argument.requires_grad for argument in args]
+    if not any(learns):
+        return args
+    return [argument if is_learning else plain(argument) for argument, is_learning in zip(args, learns, strict=True)]
 
 
 def trace(value: Any, usage: Usage) -> Any:
