@@ -47,10 +47,11 @@ def _unsurpassed(storage: Storage, earlier: dict[str, "Lineage"], own_step: int)
 
 def beyond_limit(contents: Mapping[str, Manifest | None], limit: int, protected: Container[str | None]) -> list[str]:
     """Which of a run's checkpoints rotation removes. They are given by name, oldest first, and the newest stays."""
-    counted = [name for name, content in contents.items() if not manifest.is_only_to_resume(content)]
-    outdated = [name for name in list(contents)[:-1] if name not in counted]
-    surplus = [name for name in counted[:-1] if name not in protected][: max(len(counted) - limit, 0)]
-    return [*surplus, *outdated]
+    regular = [name for name, content in contents.items() if not manifest.is_only_to_resume(content)]
+    surplus = [name for name in regular[:-1] if name not in protected][: max(len(regular) - limit, 0)]
+    # Those that were saved only to resume from get the places that are left.
+    extra = [name for name in list(contents)[:-1] if name not in regular and name not in protected]
+    return surplus + extra[: max(len(contents) - len(surplus) - limit, 0)]
 
 
 @dataclass

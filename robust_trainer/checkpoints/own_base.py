@@ -25,11 +25,12 @@ def why_it_must_stay(name: str) -> str:
 
 
 def require_no_clash(name: str, trainer: Trainer) -> None:
-    """Stop now if the schedule of saves leads to that name. Call it once the trainer's state has the schedule."""
+    """Stop now if a save is sure to need that name. Call it once the trainer's state has the schedule."""
     state = trainer.state
     strategy = trainer.args.save_strategy
     step = step_of(name) or 0
     if strategy == "no" or not state.global_step < step <= state.max_steps:
         return
-    if strategy != "steps" or step == state.max_steps or step % state.save_steps == 0:
+    is_scheduled = strategy == "steps" and state.save_steps > 0 and step % state.save_steps == 0
+    if is_scheduled or step == state.max_steps:
         raise agreed(ConfigError(f"{why_it_must_stay(name)}."))

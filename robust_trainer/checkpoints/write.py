@@ -101,7 +101,7 @@ class Writer:
     def _begin(self, save: Save) -> None:
         if not self._ranks.is_owner or save.is_published:
             return
-        if save.name == self.base_name:  # By the clock or at a stop, which no schedule foretold.
+        if save.name == self.base_name:  # At an epoch's end, by the clock or at a stop.
             raise FileExistsError(own_base.why_it_must_stay(save.name))
         # A folder with no trainer state holds what the script has put there in advance, and joins the checkpoint.
         path = self._storage.path / save.name

@@ -51,6 +51,9 @@ def _rows_of_split(splits: dict[str, Any], split: str, path: str) -> Any:
         raise DataError(
             f"{path} has no split {split!r}, only {', '.join(splits)}. Name one, or give eval_file."
         ) from None
+    spans = [span for span in spans if span.to > span.from_]
+    if not spans:
+        raise DataError(f"The slice {split!r} of {path} has no rows. Widen it.")
     return datasets.concatenate_datasets([splits[span.splitname].select(range(span.from_, span.to)) for span in spans])
 
 

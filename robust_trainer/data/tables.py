@@ -50,7 +50,9 @@ class _Spans:
     def _are_like_rows(self, lines: list[str]) -> bool:
         # In prose a space follows a comma, and in code a tab opens the line.
         mark = re.escape(self.separator) + ("" if self.spaced else "(?! )")
-        filled = [line.rstrip(self.separator) for line in lines if line.strip(f"{self.separator} \t\n")]
+        # Empty columns after a cell's closing quote don't make its last line a row.
+        trimmed = [bare if (bare := line.rstrip(self.separator)).endswith('"') else line for line in lines[-1:]]
+        filled = [line for line in [*lines[:-1], *trimmed] if line.strip()]
         like_rows = sum(len(re.findall(mark, line)) == self.width - 1 and line[0] != "\t" for line in filled)
         return like_rows > 0.8 * len(filled)
 
@@ -101,8 +103,9 @@ def opens_with_a_header(file: DataFile) -> bool:
     for mark in _SEPARATORS:
         names = _names([cell.strip('"\n') for cell in line.split(mark)])
         shapes = shapes_in(names, file.text_column)
-        # Prose may open with "Text, images and sound".
-        if shapes and len(names) > 1 and (mark == "\t" or shapes != ["text"]):
+        # Prose may open with "Text, images and sound", but hardly with two columns' names.
+        is_telling = mark == "\t" or len(set(names).intersection(known_columns(file.text_column))) > 1
+        if shapes and len(names) > 1 and is_telling:
             return True
     return False
 

@@ -186,6 +186,15 @@ def test_a_save_at_a_stop_does_not_change_where_a_rollback_goes(tmp_path, stops,
     assert limit is None or len(faults.checkpoints(tmp_path / "run")) == limit
 
 
+def test_saves_at_stops_fill_the_places_that_the_limit_leaves(tmp_path):
+    options = {"save_steps": 50, "save_total_limit": 3, "max_rollbacks": 1}
+    for step in (1, 2, 3, 4):
+        with pytest.raises(faults.Boom):
+            trainer = tiny.ours(tmp_path, callbacks=[faults.At("on_step_begin", step, faults.boom)], **options)
+            trainer.train(resume_from_checkpoint=True)
+    assert faults.checkpoints(tmp_path) == [2, 3, 4]
+
+
 def test_a_resume_among_skipped_steps_leaves_the_sound_checkpoint_in_the_mirror(tmp_path):
     def launch(disk, *callbacks):
         options = {"checkpoint_mirror": (tmp_path / "mirror").as_uri(), "save_total_limit": 1, **ROLLBACK}

@@ -155,6 +155,8 @@ def test_a_saved_dataset_can_be_sliced():
     options = DataOptions(dataset_name="saved", dataset_train_split="train[:50%]+held[-1:]")
     rows, _ = options.load("out", 0, evaluates=False)
     assert list(rows["text"]) == [*tiny.texts(6)[:3], tiny.texts(2)[-1]]
+    with pytest.raises(DataError, match="has no rows"):
+        DataOptions(dataset_name="saved", dataset_train_split="train[100:]").load("out", 0, evaluates=False)
 
 
 def test_datasets_of_different_shapes_are_refused_by_name():

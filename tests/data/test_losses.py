@@ -117,7 +117,9 @@ def test_a_table_that_was_saved_as_text_is_read_as_a_table(load, separator, enco
     assert load(sheet.encode(encoding), "sheet.txt") == [{"prompt": "one", "completion": "two\nlines"}]
 
 
-@pytest.mark.parametrize("first", ["Text, images and sound", "text", "prompt\tand more"])
+@pytest.mark.parametrize(
+    "first", ["Text, images and sound", "Conversations, like rivers, wander.", "text", "prompt\tand more"]
+)
 def test_prose_is_not_taken_for_a_header(load, first):
     assert load(f"{first}\nmore\n".encode(), "prose.txt") == [{"text": first}, {"text": "more"}]
 
@@ -125,6 +127,11 @@ def test_prose_is_not_taken_for_a_header(load, first):
 def test_a_cell_of_several_lines_before_an_empty_column_raises_no_alarm(load, caplog):
     assert load(b'prompt,completion,\nq,"two\nlines",\n', "data.csv") == [{"prompt": "q", "completion": "two\nlines"}]
     assert "quote" not in caplog.text
+
+
+def test_a_stray_quote_is_named_when_the_last_column_is_empty(load, caplog):
+    load(b'instruction,output,input\n"q,a,\n' + b"q,a,\n" * 20 + b'q",a,\n', "data.csv")
+    assert "A quote on line 2" in caplog.text
 
 
 def test_a_list_of_paths_is_refused():

@@ -214,7 +214,7 @@ def test_a_checkpoint_that_is_the_adapters_base_stays_where_it_is(tmp_path):
     with pytest.raises(faults.Boom):
         second_stage(callbacks=[faults.At("on_step_begin", 2, faults.boom)], **options)
     assert "is the base" in faults.events(tmp_path / "run", "save_failed")[0]["message"]
-    second_stage(**options)
+    second_stage(**options, save_strategy="epoch")
     last = second_stage(**options)  # By now the base is of a run that rotation would clear away.
     assert export(tmp_path) == 0
     assert_same(load(tmp_path / "out"), last.model)
