@@ -110,7 +110,7 @@ class _Meter(TrainerCallback):
             setattr(control, flag, False)
         if state.global_step >= min(STEPS, state.max_steps):
             if rehearsal := self._session.guard(Rehearsal):  # Again, now beside the optimizer's state.
-                rehearsal.run_longest(self._batches[0])
+                rehearsal.run_longest(self._batches[0], args.eval_batch_size)
             self._session.findings.enforce(self._session.ranks)
             self._evaluation_seconds = self._time_evaluation()
             raise DryRunOver

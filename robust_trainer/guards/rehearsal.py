@@ -28,6 +28,7 @@ _OWN_BATCHES = ("get_train_dataloader", "get_batch_samples", "_prepare_inputs", 
 _OWN_EVALUATION = ("evaluate", "_evaluate", "get_eval_dataloader", "evaluation_loop", "prediction_step")
 _OWN_SAVES = ("_save", "save_model", "_save_checkpoint")
 _CONTROL_TOKENS = 8
+_EVALUATED_ROWS = 2  # The longest, and one that is padded to it. More would only show a shortage, which stops nothing.
 
 
 class Rehearsal(FirstBatchGuard):
@@ -38,7 +39,7 @@ class Rehearsal(FirstBatchGuard):
     def examine(self, inputs: Batch, count: object) -> None:
         if self.session.ranks.is_owner and not overrides(self.trainer, *_OWN_SAVES):
             self._save()
-        self.run_longest(inputs)
+        self.run_longest(inputs, min(self.trainer.args.eval_batch_size, _EVALUATED_ROWS))
 
     def _save(self) -> None:
         if why := rehearsal.why_not_saved(self.adapter):
@@ -46,12 +47,12 @@ class Rehearsal(FirstBatchGuard):
             message = f"{why}, so the first save would fail. Keep only plain values in it."
             self.findings.add("save_fails", message, certain=will_save)
 
-    def run_longest(self, inputs: Batch) -> None:
+    def run_longest(self, inputs: Batch, evaluated_rows: int) -> None:
         """Each rank by itself. ``inputs`` is a batch of the run, to tell a row's fault from the rehearsal's own."""
         try:
             if why := self._why_no_passes(inputs):
                 raise CannotTry(why)
-            training, of_sets = self._collated()
+            training, of_sets = self._collated(evaluated_rows)
             if training.error:
                 raise CannotTry(training.error)
             if rehearsal.row_lengths(self.trainer.train_dataset) is None:
@@ -74,7 +75,7 @@ class Rehearsal(FirstBatchGuard):
             return "DataParallel spreads each batch over several devices"
         return None if _has_rows(self.trainer.train_dataset) else "a stream can't be searched"
 
-    def _collated(self) -> tuple[Longest, dict[str, Longest]]:
+    def _collated(self, evaluated_rows: int) -> tuple[Longest, dict[str, Longest]]:
         """A dataset or a collator that may hold state is called in a forked child."""
         trainer = self.trainer
         is_evaluated = evaluates(trainer.args) and not overrides(trainer, *_OWN_EVALUATION)
@@ -82,7 +83,10 @@ class Rehearsal(FirstBatchGuard):
         sets = {name: rows for name, rows in sets.items() if _has_rows(rows)}
 
         def of_set(name: str) -> Longest:
-            return rehearsal.collate_longest(self.adapter, sets[name], trainer.args.eval_batch_size)
+            full = rehearsal.collate_longest(self.adapter, sets[name], trainer.args.eval_batch_size)
+            if full.error or evaluated_rows == trainer.args.eval_batch_size:
+                return full
+            return rehearsal.collate_longest(self.adapter, sets[name], evaluated_rows)
 
         def collate() -> tuple[Longest, dict[str, Longest]]:
             of_sets = {name: of_set(name) for name in sets}

@@ -158,9 +158,11 @@ class Auditor:
         middling = ranked[len(ranked) // 2]
         gap = float(logits[likeliest] - logits[middling])
         larger_loss = loss_of(middling)
-        gap_in_loss = float(larger_loss - loss_of(likeliest))
         rounding = rounding_unit(self._adapter) * float(logits[likeliest].abs() + logits[middling].abs())
         rounding += torch.finfo(larger_loss.dtype).eps * float(larger_loss)
+        if abs(float(larger_loss) + float(logits.log_softmax(0)[middling])) <= EXACT * gap:
+            return False  # There is no other term, so the second pass is spared.
+        gap_in_loss = float(larger_loss - loss_of(likeliest))
         return abs(gap_in_loss - gap) > _OTHER_HEAD * gap + _NOISE_MARGIN * rounding
 
     def inflation(self, micro_batches: int, counted_ranks: int) -> Inflation | None:
