@@ -173,7 +173,8 @@ def test_any_change_that_is_not_harmless_is_named(tmp_path, before, after, setti
 
 
 def test_the_same_trainer_or_the_checkpoints_own_model_is_no_change(tmp_path):
-    trainer = pause_at_3(tmp_path, model=named(0, "base"))
+    # Both are loaded, since from_pretrained may turn Hub kernels on, and that would be a change.
+    trainer = pause_at_3(tmp_path, model=tiny.published(tmp_path / "base"))
     trainer.train(resume_from_checkpoint=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")
     tiny.ours(tmp_path, save_steps=3, model=model).train(resume_from_checkpoint=True)
