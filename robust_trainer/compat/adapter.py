@@ -40,6 +40,10 @@ class TrainerAdapter(Attacher):
         values = {"model": self.trainer.model_wrapped, **values}
         installed_call(self.base, hook.attribute, values).to(getattr(self.trainer, hook.attribute))
 
+    def invalidate_zero_trace(self, coordinator: Any) -> None:
+        """Have ZeRO-3 record the order of the modules anew."""
+        coordinator._invalidate_trace()
+
     def push(self, checkpoint: Path) -> None:
         self.trainer._push_from_checkpoint(str(checkpoint))
 

@@ -78,6 +78,9 @@ class Engine:
     def running_pass(self, last: bool) -> Block:
         return contextlib.nullcontext()
 
+    def forget_trial(self) -> None:
+        """Drop what the engine has learned from passes that were not the run's own."""
+
     def finish_failed_pass(self, token_pass: Callable[[], object]) -> None:
         """Collective. Completes what the other ranks wait in, if need be with a pass over almost nothing."""
 
@@ -234,8 +237,9 @@ class Engine:
             self.adapter.load_weights(checkpoint)
         complete_load()
         with self.loading_optimizer():
-            innermost(self.trainer.optimizer).state.clear()  # torch would build the new state beside the old.
-            release_memory()
+            if not self.is_sharded:  # A sharded load fills the state that is there, and only that.
+                innermost(self.trainer.optimizer).state.clear()  # torch would build the new state beside the old.
+                release_memory()
             self.adapter.load_optimizer(checkpoint)
 
     def loading_weights(self, trainable_names: set[str]) -> Block:

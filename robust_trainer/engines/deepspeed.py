@@ -48,6 +48,17 @@ class DeepSpeed(ShardedEngine):
         attached.enter_context(self.adapter.attach(Hook.ZERO_SET_ENDS_STEP, lambda call, **_: call(False), engine))
         return attached
 
+    def forget_trial(self) -> None:
+        """ZeRO-3 prefetches by the order of the last pass.
+
+        It would then miss a weight that the run's loss reads directly, as trl's does the head, and free it too soon.
+        """
+        offload = getattr(self.trainer.model_wrapped.optimizer, "parameter_offload", None)
+        coordinator = getattr(offload, "param_coordinator", None)  # Older ones keep eval mode's order apart.
+        if coordinator is not None and not coordinator.is_invalid_trace():
+            self.adapter.invalidate_zero_trace(coordinator)
+            self.trainer.model_wrapped.optimizer.empty_partition_cache()
+
     def roll_back(self, checkpoint: Path, trainable_names: set[str], complete_load: Callable[[], None]) -> None:
         is_whole = not isinstance(self.trainer.model, PeftModel)  # An adapter's checkpoint leaves the base out.
         deepspeed_load_checkpoint(self.trainer.model_wrapped, str(checkpoint), load_module_strict=is_whole)

@@ -42,6 +42,7 @@ def trial_mode(engine: Engine, with_gradient: bool) -> Iterator[torch.nn.Module]
         ):
             yield trainer.model_wrapped if engine.is_sharded else unwrapped(trainer.model)
     finally:
+        engine.forget_trial()
         for mode in METRIC_MODES:
             adapter.restore_running_metrics(metrics[mode], mode)
 
