@@ -120,5 +120,6 @@ def plain_optimizer_state(folder):
 
 
 @pytest.mark.versioned
+@pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="the stand-in needs a recent stack")
 def test_following_the_count_leaves_no_trace_in_the_optimizers_state(tmp_path):
     assert passes(plain_optimizer_state, tmp_path)

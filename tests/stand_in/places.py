@@ -6,7 +6,7 @@ from torch._C import _functorch
 from tests.stand_in import cards
 
 HOST = torch.device("cpu")
-_true_device = torch._C.TensorBase.device.__get__
+_true_device = torch.Tensor.__base__.device.__get__
 
 
 def tensors_in(values):
