@@ -3,8 +3,7 @@
 python benchmarks/export_memory.py [--model NAME] [CASE ...]
 
 The second ratio leaves out pages mapped from files, which the system takes back when it needs them. The manual's
-figures are with bitsandbytes installed, and its float32 LoRA has a bfloat16 base file. Both LoRA cases peak about 100
-MB above their weights. The 4-bit QLoRA peaks while transformers quantizes the base, with the whole file mapped.
+figures are with bitsandbytes installed, and its float32 LoRA has a bfloat16 base file.
 """
 
 import argparse

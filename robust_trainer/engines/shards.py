@@ -30,6 +30,7 @@ _METADATA_CLASSES = re.compile(
     r"torch\.(Size|serialization\._get_layout)|pathlib(\._local)?\.(Posix|Windows)Path|collections\.OrderedDict"
 )
 _FORCING = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+_TRUSTING = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "0", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
 
 
 def _refusal(path: Path, cause: str) -> RobustTrainerError:
@@ -66,9 +67,9 @@ class _Reader(dcp.FileSystemReader):
 
 @contextlib.contextmanager
 def _weights_only(folder: Path, is_trusted: bool) -> Iterator[None]:
-    """Restrict every ``torch.load``, whatever the engine's tools ask for."""
+    """Restrict every ``torch.load``, or none if the folder is trusted, whatever the engine's tools ask for."""
     before = {name: os.environ.get(name) for name in _FORCING}
-    os.environ.update({} if is_trusted else _FORCING)
+    os.environ.update(_TRUSTING if is_trusted else _FORCING)
     try:
         yield
     except pickle.UnpicklingError as error:
