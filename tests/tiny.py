@@ -24,6 +24,7 @@ STOCK_FIELDS = {field.name for field in dataclasses.fields(STOCK_CONFIG)}
 TRANSFORMERS, TRL, TORCH = (tuple(map(int, one.__version__.split(".")[:2])) for one in (transformers, trl, torch))
 
 # These trl releases default to a chunked loss, under which stock can't smooth labels or hand logits to compute_metrics.
+STOCK_DIVIDES_TWICE = (5, 2) <= TRANSFORMERS < (5, 5)
 WHOLE_LOGITS = {"loss_type": "nll"} if (1, 7) <= TRL < (1, 20) else {}
 
 
@@ -86,10 +87,11 @@ def arguments(output_dir, config=STOCK_CONFIG, **options):
     return config(output_dir=str(output_dir), **{**defaults, **options})
 
 
-def build(trainer_class, output_dir, **options):
+def build(trainer_class, output_dir, cures_stocks_scale=False, **options):
     """Options that the installed ``SFTTrainer`` takes go to the constructor, and the rest to the config.
 
-    Both trainers are given stock's spelling, and stock's config unless an option is one of ours.
+    Both trainers are given stock's spelling, and stock's config unless an option is one of ours. Where stock's
+    accumulated gradient is too small, ours is left so too unless ``cures_stocks_scale``, so that stock can be the control.
     """
     takes = inspect.signature(trl.SFTTrainer.__init__).parameters
     given = {name: options.pop(name) for name in list(options) if name in takes and name not in STOCK_FIELDS}
@@ -110,7 +112,10 @@ def build(trainer_class, output_dir, **options):
     ours = set(options) - STOCK_FIELDS - {"eval_strategy"}
     args = arguments(output_dir, robust_trainer.RobustSFTConfig if ours else STOCK_CONFIG, **options)
     transformers.set_seed(0)
-    return trainer_class(args=args, **given)
+    trainer = trainer_class(args=args, **given)
+    if STOCK_DIVIDES_TWICE and not cures_stocks_scale and isinstance(trainer, robust_trainer.RobustSFTTrainer):
+        trainer.args.accept_findings = [*(getattr(trainer.args, "accept_findings", None) or ()), "stock_scale_wrong"]
+    return trainer
 
 
 def stock(output_dir, **options):

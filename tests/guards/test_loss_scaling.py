@@ -102,7 +102,8 @@ def one_step(trainer_class, folder, batch, accumulation, **options):
     rows = Dataset.from_dict({"text": [" ".join(tiny.LETTERS[i : i + 7]) + " <eos>" for i in range(4)]})
     sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
     plain_step = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1}
-    trainer = tiny.build(trainer_class, folder, train_dataset=rows, **sizes, **plain_step, **options)
+    options = {"train_dataset": rows, "cures_stocks_scale": True, **sizes, **plain_step, **options}
+    trainer = tiny.build(trainer_class, folder, **options)
     before = tiny.weights(trainer)
     trainer.train()
     return before - tiny.weights(trainer), trainer.state.log_history[0]["loss"]
@@ -196,9 +197,10 @@ def test_doubt_is_said_once(tmp_path, subclass):
 
 
 @pytest.mark.contract
-def test_where_stock_scales_its_own_gradient_wrongly_that_is_said(tmp_path):
-    whole, accumulated = (one_step(RobustSFTTrainer, tmp_path, *sizes)[0].norm() for sizes in ((4, 1), (1, 4)))
-    is_wrong = accumulated / whole != pytest.approx(1, rel=1e-3)
-    assert (
-        bool(faults.events(tmp_path, "loss_scaling")) == ("stock_scale_wrong" in faults.findings(tmp_path)) == is_wrong
-    )
+def test_where_stock_scales_its_own_gradient_wrongly_that_is_cured(tmp_path):
+    def is_wrong(kind):
+        whole, accumulated = (one_step(kind, tmp_path, *sizes)[0].norm() for sizes in ((4, 1), (1, 4)))
+        return accumulated / whole != pytest.approx(1, rel=1e-3)
+
+    assert not is_wrong(RobustSFTTrainer)
+    assert ("stock_scale_wrong" in faults.cures(tmp_path)) == is_wrong(trl.SFTTrainer)
