@@ -91,7 +91,7 @@ def build(trainer_class, output_dir, cures_stocks_scale=False, **options):
     """Options that the installed ``SFTTrainer`` takes go to the constructor, and the rest to the config.
 
     Both trainers are given stock's spelling, and stock's config unless an option is one of ours. Where stock's
-    accumulated gradient is too small, ours is left so too unless ``cures_stocks_scale``, so that stock can be the control.
+    accumulated gradient is too small, ours is left so too unless ``cures_stocks_scale``, to compare the two.
     """
     takes = inspect.signature(trl.SFTTrainer.__init__).parameters
     given = {name: options.pop(name) for name in list(options) if name in takes and name not in STOCK_FIELDS}
