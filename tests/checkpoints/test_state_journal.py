@@ -56,7 +56,7 @@ def steered_collator(trainer, counter):
 def steered_sampler(trainer, counter):
     """Each epoch's order depends on the level at its start."""
 
-    class Order(torch.utils.data.Sampler):
+    class Order:
         def __len__(self):
             return 10
 
