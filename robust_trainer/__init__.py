@@ -16,7 +16,9 @@ from .errors import (
 if TYPE_CHECKING:
     from .collator import DataCollatorForCompletionOnlyLM
     from .config import RobustSFTConfig
+    from .config_mixin import RobustConfigMixin
     from .data import load_sft_dataset
+    from .mixin import RobustTrainerMixin
     from .trainer import RobustSFTTrainer
 
 __all__ = [
@@ -27,17 +29,21 @@ __all__ = [
     "DivergedError",
     "MemoryExhaustedError",
     "PreflightError",
+    "RobustConfigMixin",
     "RobustSFTConfig",
     "RobustSFTTrainer",
     "RobustTrainerError",
+    "RobustTrainerMixin",
     "load_sft_dataset",
 ]
 
 # Imported on first use, so that reading a run's folder does not wait for torch.
 _HOMES = {
     "DataCollatorForCompletionOnlyLM": ".collator",
+    "RobustConfigMixin": ".config_mixin",
     "RobustSFTConfig": ".config",
     "RobustSFTTrainer": ".trainer",
+    "RobustTrainerMixin": ".mixin",
     "load_sft_dataset": ".data",
 }
 

@@ -3,18 +3,14 @@
 import argparse
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .compat import arguments
 from .compat.fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, added_field
-from .guards import NAMES
-from .options import Options
+from .config_mixin import RobustConfigMixin, plain_mapping
 from .record.secrets import MASK, replacements
 
-# HfArgumentParser takes only simple types. Mappings are still welcome from Python and YAML.
-_FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None, "accept_findings": list[str] | None}
 _RETYPED = {"warmup_steps": float, "model_init_kwargs": str | None, "dataset_kwargs": str | None}
 
 
@@ -25,17 +21,13 @@ def _added_fields() -> Iterator[tuple[str, object, object]]:
     for name, kind in _RETYPED.items():
         if stock := STOCK_FIELDS.get(name):
             yield name, kind, dataclasses.field(default=stock.default, metadata=stock.metadata)
-    for ours in dataclasses.fields(Options):
-        kind = _FLAG_TYPES.get(ours.name, ours.type)
-        listing = f" Any of: {', '.join(NAMES)}." if ours.name == "disabled_guards" else ""
-        yield ours.name, kind, added_field(ours.default, ours.metadata["help"] + listing)
 
 
 _Fields: Any = dataclasses.make_dataclass("_Fields", _added_fields(), bases=(STOCK_CONFIG,))
 
 
 @dataclasses.dataclass
-class RobustSFTConfig(_Fields):
+class RobustSFTConfig(RobustConfigMixin, _Fields):
     """The installed ``SFTConfig`` (``TrainingArguments`` where trl has none), plus this package's options.
 
     It takes the field names of every supported version. A field that the installed version lacks is translated by
@@ -48,12 +40,8 @@ class RobustSFTConfig(_Fields):
     )
 
     def __post_init__(self) -> None:
-        Options.of(self, NAMES)
         arguments.settle_new(self)
-        is_direction_unset = self.greater_is_better is None
         super().__post_init__()
-        # Stock guesses it from the metric's name, and the guard of the best model may put a guess right.
-        self._guessed_greater = is_direction_unset and bool(self.greater_is_better)
         arguments.mirror(self)
         self._built = True
 
@@ -61,8 +49,6 @@ class RobustSFTConfig(_Fields):
         super().__setattr__(name, value)
         if "_built" in vars(self) and name in self.__dataclass_fields__:
             arguments.assign(self, name, value)
-            if name == "greater_is_better":
-                self._guessed_greater = False
 
     def to_dict(self) -> dict[str, object]:
         """Each setting once, in the installed stack's spelling, so that an edited copy builds a config again."""
@@ -72,15 +58,11 @@ class RobustSFTConfig(_Fields):
         for name in found:
             value = getattr(self, name)
             # Stock masks every name that ends in _token, whether or not it holds a secret.
-            if name in ("chars_per_token", "eos_token", "pad_token") or value is None:
+            if name in ("chars_per_token", "eos_token", "pad_token"):
                 found[name] = value
-            elif name in ("run_metadata", "model_init_kwargs") and isinstance(value, Mapping):
-                found[name] = json.loads(json.dumps(dict(value), default=_plain, skipkeys=True))
+            elif name == "model_init_kwargs" and isinstance(value, Mapping):
+                found[name] = plain_mapping(value)
         return found | replacements(found, MASK)
-
-
-def _plain(value: object) -> object:
-    return value.to_dict() if hasattr(value, "to_dict") else str(value).removeprefix("torch.")
 
 
 def _suggesting_names(init: Callable[..., None]) -> Callable[..., None]:

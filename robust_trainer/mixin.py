@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from .checkpoints.stored_args import pickled_without_secrets
 from .compat import overrides, split_models, versions
 from .compat.adapter import Batch
 from .compat.attacher import Watched, unhooked
+from .compat.bases import Inherited, require_in_front
 from .compat.hooks import Hook, Original
 from .engines.tensors import unwrapped
 from .errors import ConfigError, DivergedError
@@ -36,13 +37,17 @@ from .session import Session, Stateful
 from .task import Task
 
 _Base: Any = object  # The class that follows in a trainer's bases is upstream's.
-_SESSION = "_GuardedTrainerMixin__session"
+_SESSION = "_RobustTrainerMixin__session"
 
 
 def session_of(trainer: Trainer) -> Session:
     if _SESSION not in vars(trainer):
         raise ConfigError(f"{type(trainer).__name__} is not built yet. Call super().__init__() first.")
     return vars(trainer)[_SESSION]
+
+
+def _config_among(*arguments: object) -> TrainingArguments | None:
+    return next((argument for argument in arguments if isinstance(argument, TrainingArguments)), None)
 
 
 def _keep_secrets_from_own_saves(session: Session) -> None:
@@ -57,29 +62,41 @@ def _keep_secrets_from_own_saves(session: Session) -> None:
             session.adapter.attach_lasting(hook, save)
 
 
-class GuardedTrainerMixin(_Base):
-    """Adds the guards to the upstream trainer that follows it in a class's bases.
+class RobustTrainerMixin(_Base):
+    """Adds the guards to the trainer that follows it in a class's bases, and takes that trainer's arguments."""
 
-    All of its state is in one attribute, which no subclass can name by accident.
-    """
+    # All of its state is in one attribute, which no subclass can name by accident.
 
     #: Whether your ``compute_loss`` is already scaled for gradient accumulation. ``None`` finds out.
-    loss_is_scaled_for_ga: bool | None = None
+    loss_is_scaled_for_ga: bool | None = Inherited()  # type: ignore[assignment]
     #: Set to ``True`` if your own loss is a mean over label tokens, so that batches may be cut into pieces.
     loss_is_token_mean: bool = False
 
     callback_handler: Any = Watched(lambda trainer, _: session_of(trainer).adapter.callback_handler_replaced())
     state: Any = Watched(lambda trainer, state: session_of(trainer).adapter.state_replaced(state))
 
-    def __init__(self, task: Task, config: TrainingArguments, stock_kwargs: Mapping[str, object]) -> None:
-        """``stock_kwargs`` are for upstream's constructor, and ``config`` is the config among them."""
-        session = Session(self, config, task, GUARDS)
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        require_in_front(RobustTrainerMixin, Trainer, cls)
+        super().__init_subclass__(**kwargs)
+
+    def __init__(self, *args: object, _task: Task | None = None, **kwargs: object) -> None:
+        if not isinstance(self, Trainer):
+            name = type(self).__name__
+            raise ConfigError(
+                f"{name} has no trainer among its bases. Write class {name}(RobustTrainerMixin, Trainer)."
+            )
+        session = Session(self, _task or Task(), GUARDS)
         self.__session = session
+        config = _config_among(kwargs.get("args"), *args, *kwargs.values())
         with contextlib.ExitStack() as stack:
-            stack.enter_context(task.constructing(session.adapter))
-            if session.options.enabled("signals") and getattr(config, "enable_jit_checkpoint", False):
+            if config is not None:  # A wrong option is refused before the data is prepared.
+                session.configure(config)
+            stack.enter_context(session.task.constructing(session.adapter))
+            if getattr(config, "enable_jit_checkpoint", False) and session.options.enabled("signals"):
                 stack.enter_context(session.adapter.assign(Hook.JIT_CHECKPOINT, False, config))  # We take over.
-            super().__init__(**stock_kwargs)
+            super().__init__(*args, **kwargs)
+        if config is None:  # The base class has made its own.
+            session.configure(self.args)
         _keep_secrets_from_own_saves(session)
         split_models.bring_outputs_back(session.adapter)
         if newer := versions.newer_than_tested():
@@ -102,8 +119,9 @@ class GuardedTrainerMixin(_Base):
     def __setstate__(self, saved: tuple[dict[str, Any], tuple[Any, ...]]) -> None:
         state, (task, registered, own_checks) = saved
         self.__dict__.update(state)
-        session = Session(self, self.args, task, GUARDS)
+        session = Session(self, task, GUARDS)
         self.__session = session
+        session.configure(self.args)
         session.registered = dict(registered)
         session.own_checks = list(own_checks)
         _keep_secrets_from_own_saves(session)
@@ -152,6 +170,11 @@ class GuardedTrainerMixin(_Base):
         SIGTERM, SIGUSR1 and SIGHUP raise ``SystemExit``, and Ctrl-C ``KeyboardInterrupt``, once the step is saved.
         If the script has its own handler for SIGUSR1 or SIGHUP, that is called instead, and the run goes on.
         """
+        if len(overrides.parameters(super().train)) == 0:
+            raise ConfigError(
+                f"{self.__session.adapter.base.__name__} has a training loop of its own, which the guards can't "
+                "follow. Use it without RobustTrainerMixin."
+            )
         upstream = functools.partial(super().train, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
         self.__session.ignore_keys_for_eval = ignore_keys_for_eval
         try:
@@ -187,6 +210,8 @@ class GuardedTrainerMixin(_Base):
         upstream = getattr(super(), "get_batch_samples", None)
         if upstream is None:
             return [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)], None
+        if not hasattr(Trainer, "get_batch_samples"):  # Then it is an old DPOTrainer's, which generates text.
+            return upstream(epoch_iterator, num_batches)
         values = {"epoch_iterator": epoch_iterator, "num_batches": num_batches, "device": device or self.args.device}
         return self.__session.overrides.upstream("get_batch_samples", upstream, **values)
 

@@ -32,6 +32,7 @@ from .step.passes import PassRunner
 from .step.pieces import PiecePlanner
 from .step.runner import StepRunner
 from .storage import storage_at
+from .storage.base import Storage
 from .task import Task
 
 if TYPE_CHECKING:
@@ -57,23 +58,24 @@ def names_of(kinds: Sequence[type["Guard"]]) -> list[str]:
 class Session:
     """The guards of one trainer, and what they share. ``kinds`` are all guards that there are, in their order."""
 
+    # These come from the config.
+    options: Options
+    findings: Findings
+    storage: Storage
+    log_file: LogFile
+
     # These last for one attempt.
     ranks: Ranks
     status: StatusFile
     runner: StepRunner
     passes: PassRunner
 
-    def __init__(self, trainer: Trainer, args: TrainingArguments, task: Task, kinds: Sequence[type["Guard"]]) -> None:
+    def __init__(self, trainer: Trainer, task: Task, kinds: Sequence[type["Guard"]]) -> None:
         self.trainer = trainer
         self.task = task
         self.adapter = TrainerAdapter(trainer)
         self.overrides = Overrides(self.adapter)
-        self.options = Options.of(args, names_of(kinds))
         self.events = Events()
-        self.events.speaks = args.should_save
-        self.findings = Findings(self.events, self.options.accept_findings)
-        self.storage = storage_at(Path(args.output_dir))
-        self.log_file = LogFile(self.storage.path, self.events)
         self.weights = WeightIndex(torch.nn.Module())
         self.registered: dict[str, Stateful] = {}
         self.own_checks: list[OwnCheck] = []
@@ -89,6 +91,14 @@ class Session:
         self.last_guard_report: dict[str, str] = {}  # As of the last train().
         self._kinds = kinds
         self._engine: Engine | None = None
+
+    def configure(self, args: TrainingArguments) -> None:
+        """Reads the config and builds the lasting guards. Call it once, as soon as there is a config."""
+        self.options = Options.of(args, names_of(self._kinds))
+        self.events.speaks = args.should_save
+        self.findings = Findings(self.events, self.options.accept_findings)
+        self.storage = storage_at(Path(args.output_dir))
+        self.log_file = LogFile(self.storage.path, self.events)
         self._build_guards(args, training=False)
 
     @property

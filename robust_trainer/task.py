@@ -12,6 +12,8 @@ from .compat.adapter import Batch, TrainerAdapter
 if TYPE_CHECKING:
     from .preflight import Check, Cure
 
+OWN_LOSS = "this trainer has a loss of its own"
+
 
 class Task:
     """What the guards need to know of a trainer's data and loss.
@@ -19,6 +21,7 @@ class Task:
     These defaults suit any ``Trainer``: no labels are counted, and no batch is cut, as its rows may belong together.
     """
 
+    knows_loss = False  # Whether the loss is a cross-entropy over tokens, which thresholds and scaling may rely on.
     checks: Sequence["Check"] = ()  # Preflight's checks of the data.
     cures: Mapping[str, "Cure"] = {}  # For what those checks find, by the finding's name.
     token_columns: tuple[str, ...] | None = None  # What a resume recognises the rows by. None is every column.
@@ -41,11 +44,11 @@ class Task:
 
     def why_not_summed(self, trainer: Trainer) -> str | None:
         """Why the losses of a batch's pieces would not add up to its own."""
-        return None
+        return OWN_LOSS
 
     def why_not_own_loss(self, trainer: Trainer) -> str | None:
         """Why a cross-entropy of ours can't stand in for the trainer's loss."""
-        return "this trainer has a loss of its own"
+        return OWN_LOSS
 
     def model_has_own_loss(self, trainer: Trainer) -> bool:
         """Whether the user wrote the model's loss. A short trial may miss a term that is small, or rare."""

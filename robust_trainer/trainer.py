@@ -1,6 +1,6 @@
 """``RobustSFTTrainer``: the four overrides that answer the founding bug reports.
 
-Each does its guard's work over what ``GuardedTrainerMixin`` gives any trainer. The guards also stand outside every
+Each does its guard's work over what ``RobustTrainerMixin`` gives any trainer. The guards also stand outside every
 override, for a subclass that skips ``super()``, and doing their work twice is harmless. A disabled guard is ``None``.
 """
 
@@ -15,11 +15,11 @@ from .compat.token_counts import counted_on_device
 from .guards.loss_scaling import LossScaling
 from .guards.optimizer_state import OptimizerState
 from .guards.values import Values
-from .mixin import GuardedTrainerMixin, session_of
+from .mixin import RobustTrainerMixin, session_of
 from .sft.task import SFTTask
 
 
-class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
+class RobustSFTTrainer(RobustTrainerMixin, SFTTrainer):
     """trl's ``SFTTrainer``, guarded. It takes the same arguments, in any supported version's spelling.
 
     A healthy run gives stock's weights bit for bit. Subclasses may override with any supported version's signatures.
@@ -27,7 +27,7 @@ class RobustSFTTrainer(GuardedTrainerMixin, SFTTrainer):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         given = constructor.translate(args, kwargs)
-        super().__init__(SFTTask(given), given.config, given.kwargs)
+        super().__init__(_task=SFTTask(given), **given.kwargs)
 
     def compute_loss(
         self,

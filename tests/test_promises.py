@@ -37,7 +37,8 @@ def spelled(function):
 
 def test_exported_names():
     tools = ["DataCollatorForCompletionOnlyLM", "RobustSFTConfig", "RobustSFTTrainer", "load_sft_dataset"]
-    assert sorted(robust_trainer.__all__) == sorted([*tools, *ERRORS, "RobustTrainerError"])
+    mixins = ["RobustConfigMixin", "RobustTrainerMixin"]
+    assert sorted(robust_trainer.__all__) == sorted([*tools, *mixins, *ERRORS, "RobustTrainerError"])
     assert all(issubclass(getattr(robust_trainer, name), robust_trainer.RobustTrainerError) for name in ERRORS)
 
 

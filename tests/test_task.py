@@ -9,8 +9,7 @@ from datasets import Dataset
 
 from robust_trainer import CheckpointError
 from robust_trainer.checkpoints import verify
-from robust_trainer.mixin import GuardedTrainerMixin
-from robust_trainer.task import Task
+from robust_trainer.mixin import RobustTrainerMixin
 from tests import faults, tiny
 from tests.preflight.cases import pad, words
 
@@ -18,9 +17,8 @@ pytestmark = pytest.mark.versioned
 
 
 def guarded(base):
-    class Guarded(GuardedTrainerMixin, base):
-        def __init__(self, **kwargs):
-            super().__init__(Task(), kwargs["args"], kwargs)
+    class Guarded(RobustTrainerMixin, base):
+        pass
 
     return Guarded
 

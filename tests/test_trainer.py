@@ -108,7 +108,7 @@ def test_with_every_guard_off_nothing_is_attached(tmp_path):
 def test_all_that_we_keep_on_the_trainer_has_one_mangled_name(tmp_path):
     stock, ours = (tiny.trained(kind(tmp_path / kind.__name__, save_steps=3)) for kind in (tiny.stock, tiny.ours))
     assert {name for name in set(dir(ours)) - set(dir(stock)) if name[0] == "_" != name[1]} == {
-        "_GuardedTrainerMixin__session"
+        "_RobustTrainerMixin__session"
     }
 
 

@@ -25,6 +25,7 @@ _ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_typ
 class SFTTask(Task):
     """Next-token prediction. The loss is a mean over label tokens, to which each row adds its own."""
 
+    knows_loss = True
     token_columns = ("input_ids",)
 
     def __init__(self, given: constructor.ConstructorArgs) -> None:
