@@ -10,6 +10,10 @@ EVENTS_FILE = f"{OWN_FOLDER}/events.jsonl"
 MANIFEST_FILE = "robust_manifest.json"
 UNFINISHED_FILE = "robust_unfinished"  # In a checkpoint that is written in place, until it is whole.
 UNSAVED_PART = "unsaved"  # Among a resume point's parts: why each registered state that it lacks was left out.
+# Among a manifest's settings: under which rules the run's rows were made. Absent if stock or 0.2 began the run.
+EDITION_SETTING = "edition"
+EDITION = 3
+SOURCE_COLUMN = "source"  # In a mixture: the name of the file or dataset that each row is from.
 ELISION = " ... "  # Stands for text that is left out of the example in the ``preflight`` event.
 
 # Mappings whose keys upstream, a library or a guard chooses.

@@ -15,7 +15,7 @@ from ..compat import versions
 from ..engines import Engine
 from ..engines.tensors import active_adapters, innermost, plain_name, uncompiled
 from ..errors import CheckpointError
-from ..formats import Settings
+from ..formats import EDITION, EDITION_SETTING, Settings
 from ..record.events import Events
 from ..record.secrets import masked, masked_values
 from ..storage.files import strict_json
@@ -70,6 +70,7 @@ def describe(trainer: Trainer, engine: str, token_columns: Sequence[str] | None)
         "accumulation": args.gradient_accumulation_steps,
         "world_size": args.world_size,
         "engine": engine,
+        EDITION_SETTING: EDITION,
         "data": data_digests.describe(trainer.train_dataset, token_columns, _markers(trainer)),
         "versions": versions.stack_versions(),
         "others": _other_settings(trainer),
@@ -203,6 +204,13 @@ def adopt_restored(was: Settings, now: Settings, applied: Collection[str]) -> No
     """Put into ``now`` the values that stock restores from a checkpoint, so that later manifests say what applied."""
     restored = [name for name in (*_CHECKPOINT_WINS, "given_optimizer") if name not in applied]
     now.update({name: was[name] for name in restored if name in was and name in now})
+
+
+def keep_edition(was: Settings, now: Settings) -> None:
+    """Put into ``now`` the edition that the run began under, or none, so that later resumes make the same rows."""
+    del now[EDITION_SETTING]
+    if EDITION_SETTING in was:
+        now[EDITION_SETTING] = was[EDITION_SETTING]
 
 
 def _data_changes(was: Settings, now: Settings) -> Iterator[Change]:

@@ -101,6 +101,8 @@ class Checkpoints(Guard):
         session.index_weights()
         self._builds_optimizer = rates.given_optimizer(self.trainer) is None
         now = settings.describe(self.trainer, session.engine.name, session.task.token_columns)
+        if path:
+            settings.keep_edition((self._choice.manifest or {}).get("settings", {}), now)
         self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
         resume = self._resume_from(path, now) if path else None
         if self._fetcher:
