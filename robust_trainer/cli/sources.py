@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -129,7 +130,7 @@ class DataOptions:
         output_dir: str,
         split: str,
         text_field: str | None,
-        has_columns: bool = False,
+        columns: Sequence[str] = (),
         **options: object,
     ) -> Any:
         """Loads one file, glob, folder or hub name. A folder whose columns the user has named is kept as written."""
@@ -138,9 +139,9 @@ class DataOptions:
                 raise ConfigError(f"{path} names files, with no splits or configurations. Leave those options unset.")
             if self.streaming:
                 logger.info("%s is not streamed: a local file is mapped from disk.", path)
-            return load_split(path, split, output_dir, self.dataset_encoding, text_field, has_columns)
+            return load_split(path, split, output_dir, self.dataset_encoding, text_field, columns)
         path = os.path.expanduser(path)
-        if os.path.isdir(path) and not (self.streaming or text_field or has_columns):
+        if os.path.isdir(path) and not (self.streaming or text_field or columns):
             if (rows := load_folder(path, split, output_dir, self.dataset_encoding, **options)) is not None:
                 return rows
             logger.info("%s is left to the datasets library, so its rows are not checked.", path)
@@ -194,7 +195,7 @@ class DataOptions:
         if isinstance(columns, str):
             columns = [columns]
         own_field = text_field if not columns or text_field in columns else None
-        part = self._source(path, output_dir, entry.get("split", "train"), own_field, bool(columns), **options)
+        part = self._source(path, output_dir, entry.get("split", "train"), own_field, columns, **options)
         is_only_text = is_data_file(path) and part.column_names == [own_field]  # The loader has dropped the others.
         if columns and not is_only_text:
             try:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from .batches import BLOCK_BYTES, arrow_batches, parquet_batches, unpacked_bytes
 from .features import coded_features, decoded
 from .files import DataFile
+from .images import IMAGE_COLUMNS
 from .meaning import WATCHED
 from .rows import (
     MAX_ROW_CHARACTERS,
@@ -96,6 +97,8 @@ def _wanted(file: DataFile, names: list[str]) -> list[str]:
         raise no_shape(names, file.text_column)
     if file.watches_columns:
         wanted += [name for name in names if column_name(name) in WATCHED]
+    elif file.reads_images:
+        wanted += [name for name in names if column_name(name) in IMAGE_COLUMNS]
     if len(set(wanted)) < len(wanted):
         raise BadFile(f"two of the columns {wanted} have the same name. Rename or remove one.")
     return wanted

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from ..storage.files import digest_of, replacing
 from .arrow_files import read_columnar
 from .files import COLUMNAR, DataFile
+from .images import IMAGE_COLUMNS
 from .json_files import read_json
 from .lines import read_text
 from .meaning import ColumnWatch
@@ -39,6 +40,11 @@ class Summary:
     notes: list[str]
     unused: list[str]
     digests: list[str]
+    image_folders: list[str]  # Where the paths of images start. Empty if there is no image.
+
+
+def folders_of(files: list[DataFile]) -> list[str]:
+    return [str(file.path.parent) for file in files]
 
 
 def digests(entry: Path) -> list[str]:
@@ -151,8 +157,9 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
         if watch:
             watch.finish()
     notes = {note for file in files for note in file.notes}
-    if sieve.ignored:
-        notes.add(f"Columns not used: {', '.join(map(repr, sorted(sieve.ignored)))}.")
+    has_images = as_json and "images" not in writer.unused
+    if ignored := sieve.ignored.difference(IMAGE_COLUMNS if has_images else ()):
+        notes.add(f"Columns not used: {', '.join(map(repr, sorted(ignored)))}.")
     warnings = [sorted(file.warnings) for file in files]
     return Summary(
         shape=shape.name,
@@ -164,4 +171,5 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
         notes=sorted(notes),
         unused=sorted(writer.unused),
         digests=digests(entry),
+        image_folders=folders_of(files) if has_images else [],
     )

@@ -1,7 +1,7 @@
 """Tells a data file's format from its name, and unpacks its bytes."""
 
 import lzma
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,7 @@ class DataFile:
     path: Path
     given_encoding: str | None
     text_column: str | None = None  # The only column to read, if the user has named one.
-    are_columns_chosen: bool = False  # The user has said which to keep, and so means to drop the others.
+    chosen_columns: Sequence[str] = ()  # The user has said which to keep, and so means to drop the others.
     encoding: str | None = None  # Once it is found. ASCII needs none.
     position: int = 0
     warnings: set[str] = field(default_factory=set)
@@ -63,7 +63,11 @@ class DataFile:
 
     @property
     def watches_columns(self) -> bool:
-        return not (self.text_column or self.are_columns_chosen)
+        return not (self.text_column or self.chosen_columns)
+
+    @property
+    def reads_images(self) -> bool:
+        return self.watches_columns or "images" in self.chosen_columns
 
     def check(self) -> None:
         if self.path.is_symlink() and not self.path.exists():

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING
 import xxhash
 from filelock import FileLock
 
-from ..compat.versions import stack_versions
 from ..errors import DataError
 from ..formats import FORMAT_VERSION, OWN_FOLDER
 from ..record.messages import logger
 from ..storage.files import digest_of, replacing, write_json
 from ..storage.rows import read_rows
-from .convert import Summary, convert_files, digests, first_shape, rows_of
-from .files import DataFile
+from .cache import cache_folder, key_of
+from .convert import Summary, convert_files, digests, first_shape, folders_of, rows_of
+from .files import COLUMNAR, DataFile
 from .globs import is_glob
+from .images import IMAGE_COLUMNS, check_images_are_trained_on, with_images
 from .meaning import MEDIA
 from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, column_name, printable, to_json
 from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, convert, find_shape, named_fields
@@ -61,12 +62,12 @@ def load_split(
     output_dir: str | os.PathLike[str] | None,
     encoding: str | None,
     text_field: str | None = None,
-    are_columns_chosen: bool = False,
+    chosen_columns: Sequence[str] = (),
 ) -> "datasets.Dataset":
     """``load_sft_dataset`` for the command, which may name a folder's split, the column of text, or those to keep."""
     source = Path(os.path.abspath(os.path.expanduser(path)))
     with blamed_on(source):
-        files = _checked(find_files(source, split), encoding, are_columns_chosen)
+        files = _checked(find_files(source, split), encoding, chosen_columns)
         named = _with_text_column(source, files, column_name(text_field)) if text_field else None
         rows = _load(source, split, named or files, output_dir)
     return rows.rename_column("text", text_field) if named and text_field != "text" else rows
@@ -99,7 +100,7 @@ def load_folder(
     source = Path(os.path.abspath(path))
     with blamed_on(source):
         files = _checked(check_folder(path, split, **options), encoding)
-        return _load(source, split, files, output_dir) if _is_only_text(files) else None
+        return _load(source, split, files, output_dir) if _fit_a_shape(files) else None
 
 
 def check_folder(path: str, split: str, **options: object) -> list[Path]:
@@ -119,16 +120,21 @@ def check_folder(path: str, split: str, **options: object) -> list[Path]:
     return files
 
 
-def _is_only_text(files: list[DataFile]) -> bool:
+def _fit_a_shape(files: list[DataFile]) -> bool:
     for file in files:
         with blamed_on(file.path), contextlib.suppress(NoRows):
             try:
                 shape = find_shape(rows_of(file), [])
+                # The datasets library decodes the images of a table, but would leave paths as text.
+                takes_images = shape.chat and file.format not in COLUMNAR
+                beyond = _BEYOND_TEXT.difference(IMAGE_COLUMNS if takes_images else ())
                 for row in islice(rows_of(file), VOTING_ROWS):
                     try:
-                        if _BEYOND_TEXT.intersection(fields := named_fields(row)):
+                        if beyond.intersection(fields := named_fields(row)):
                             return False
-                        convert(fields, shape)
+                        example = convert(fields, shape)
+                        if takes_images:
+                            with_images(example, fields, shape, file.path.parent)
                     except BadRow as problem:
                         if isinstance(problem, NotText):
                             return False
@@ -138,12 +144,12 @@ def _is_only_text(files: list[DataFile]) -> bool:
     return False
 
 
-def _checked(paths: list[Path], encoding: str | None, are_columns_chosen: bool = False) -> list[DataFile]:
+def _checked(paths: list[Path], encoding: str | None, chosen_columns: Sequence[str] = ()) -> list[DataFile]:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:
         raise BadFile(f"encoding={encoding!r} is unknown. Use one of Python's names, such as 'cp1252'.") from None
-    files = [DataFile(path, encoding, are_columns_chosen=are_columns_chosen) for path in paths]
+    files = [DataFile(path, encoding, chosen_columns=chosen_columns) for path in paths]
     for file in files:
         with blamed_on(file.path):
             file.check()
@@ -157,14 +163,11 @@ def _load(
 
     if not files:
         raise BadFile("it has no rows. Export it again.")
-    key = _cache_key(files)
-    entry = _cache_folder() / key
-    with FileLock(f"{entry}.lock"):  # One rank converts; the others wait and reuse its work.
-        if not (summary := _cached(entry)):
-            summary = convert_files(files, entry)
-            if _cache_key(files) != key:
-                raise BadFile("it changed while it was being read. Load it again once it is complete.")
-            write_json(entry / "summary.json", asdict(summary))
+    entry, summary = _converted(files)
+    if summary.image_folders not in ([], folders_of(files)):  # A copy of the file, whose paths lead elsewhere.
+        entry, summary = _converted(files, xxhash.xxh32_hexdigest(json.dumps(folders_of(files)).encode()))
+    if summary.image_folders:
+        check_images_are_trained_on()
     if summary.by_answer:
         check_prompts_are_masked()
     beside = next(folder for folder in source.parents if not is_glob(str(folder))) if source.name else source
@@ -176,30 +179,24 @@ def _load(
     return open_rows(entry / "rows.arrow", summary.unused, summary.as_json, summary.digests[0][:16])
 
 
+def _converted(files: list[DataFile], suffix: str = "") -> tuple[Path, Summary]:
+    """The files' entry in the cache, which is made if it isn't there."""
+    key = _cache_key(files)
+    entry = cache_folder() / f"{key}{suffix}"
+    with FileLock(f"{entry}.lock"):  # One rank converts; the others wait and reuse its work.
+        if not (summary := _cached(entry)):
+            summary = convert_files(files, entry)
+            if _cache_key(files) != key:
+                raise BadFile("it changed while it was being read. Load it again once it is complete.")
+            write_json(entry / "summary.json", asdict(summary))
+    return entry, summary
+
+
 def _cache_key(files: list[DataFile]) -> str:
-    """A digest of the files and of how they are read.
-
-    It covers this code too, so that an upgrade never reuses what an older reader made of a file.
-    """
-    code = [digest_of(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
-    contents = [
-        (digest_of(file.path), file.format, file.codec, file.given_encoding, file.text_column, file.watches_columns)
-        for file in files
-    ]
-    return xxhash.xxh3_128_hexdigest(json.dumps([contents, stack_versions()["datasets"], code]).encode())
-
-
-def _cache_folder() -> Path:
-    import datasets
-
-    folder = Path(datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "robust_trainer"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        logger.warning(f"{folder} can't be written ({error}), so a temporary folder is used. Set HF_DATASETS_CACHE.")
-        return Path(datasets.fingerprint.get_temporary_cache_files_directory())
-    return folder
+    """A digest of the files and of how they are read."""
+    contents = [(digest_of(file.path), file.format, file.codec) for file in files]
+    settings = [(file.given_encoding, file.text_column, file.watches_columns, file.reads_images) for file in files]
+    return key_of([contents, settings])
 
 
 def _cached(entry: Path) -> Summary | None:

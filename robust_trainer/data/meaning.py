@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .files import DataFile
+from .images import IMAGE_COLUMNS
 from .rows import BadFile, Fields, blamed_on
 from .shapes import Shape, is_blank
 
@@ -29,7 +30,7 @@ class ColumnWatch:
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns whose rows must be shown to ``see``, unless they are blank there."""
-        watched = [*MEDIA, *_MASKS]
+        watched = [name for name in (*MEDIA, *_MASKS) if not (self.shape.chat and name in IMAGE_COLUMNS)]
         if self.shape.name != "text":
             watched += _PREFERENCES
             watched += () if self.has_classes else _VERDICTS

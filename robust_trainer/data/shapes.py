@@ -34,6 +34,9 @@ ROLES = {
 _WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.DOTALL)
 WRITTEN_TURNS_START = r"^[^!-~]*\[[^!-~]*\{"  # For pyarrow, whose \s is narrower: all that the above may match.
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning", "reasoning_text", "thinking")
+_REASONING_KEYS = ("reasoning_content", "thinking")  # Most templates read the first, and gpt-oss's the second.
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 VOTING_ROWS = 1000
 
@@ -192,8 +195,8 @@ def convert(fields: Fields, shape: Shape) -> Example:
         elif opening[0]["content"] != system:
             raise BadRow("'system' and the conversation's own system turn differ")
     extras: Example = {
-        "tools": [_as_function(tool, "a tool") for tool in _nested(fields.get("tools"), "'tools'", list)],
-        "chat_template_kwargs": _nested(fields.get("chat_template_kwargs"), "'chat_template_kwargs'", dict),
+        "tools": [_as_function(tool, "a tool") for tool in nested(fields.get("tools"), "'tools'", list)],
+        "chat_template_kwargs": nested(fields.get("chat_template_kwargs"), "'chat_template_kwargs'", dict),
     }
     return {**row, **{name: value for name, value in extras.items() if value}}
 
@@ -229,7 +232,7 @@ def _required(fields: Fields, name: str) -> str:
     return text
 
 
-def _nested(value: object, what: str, kind: type[_Nested]) -> _Nested:
+def nested(value: object, what: str, kind: type[_Nested]) -> _Nested:
     """A list or an object, given as such or as JSON text, as it must be in a table's cell."""
     if isinstance(value, str) and value.strip():
         value = parse_cell(value, what)
@@ -248,7 +251,7 @@ def _turn(role: str, content: object) -> Fields:
 
 def _alpaca_prompt(fields: Fields) -> list[Fields]:
     turns = []
-    for pair in _nested(fields.get("history"), "'history'", list):
+    for pair in nested(fields.get("history"), "'history'", list):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRow("'history' is not a list of [question, answer] pairs")
         turns += [_message(_turn("user", pair[0])), _message(_turn("assistant", pair[1]))]
@@ -264,7 +267,7 @@ def _side(fields: Fields, name: str, role: str) -> list[Fields]:
 
 
 def _turns(fields: Fields, name: str) -> list[Fields]:
-    turns = [_message(turn) for turn in _nested(fields.get(name), repr(name), list)]
+    turns = [_message(turn) for turn in nested(fields.get(name), repr(name), list)]
     if not turns:
         raise BadRow(f"{name!r} is {'empty' if name in fields else 'missing'}")
     return turns
@@ -272,7 +275,7 @@ def _turns(fields: Fields, name: str) -> list[Fields]:
 
 def _message(written: object) -> Fields:
     rest = {}
-    for key, value in _nested(written, "a turn", dict).items():
+    for key, value in nested(written, "a turn", dict).items():
         if value is not None:
             name = column_name(key)
             rest[name if name in ("role", "from", "content", "value", "weight") else key] = value
@@ -289,20 +292,60 @@ def _message(written: object) -> Fields:
         calls = content
         content = ""
     role = ROLES.get(column_name(speaker), speaker)
+    if role == "assistant" and _is_parts(content):
+        content, reasoning = _without_reasoning(cast(list[Fields], content))
+        rest |= dict.fromkeys(_REASONING_KEYS, reasoning) if reasoning.strip() else {}
     message = {**_turn(role, _content(content, role)), **rest}
-    if calls := _nested(calls, "a tool call", list):
+    if calls := nested(calls, "a tool call", list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
     elif content is None or (role in ("user", "assistant") and is_blank(message["content"])):
         raise BadRow(f"a turn of {role!r} is empty")
     return message
 
 
-def _content(value: object, role: str) -> str:
-    if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
-        if all(part["type"] in _TEXT_PARTS and "text" in part for part in value):
-            return "".join(_text(part["text"], "a part of a turn") for part in value)
+def _is_parts(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) and "type" in part for part in value)
+
+
+def _held_by(part: Fields, *keys: str) -> object:
+    """What a part holds. Files keep that under one of these keys, under the part's type, or under ``value``."""
+    return next((part[key] for key in (*keys, str(part["type"]), "value") if part.get(key) is not None), None)
+
+
+def _without_reasoning(parts: list[Fields]) -> tuple[list[Fields] | str, str]:
+    """An answer's other parts, and its reasoning."""
+    thoughts = [_held_by(part, "text", "content", "summary") for part in parts if part["type"] in _REASONING_PARTS]
+    others = [part for part in parts if part["type"] not in _REASONING_PARTS]
+    return others or "", "".join(map(_reasoning_text, thoughts))
+
+
+def _reasoning_text(thought: object) -> str:
+    if _is_parts(thought):
+        return "".join(_reasoning_text(_held_by(part, "text")) for part in cast(list[Fields], thought))
+    return _text(thought or None, "the reasoning of a turn")
+
+
+def _is_text_part(part: Fields) -> bool:
+    return part["type"] in _TEXT_PARTS and ("text" in part or "value" in part)
+
+
+def _part(written: Fields) -> Fields:
+    if _is_text_part(written):
+        return {"type": "text", "text": _text(_held_by(written, "text"), "a part of a turn")}
+    return {"type": "image", "image": _held_by(written, "image_url", "path", "url")}
+
+
+def _content(value: object, role: str) -> str | list[Fields]:
+    """One string, unless a question shows images."""
+    if _is_parts(value):
+        parts = cast(list[Fields], value)
+        others = [part["type"] for part in parts if not _is_text_part(part)]
+        if not others:
+            return "".join(str(_part(part)["text"]) for part in parts)
+        if role == "user" and all(kind in _IMAGE_PARTS for kind in others):
+            return [_part(part) for part in parts]
         if role != "tool":
-            raise NotText("a turn has parts that are not text; load images and audio with the datasets library")
+            raise NotText(f"a turn of {role!r} has parts that are not text; load such rows with the datasets library")
     if role == "tool" and isinstance(value, dict | list):
         return to_json(value)
     return _text(value, f"a turn of {role!r}")
@@ -310,7 +353,7 @@ def _content(value: object, role: str) -> str:
 
 def _as_function(written: object, what: str) -> Fields:
     """Chat templates expect ``{"type": "function", "function": {"name": ...}}``; ShareGPT leaves the wrapper out."""
-    entry = _nested(written, what, dict)
+    entry = nested(written, what, dict)
     if "function" not in entry:
         entry = {"type": "function", "function": {key: value for key, value in entry.items() if key != "type"}}
     if not isinstance(entry["function"], dict) or not entry["function"].get("name"):
@@ -325,5 +368,5 @@ def _tool_call(written: object) -> Fields:
         call["id"] = function.pop("id")
     # Templates serialise the arguments themselves, so OpenAI's JSON text would be quoted twice.
     arguments = function.pop("arguments", None) or function.pop("parameters", None)
-    function["arguments"] = _nested(arguments, "a tool call's 'arguments'", dict)
+    function["arguments"] = nested(arguments, "a tool call's 'arguments'", dict)
     return call

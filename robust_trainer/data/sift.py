@@ -8,9 +8,10 @@ import numpy
 
 from .columns import convert_table
 from .files import DataFile
+from .images import IMAGE_COLUMNS, with_images
 from .lost_rows import check_nothing_is_lost
 from .meaning import ColumnWatch
-from .rows import BadFile, BadRow, Block, Row, column_name, printable
+from .rows import BadFile, BadRow, Block, Fields, Row, column_name, printable
 from .shapes import Example, Shape, convert, named_fields, unusual_roles
 from .turn_weights import answers_in, split_by_answer, take_weights
 
@@ -58,6 +59,7 @@ class Sieve:
             return
         self._note_columns(parsed.table.column_names)
         watched = self.watch.columns if self.watch else ()
+        watched += IMAGE_COLUMNS if file.reads_images else ()
         table, plain = convert_table(parsed, self.shape, self.has_weights, watched)
         others = []
         places = []
@@ -80,6 +82,8 @@ class Sieve:
             if self.watch:
                 self.watch.see(fields, file, row.line)
             example = convert(fields, self.shape)
+            if self.shape.chat:
+                example = self._with_images(example, fields, file)
             _check_characters(example)
             examples = self._chats(example, file, row.line) if self.shape.chat else [example]
         except BadRow as problem:
@@ -93,6 +97,9 @@ class Sieve:
             raise
         self.good += 1
         return examples
+
+    def _with_images(self, example: Example, fields: Fields, file: DataFile) -> Example:
+        return with_images(example, fields if file.reads_images else {}, self.shape, file.path.parent)
 
     def _chats(self, example: Example, file: DataFile, line: int) -> list[Example]:
         turns = take_weights(example, self.shape)

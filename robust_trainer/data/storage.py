@@ -18,12 +18,13 @@ import numpy
 import pyarrow as pa
 from datasets.table import MemoryMappedTable
 
-from .rows import to_json, without_nulls
+from .rows import Fields, to_json, without_nulls
 from .shapes import Example, Shape
 
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 2_000_000
 _EXTRAS = ("tools", "chat_template_kwargs")
+_IMAGES = [datasets.Image()]  # Each is opened when its row is read.
 
 
 @dataclass
@@ -75,7 +76,8 @@ def _features(shape: Shape, as_json: bool) -> datasets.Features:
             {name: [{"role": text, "content": text}] if shape.chat else text for name in shape.writes}
         )
     item = ExactJson() if _HAS_JSON_FEATURE else text
-    return datasets.Features({**{name: [item] for name in (*shape.writes, "tools")}, "chat_template_kwargs": item})
+    lists = {name: [item] for name in (*shape.writes, "tools")}
+    return datasets.Features({**lists, "chat_template_kwargs": item, "images": _IMAGES})
 
 
 class RowWriter:
@@ -115,8 +117,11 @@ class RowWriter:
         if self.as_json:
             self.unused.difference_update(*rows)
             storage = {name: pa.list_(pa.string()) for name in self.schema.names} | {_EXTRAS[1]: pa.string()}
+            storage["images"] = self.schema.field("images").type
             return pa.Table.from_pylist([_as_json(row) for row in rows], pa.schema(storage)).cast(self.schema)
-        if self.chat and any(name in _EXTRAS or max(map(len, row[name])) > 2 for row in rows for name in row):
+        if self.chat and any(
+            name in (*_EXTRAS, "images") or max(map(len, row[name])) > 2 for row in rows for name in row
+        ):
             raise NeedsJson
         return pa.Table.from_pylist(rows, self.schema)
 
@@ -129,9 +134,11 @@ def writing_rows(path: Path, shape: Shape, as_json: bool) -> Iterator[RowWriter]
         writer.flush()
 
 
-def _as_json(row: Example) -> dict[str, str | list[str]]:
-    lists = {name: [to_json(item) for item in items] for name, items in row.items() if name != "chat_template_kwargs"}
-    return {**lists, "chat_template_kwargs": to_json(row.get("chat_template_kwargs", {}))}
+def _as_json(row: Example) -> Fields:
+    names = [name for name in row if name not in ("chat_template_kwargs", "images")]
+    lists = {name: [to_json(item) for item in row[name]] for name in names}
+    variables = to_json(row.get("chat_template_kwargs", {}))
+    return {**lists, "chat_template_kwargs": variables, "images": row.get("images", [])}
 
 
 def _parse(batch: dict[str, list[object]]) -> dict[str, object]:

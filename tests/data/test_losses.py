@@ -173,7 +173,7 @@ def test_a_parquet_page_must_fit_its_checksum(load):
         ({"text": "a"}, {"messages": CHAT}, "shape is messages"),
         (PAIRS[0], {"instruction": "a", "output": "b"}, "shape is Alpaca"),
         (PAIRS[0], {**PAIRS[0], "system": "s"}, "is a conversation"),
-        ({"messages": CHAT}, {"messages": [turn("user", [{"type": "image"}]), CHAT[1]]}, "not text"),
+        ({"messages": CHAT}, {"messages": [turn("user", [{"type": "audio"}]), CHAT[1]]}, "not text"),
     ],
 )
 @pytest.mark.parametrize("at", [0, 1100])
