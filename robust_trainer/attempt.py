@@ -95,6 +95,7 @@ def _prepare(session: Session, dispatcher: Dispatcher) -> None:
     """Any guard may still refuse the run here. Only then does the folder become this run's."""
     for guard in session.guards:
         session.start = guard.choose_start(session.start)
+    session.task.begin(session.trainer, session.findings, session.events)
     for guard in session.guards:
         guard.before_train()
     dispatcher.attach()

@@ -1,5 +1,7 @@
 """A collator that puts the loss on a conversation's responses only."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +13,11 @@ from .record.messages import logger
 
 
 class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
-    """Pads a batch and masks all but its responses, exactly as the collator of this name that trl removed.
+    """Pads a batch and masks all but its responses, as the collator of this name that trl removed.
 
     With ``response_template`` alone, only what follows its last occurrence is trained on. With
-    ``instruction_template`` too, every response is, up to the next instruction. Each is text or a list of token ids.
-    ``padding_free`` joins the batch into one row, for FlashAttention.
+    ``instruction_template`` too, every response is, up to the next instruction or tool's turn.
+    Each is text or a list of token ids. ``padding_free`` joins the batch into one row, for FlashAttention.
     """
 
     def __init__(
@@ -44,8 +46,8 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
 
     def torch_call(self, examples: list[Any]) -> dict[str, Any]:
         batch = super().torch_call([paddable(example) for example in examples])
-        for labels in batch["labels"]:
-            for start, end in self._prompts(labels):
+        for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
+            for start, end in self._prompts(ids, labels):
                 labels[start:end] = self.ignore_index
         if self.padding_free:
             self._flatten(batch)
@@ -57,7 +59,7 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
             raise ConfigError(f"The template {template!r} has no tokens. Give the text that starts a turn.")
         return list(ids)
 
-    def _prompts(self, labels: torch.Tensor) -> list[tuple[int, int]]:
+    def _prompts(self, ids: torch.Tensor, labels: torch.Tensor) -> list[tuple[int, int]]:
         """The spans of one row that get no loss."""
         whole = [(0, len(labels))]
         responses = [start + len(self.response_token_ids) for start in _find(self.response_token_ids, labels)]
@@ -70,10 +72,17 @@ class DataCollatorForCompletionOnlyLM(DataCollatorForLanguageModeling):
         if not instructions:
             self._report_missing("instruction_template")
             return whole
-        if instructions[0] > responses[0]:
-            instructions.insert(0, 0)
-        unanswered = [(instructions[-1], len(labels))] if len(instructions) > len(responses) else []
-        return [*zip([0, *instructions[1:]], responses, strict=False), *unanswered]
+        # trl pairs them by their order, and so trains on every later question once the assistant has spoken twice.
+        ends = [next((end for end in responses if end > start), len(labels)) for start in instructions]
+        return [(0, responses[0]), *zip(instructions, ends, strict=True), *self._results(ids, responses, instructions)]
+
+    def _results(self, ids: torch.Tensor, responses: list[int], instructions: list[int]) -> Iterator[tuple[int, int]]:
+        """What stands between the EOS of a response and a next one that no instruction asked for: a tool's turn."""
+        eos = [-1 if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id]
+        for start, end in itertools.pairwise(responses):
+            is_asked = any(start <= instruction < end for instruction in instructions)
+            if not is_asked and (stops := _find(eos, ids[start:end])):
+                yield start + stops[0] + 1, end
 
     def _report_missing(self, name: str) -> None:
         if name not in self._reported:

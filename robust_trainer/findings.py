@@ -97,6 +97,14 @@ FINDINGS = {
     "answer_not_rendered": _stop_if_severe("The chat template leaves out an answer or its reasoning."),
     "tool_calls_dropped": _stop_if_severe("The rendered text lacks tool calls or their definitions."),
     "weight_ignored": _cured_at_the_start("An answer with weight 0 is trained on.", "That answer is masked."),
+    "not_as_served": _cured_at_the_start(
+        "trl's masks for assistant_only_loss may not be those of the served prompts.",
+        "The saved template gives each answer its prompt. That is done without a message.",
+    ),
+    "calls_garbled": _cured_at_the_start(
+        "The chat template would get padded nulls, or arguments of a type that it garbles.",
+        "It gets what was meant. That is done without a message.",
+    ),
     "answer_not_labelled": _in_preflight(Policy.WARN, "An answer is in the batch, but not wholly among the labels."),
     "prompt_differs": _in_preflight(Policy.WARN, "An answer is trained after other text than the generation prompt."),
     "prompt_merges": _in_preflight(Policy.WARN, "Most answers are trained after other tokens than their prompt has."),

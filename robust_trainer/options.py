@@ -51,8 +51,8 @@ class Options:
 
     def __post_init__(self) -> None:
         self.run_metadata = _metadata(self.run_metadata)
-        self.disabled_guards = _names(self.disabled_guards)
-        self.accept_findings = _names(self.accept_findings)
+        self.disabled_guards = names_in(self.disabled_guards)
+        self.accept_findings = names_in(self.accept_findings)
         check_accepted(self.accept_findings, own_checks=None)
         for name, least in (("max_bad_steps", 1), ("max_rollbacks", 0)):
             value = getattr(self, name)
@@ -134,7 +134,7 @@ def _metadata(given: object) -> dict[str, object]:
     return {str(key): value for key, value in (given or {}).items()}
 
 
-def _names(given: object) -> list[str]:
+def names_in(given: object) -> list[str]:
     """A list of names, which may also be given as one text with commas or spaces."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
     return [name for item in listed for name in str(item).replace(",", " ").split()]

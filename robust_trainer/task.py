@@ -8,6 +8,8 @@ import torch
 from transformers import Trainer
 
 from .compat.adapter import Batch, TrainerAdapter
+from .record.events import Events
+from .record.findings import Findings
 
 if TYPE_CHECKING:
     from .preflight import Check, Cure
@@ -29,6 +31,9 @@ class Task:
     def constructing(self, adapter: TrainerAdapter) -> contextlib.AbstractContextManager[None]:
         """Is held around stock's ``__init__``."""
         return contextlib.nullcontext()
+
+    def begin(self, trainer: Trainer, findings: Findings, events: Events) -> None:
+        """Is called in each ``train()``, once it is known what it resumes from, and before any check."""
 
     def count_labels(self, inputs: Batch) -> torch.Tensor | None:
         """How many labels a batch has to learn from, if that can be told."""

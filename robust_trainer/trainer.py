@@ -5,6 +5,7 @@ override, for a subclass that skips ``super()``, and doing their work twice is h
 """
 
 import functools
+from typing import cast
 
 import torch
 from trl import SFTTrainer
@@ -28,6 +29,11 @@ class RobustSFTTrainer(RobustTrainerMixin, SFTTrainer):
     def __init__(self, *args: object, **kwargs: object) -> None:
         given = constructor.translate(args, kwargs)
         super().__init__(_task=SFTTask(given), **given.kwargs)
+
+    def _prepare_dataset(self, *args: object, **kwargs: object) -> object:
+        """Stock's rows. Conversations get mended tool calls, and with ``assistant_only_loss`` their served prompts."""
+        task = cast(SFTTask, session_of(self).task)
+        return task.datasets.prepare(self, super()._prepare_dataset, *args, **kwargs)
 
     def compute_loss(
         self,

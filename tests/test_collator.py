@@ -26,6 +26,11 @@ def test_only_responses_are_trained_on():
     assert trained_on(CHAT + " <user> f", [5], [4]) == "b <eos> d e <eos>"
 
 
+def test_neither_a_tools_turn_nor_a_later_question_is_trained_on():
+    chat = "<user> a <assistant> b <eos> t t <assistant> c <eos> <user> q <assistant> d <eos>"
+    assert trained_on(chat, "<assistant>", "<user>") == "b <eos> c <eos> d <eos>"
+
+
 def test_a_missing_template_is_reported_once(caplog):
     words = tiny.tokenizer()
     batch = DataCollatorForCompletionOnlyLM("<assistant>", tokenizer=words)([words("a b"), words("c")])
@@ -61,7 +66,7 @@ def test_padding_free_joins_the_rows():
 
 @pytest.mark.skipif(THEIRS is None, reason="this trl has removed its own")
 @pytest.mark.filterwarnings("ignore")
-def test_batches_equal_those_of_trl():
+def test_batches_equal_those_of_trl_where_the_turns_alternate():
     draw = random.Random(0)
     flattens = "padding_free" in inspect.signature(THEIRS).parameters
     tokenizers = [
@@ -78,12 +83,24 @@ def test_batches_equal_those_of_trl():
         }
         texts = [draw.choices(["<user>", "<assistant>", "<eos>", "a", "b"], k=draw.randint(1, 14)) for _ in range(3)]
         rows = [dict(words(" ".join(text))) for text in texts]
+        collator = DataCollatorForCompletionOnlyLM(tokenizer=words, **options)
+        rows = [row for row in rows if alternates(row["input_ids"], collator)] or [dict(words(CHAT))]
         ours, theirs = (kind(tokenizer=words, **options)(rows) for kind in (DataCollatorForCompletionOnlyLM, THEIRS))
         for name in [name for name in ours if name.startswith(("cu_seq_lens", "max_length"))]:
             # trl 0.12 gives a flattened batch no bounds, and later ones give them a dimension that the kernel refuses.
             bounds = torch.as_tensor(ours.pop(name))
             assert torch.as_tensor(theirs.pop(name, bounds)).flatten().tolist() == bounds.flatten().tolist()
         assert_same(ours, theirs)
+
+
+def alternates(ids, collator):
+    if collator.instruction_token_ids is None:
+        return True
+    patterns = {"Q": collator.instruction_token_ids, "A": collator.response_token_ids}
+    turns = "".join(kind for at in range(len(ids)) for kind, one in patterns.items() if ids[at : at + len(one)] == one)
+    first_answer = next((at for at in range(len(ids)) if ids[at : at + len(patterns["A"])] == patterns["A"]), 0)
+    is_empty = ids[first_answer + len(patterns["A"]) :][: len(patterns["Q"])] == patterns["Q"]  # trl slips there too.
+    return not is_empty and "QQ" not in turns and "AA" not in turns
 
 
 def assert_same(one, other):

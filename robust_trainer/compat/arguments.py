@@ -90,7 +90,7 @@ _MOVED: dict[str, tuple[str, Convert | str | None]] = {
 _SUPPLIED = {
     "chars_per_token", "dataset_batch_size", "dataset_kwargs", "dataset_num_proc", "dataset_text_field",
     "enable_jit_checkpoint", "logging_dir", "model_init_kwargs", "num_of_sequences", "overwrite_output_dir", "packing",
-    "trust_remote_code", "completion_only_loss", "eos_token", "pad_token",
+    "trust_remote_code", "completion_only_loss", "eos_token", "pad_token", "assistant_only_loss",
 } | {name for pair in PAIRS for name in (pair.live, pair.other)}  # fmt: skip
 # Values that ask for what a stack without the field does anyway.
 _NEUTRAL: dict[str, Callable[[object, Any], bool]] = {
@@ -102,7 +102,6 @@ _NEUTRAL: dict[str, Callable[[object, Any], bool]] = {
     "trackio_space_id": lambda value, args: "trackio" not in (args.report_to or ()),
 }
 _INSTEAD = {
-    "assistant_only_loss": "mask the prompts with DataCollatorForCompletionOnlyLM",
     "chat_template_path": "set tokenizer.chat_template",
 }
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from .chats import Row, chat_text
+from .chats import Mend, Row, chat_text
 
 IGNORED = -100
 
 
-def labelled_completion(tokenizer: Any, length: int | None, row: Row) -> Row:
+def labelled_completion(tokenizer: Any, length: int | None, row: Row, mend: Mend = list) -> Row:
     """The tokens that trl 0.17 and later make of a prompt and its completion, with labels for the completion only."""
     if "completion_mask" in row:
         ids = list(row["input_ids"])
@@ -19,8 +19,8 @@ def labelled_completion(tokenizer: Any, length: int | None, row: Row) -> Row:
         prompt = row["prompt"]
         whole = prompt + row["completion"]
         if is_chat := not isinstance(prompt, str):
-            prompt = chat_text(tokenizer, {**row, "messages": prompt}, add_generation_prompt=True)
-            whole = chat_text(tokenizer, {**row, "messages": whole})
+            prompt = chat_text(tokenizer, {**row, "messages": prompt}, add_generation_prompt=True, mend=mend)
+            whole = chat_text(tokenizer, {**row, "messages": whole}, mend=mend)
         elif not whole.endswith(tokenizer.eos_token):
             whole += tokenizer.eos_token
         prompt_ids, ids = tokenizer([prompt, whole], add_special_tokens=not is_chat)["input_ids"]

@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ import trl
 
 from ..errors import ConfigError
 from ..record.messages import logger
-from . import arguments, formatting
+from . import answers_only, arguments, formatting
 from .attacher import Attacher
 from .fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, default, read
 from .hooks import Hook, Original
@@ -49,6 +49,9 @@ class ConstructorArgs:
     is_prepared: Callable[[Any], bool] | None = None
     cut_to: int | None = None
     hides_limit: bool = False
+    has_own_format: bool = False  # Whether the user gave a formatting_func.
+    answers_only: bool = False  # Whether conversations are to be trained as they are served.
+    limit: int | None = None  # The length that those are cut to.
     bare_tokenizer: Any = None  # Stands in for the tokenizer while the datasets are prepared.
     attributes: dict[str, object] = field(default_factory=dict)
 
@@ -71,11 +74,14 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     raw = given.get("train_dataset")
     evaluation = given.get("eval_dataset")
     call.evaluation = dict(evaluation) if isinstance(evaluation, dict) else evaluation
+    call.has_own_format = given.get("formatting_func") is not None
     formatter.adapt()
     call.source = (raw, given.get("formatting_func") if given.get("train_dataset") is raw else formatter.function)
     call.is_prepared = formatter.is_prepared
     call.cut_to = formatter.cut_to
     call.hides_limit = formatter.hides_limit
+    call.answers_only = formatter.answers_only
+    call.limit = formatter.length() if formatter.answers_only else None
     call.bare_tokenizer = formatter.bare_tokenizer
     call.attributes.update(formatter.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all
@@ -92,13 +98,19 @@ def adapted(adapter: Attacher, call: ConstructorArgs) -> Iterator[None]:
     trainer = adapter.trainer
 
     def prepare(original: Original, data: object, *args: object, **kwargs: object) -> object:
+        shown.close()
         if call.bare_tokenizer is not None:
             args = (call.bare_tokenizer, *args[1:])
         prepared = data if call.is_prepared and call.is_prepared(data) else original(data, *args, **kwargs)
         return formatting.cut(prepared, call.cut_to)
 
-    steps_in = call.is_prepared or call.cut_to or call.bare_tokenizer is not None
+    # trl refuses a template that it has no marks for, before it prepares any dataset.
+    shown = ExitStack()
+    if hides_option := call.answers_only and answers_only.TRL_TAKES_MASKS:
+        shown.enter_context(adapter.assign(Hook.ANSWERS_ONLY, False, call.config))
+    steps_in = call.is_prepared or call.cut_to or call.bare_tokenizer is not None or hides_option
     with (
+        shown,
         adapter.attach(Hook.PREPARE_DATASET, prepare) if steps_in else nullcontext(),
         adapter.assign(Hook.MAX_LENGTH, None, call.config) if call.hides_limit else nullcontext(),
     ):

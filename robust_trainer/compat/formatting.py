@@ -14,13 +14,15 @@ import trl
 from .. import randomness
 from ..errors import ConfigError
 from ..record.messages import logger
+from . import answers_only
 from .arguments import unsupported
-from .chats import Row
+from .chats import Mend, Row
 from .chats import chat_text as _chat_text  # Pickled streams know it under this name.
 from .completions import PaddingCollator, labelled_completion
 from .fields import FOREIGN, STOCK_FIELDS, default, read
 from .older_runs import holds_older_run
 from .preparation import MASK_COLUMNS
+from .tool_calls import CallCare, may_need_care
 from .versions import (
     CHAT_TOKENIZED_AS_TEXT,
     CUTS_IN_COLLATOR,
@@ -54,6 +56,7 @@ class Formatter:
     cut_to: int | None = None  # The length that trl was asked for, where it would leave rows longer.
     hides_limit: bool = False  # Whether trl must not see that length.
     bare_tokenizer: Any = None  # A copy that adds no special tokens, for a trl that can't be told to add none.
+    answers_only: bool = False  # Whether conversations are to be trained as they are served.
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -83,28 +86,36 @@ class Formatter:
         if OLDEST_TRL:
             self.options.pop("skip_prepare_dataset", None)
             self.given["dataset_kwargs"] = self.options
-        if skip or not isinstance(self.data, datasets.Dataset | datasets.IterableDataset):
+        is_raw = isinstance(self.data, datasets.Dataset | datasets.IterableDataset) and not skip
+        self.answers_only = is_raw and self._wants_answers_only()
+        if read(self.settings, "assistant_only_loss") and not (self.answers_only or answers_only.TRL_TAKES_MASKS):
+            raise ConfigError(
+                "assistant_only_loss needs a Dataset of conversations to tokenize. Give one, or unset it."
+            )
+        if not is_raw:
             self.is_prepared = (lambda data: True) if OLDEST_TRL and skip else None
+        elif self.answers_only:
+            self._for_answers_only()
         elif self._lacks_completion_mask():
             self._label_completions()
         elif BATCHED_TRL:
             self._for_batched_trl()
-        elif TOOLS_COLUMN_IGNORED and self.function is None and _stored_as_json(self.data):
+        elif TOOLS_COLUMN_IGNORED and self.function is None and (_stored_as_json(self.data) or _has_tools(self.data)):
             logger.info("This trl would drop tools and alter tool calls, so the chat template is applied for it.")
-            render = partial(_on_each_row, partial(_chat_text, self._tokenizer()))
+            render = partial(_on_each_row, partial(_chat_text, self._tokenizer(), mend=self._mend()))
             self._map(partial(_as_column, render, self.text_field), writes=self.text_field)
             if "prompt" in _columns(self.data):
                 self._warn_of_prompts()
         elif "input_ids" not in _columns(self.data):
             self._for_current_trl()
-        is_plain = isinstance(self.data, datasets.Dataset | datasets.IterableDataset) and not (skip or self.packing)
-        if ONLY_TABLES_OF_TEXT and is_plain and not self.is_prepared:
+        is_plain = is_raw and not self.packing
+        if ONLY_TABLES_OF_TEXT and is_plain and not (self.is_prepared or self.answers_only):
             self._for_trl_0_15()
         if CUTS_IN_COLLATOR and is_plain and self.from_2024 and self.collator:
-            self.cut_to = self._length()
+            self.cut_to = self.length()
         if PADDING_FREE_REFUSES_A_LIMIT and is_plain and self.settings.padding_free and not self.collator:
             self.hides_limit = self.settings.truncation_mode == "keep_start"
-            self.cut_to = self._length()
+            self.cut_to = self.length()
         has_format = self.finds_its_own_format or self.given.get("formatting_func") is not None
         if FIELD_HAS_NO_DEFAULT and (self.field_wins or not has_format):
             self.given["dataset_text_field"] = self.text_field
@@ -120,6 +131,30 @@ class Formatter:
                 if name == "pad_token" and not (self.collator or read(self.settings, "padding_free")):
                     self.given["data_collator"] = PaddingCollator(self._tokenizer().pad_token_id)
 
+    def _wants_answers_only(self) -> bool:
+        is_asked = read(self.settings, "assistant_only_loss")
+        if not answers_only.may_hold_conversations(self.data):
+            return False
+        if is_asked:
+            return not {"image", "images", "input_ids"} & set(_columns(self.data))
+        is_own = self.function or self.collator or (self._joins_rows() and not answers_only.TRL_TAKES_MASKS)
+        return not is_own and answers_only.skips_a_turn(self.data)  # Or else the cure of weight_ignored masks it.
+
+    def _joins_rows(self) -> bool:
+        return bool(self.packing or read(self.settings, "padding_free"))
+
+    def _for_answers_only(self) -> None:
+        """A trl that takes no masks gets labelled rows, which only a collator of ours or the user's can pad."""
+        if answers_only.TRL_TAKES_MASKS:
+            return
+        if self._joins_rows() or self.function:
+            others = "packing, padding_free or formatting_func"
+            raise unsupported(f"assistant_only_loss with {others}", None, "trl 0.24", "leave those unset")
+        tokenizer = self._tokenizer()
+        tokenizer.pad_token = read(self.settings, "pad_token") or tokenizer.pad_token or tokenizer.eos_token
+        self.given["data_collator"] = self.given.get("data_collator") or PaddingCollator(tokenizer.pad_token_id)
+        self.is_prepared = _is_tokenized
+
     def _lacks_completion_mask(self) -> bool:
         if "completion_only_loss" not in FOREIGN or not read(self.settings, "completion_only_loss"):
             return False
@@ -133,7 +168,7 @@ class Formatter:
                 raise unsupported(f"completion_only_loss with {name}", None, "trl 0.24", f"leave {name} unset")
         tokenizer = self._tokenizer()
         tokenizer.pad_token = read(self.settings, "pad_token") or tokenizer.pad_token or tokenizer.eos_token
-        label = partial(labelled_completion, tokenizer, self._length())
+        label = partial(labelled_completion, tokenizer, self.length(), mend=self._mend())
 
         def labelled(data: Any) -> Any:
             read_columns = [name for name in _columns(data) if name not in ("input_ids", "attention_mask", "labels")]
@@ -155,7 +190,7 @@ class Formatter:
             on_batches = partial(_on_each_row, function) if per_row else function
             self._map(partial(_tokens, self._tokenizer(), on_batches, self.text_field, None, True))
         self.is_prepared = _is_tokenized
-        self.cut_to = self._length()
+        self.cut_to = self.length()
 
     def _for_batched_trl(self) -> None:
         columns = _columns(self.data)
@@ -202,7 +237,15 @@ class Formatter:
     def _chat_template(self) -> Callable[[Row], str]:
         self.options.setdefault("add_special_tokens", False)  # the template has written them
         tokenizer = self._tokenizer()
-        return lambda row: _chat_text(tokenizer, row)  # not a partial: packing reads the function's __code__
+        mend = self._mend()
+        return lambda row: _chat_text(tokenizer, row, mend=mend)  # not a partial: packing reads the function's __code__
+
+    def _mend(self) -> Mend:
+        """What gives the tool calls of a conversation that we render the arguments that the template reads."""
+        is_wanted = may_need_care(self.data) and "calls_garbled" not in str(
+            getattr(self.settings, "accept_findings", "")
+        )
+        return CallCare.of(None, self._tokenizer()).turns if is_wanted else list
 
     def _for_current_trl(self) -> None:
         columns = _columns(self.data)
@@ -257,10 +300,10 @@ class Formatter:
 
     def _tokenize(self, function: Callable[[Row], list[str]] | None) -> None:
         special = self.options.get("add_special_tokens", True)
-        length = None if self.packing else self._length()
+        length = None if self.packing else self.length()
         self._map(partial(_tokens, self._tokenizer(), function, self.text_field, length, special))
 
-    def _length(self) -> int | None:
+    def length(self) -> int | None:
         if BATCHED_TRL:
             return read(self.settings, "max_seq_length") or min(self._tokenizer().model_max_length, 1024)
         return getattr(self.settings, "max_length" if "max_length" in STOCK_FIELDS else "max_seq_length")
@@ -323,6 +366,10 @@ def _is_tokenized(data: Any) -> bool:
     return isinstance(data, datasets.Dataset | datasets.IterableDataset) and "input_ids" in _columns(data)
 
 
+def _has_tools(data: Any) -> bool:
+    return answers_only.may_hold_conversations(data) and "tools" in (data.column_names or ())
+
+
 def _stored_as_json(data: Any) -> bool:
     """Whether ``load_sft_dataset`` made this of conversations with more than roles and contents."""
     return "ExactJson" in repr(data.features)
@@ -380,3 +427,8 @@ def cut(data: Any, length: int | None) -> Any:
 
 def _cut_row(length: int, row: Row) -> Row:
     return {name: row[name][:length] for name in ("input_ids", "attention_mask", *MASK_COLUMNS) if name in row}
+
+
+def stocks_preparation(trainer: Any) -> Callable[..., Any]:
+    """trl's own ``_prepare_dataset``, past any override."""
+    return partial(trl.SFTTrainer._prepare_dataset, trainer)

@@ -145,6 +145,7 @@ class Hook(Enum):
     # What no guard owns: the translation between versions.
     PREPARE_DATASET = Owner.TRAINER, "_prepare_dataset"
     MAX_LENGTH = Owner.GIVEN, "max_length"
+    ANSWERS_ONLY = Owner.GIVEN, "assistant_only_loss"
     AFTER_FORWARD = Owner.GIVEN, "register_forward_hook"
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The one wrapper around a trainer's collator: it keeps the rows' own masks, and carries out preflight's cures."""
+"""The one wrapper around a trainer's collator: it unfolds conversations, keeps masks, and carries out cures."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
@@ -49,7 +49,7 @@ class MendingCollator:
         setattr(self.collator, name, value)
 
     def __call__(self, rows: list[Row], *args: object, **kwargs: object) -> Any:
-        rows = [self.mended(row) for row in rows]
+        rows = [self.mended(sequence) for row in rows for sequence in mends.expanded(row)]
         batch = self._collate([self._as_stock_gives_it(row) for row in rows], *args, **kwargs)
         has_labels = isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels")) and "input_ids" in batch
         if has_labels and batch["labels"].shape == batch["input_ids"].shape:
@@ -125,7 +125,10 @@ def mending_of(trainer: Trainer, preparation: Preparation) -> Mending:
 def pass_columns(trainer: Trainer, mending: Mending, names: Iterable[str]) -> None:
     """Lets these columns reach the wrapper, though stock removes them as unused."""
     if trainer.args.remove_unused_columns:
-        mending.added_columns.update(TrainerAdapter(trainer).keep_columns(names))
+        added = TrainerAdapter(trainer).keep_columns(names)
+        mending.added_columns.update(
+            set(added) - set(mends.EARLIER_COLUMNS)
+        )  # Those are gone once it has unfolded them.
 
 
 def keep_masks(trainer: Trainer, preparation: Preparation) -> None:

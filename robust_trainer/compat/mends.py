@@ -11,6 +11,11 @@ from .completions import IGNORED
 from .preparation import MASK_COLUMNS, Row
 
 TURN_MASK = "turn_mask"  # A column of ours, which is 0 for the tokens of an answer with weight 0.
+# Columns of ours, with the sequences of a conversation but its last, joined. One that max_length has emptied stays.
+EARLIER_IDS = "earlier_ids"
+EARLIER_MASK = "earlier_mask"
+EARLIER_LENGTHS = "earlier_lengths"
+EARLIER_COLUMNS = (EARLIER_IDS, EARLIER_MASK, EARLIER_LENGTHS)
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", TURN_MASK, *MASK_COLUMNS)
 _TAKEN = np.iinfo(np.int64).min  # Stands for a token that an earlier row has claimed.
 
@@ -22,6 +27,25 @@ def kept_part(limit: int | None, keeps_end: bool) -> slice:
 
 def cut(row: Row, kept: slice) -> Row:
     return {name: value[kept] if name in _BY_TOKEN else value for name, value in row.items()}
+
+
+def expanded(row: Row) -> list[Row]:
+    """A row for each sequence of a conversation, in their order."""
+    if not isinstance(row, Mapping) or EARLIER_LENGTHS not in row:
+        return [row]
+    last = {name: value for name, value in row.items() if name not in EARLIER_COLUMNS}
+    if row[EARLIER_LENGTHS] is None:
+        return [last]
+    ends = np.cumsum(np.asarray(row[EARLIER_LENGTHS], int))
+    parts = (np.split(np.asarray(row[name], np.int64), ends)[:-1] for name in (EARLIER_IDS, EARLIER_MASK))
+    return [*(_with_tokens(last, ids, mask) for ids, mask in zip(*parts, strict=True) if len(ids)), last]
+
+
+def _with_tokens(row: Row, ids: np.ndarray, mask: np.ndarray) -> Row:
+    columns = {"input_ids": ids, "labels": np.where(mask, ids, IGNORED), "attention_mask": np.ones_like(ids)}
+    columns |= {"assistant_masks": mask, "completion_mask": mask}
+    as_in_row = torch.tensor if torch.is_tensor(row["input_ids"]) else np.ndarray.tolist
+    return {**row, **{name: as_in_row(values) for name, values in columns.items() if name in row}}
 
 
 def sequence_lengths(row: Row) -> list[int]:

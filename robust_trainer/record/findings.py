@@ -77,9 +77,13 @@ class Findings:
                     self.extend([Found.of(name, message)])
             return self._decided[name]
 
-    def _report_cure(self, name: str, message: str) -> None:
+    def keep_cure(self, name: str) -> None:
+        """Record a cure that every new run gets, whether it needs it or not, so that a resume applies it too."""
         if self._cures is not None and name not in self._cures:
             self._cures.append(name)
+
+    def _report_cure(self, name: str, message: str) -> None:
+        self.keep_cure(name)
         way_out = f"To leave it as it was, set {line_to_accept([*self._accepted, name])}."
         case = Found.of(name, f"{message} Cured: {FINDINGS[name].cure} {way_out}")
         self._record(case, {"cured": True})

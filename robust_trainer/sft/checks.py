@@ -8,11 +8,12 @@ import torch
 from transformers import Trainer
 
 from ..compat.overrides import overrides
-from ..compat.preparation import Preparation, evaluates, evaluation_sets
+from ..compat.preparation import evaluates, evaluation_sets
 from ..findings import Policy
 from ..preflight import child, fork_errors
 from ..preflight.result import CannotJudge, EvaluationResult, PreflightResult
 from . import batches, conversations, stop_tokens, text, tips, truncation
+from .chat_preparation import ChatPreparation
 from .examined import Examined
 from .overlap import Overlap
 from .sample import Sample, size
@@ -74,10 +75,10 @@ def _in_child(check: Callable[[], PreflightResult], found_before: int) -> Prefli
 
 def _sets_of(trainer: Trainer, model: torch.nn.Module, source: Source) -> list[Examined]:
     """The training set, then the evaluation sets. Their sizes are taken here, as that may need an open file."""
-    pairs = [(source, Preparation(trainer, source.settings))]
+    pairs = [(source, ChatPreparation(trainer, source))]
     for name in evaluation_sets(trainer.eval_dataset):
-        given = dataclasses.replace(source, dataset=evaluation_sets(source.evaluation).get(name))
-        pairs.append((given, Preparation(trainer, source.settings, name)))
+        given = dataclasses.replace(source, dataset=evaluation_sets(source.evaluation).get(name), numbers=None)
+        pairs.append((given, ChatPreparation(trainer, source, name)))
     return [
         Examined(trainer, model, given, preparation, size(given.dataset), size(preparation.dataset))
         for given, preparation in pairs

@@ -6,13 +6,14 @@ import datasets
 from transformers import Trainer
 
 from .. import randomness
+from ..compat.answers_only import TURN_COLUMNS
 from ..compat.masks import mending_of, pass_columns
 from ..compat.preparation import Preparation, evaluation_sets
 from .conversations import TEXT_COLUMNS
 from .sample import as_python
 from .source import Source
 from .stop_tokens import stop_tokens_of
-from .weights import TURN_COLUMNS, TurnMask
+from .weights import TurnMask
 
 
 def cut_rows(source: Source, trainer: Trainer) -> bool:

@@ -3,8 +3,8 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import datasets
 import numpy as np
@@ -15,6 +15,10 @@ from ..compat.preparation import Preparation
 from ..preflight import child
 from .digests import digest, stored_digests, stores_tokens
 from .sample import size
+
+if TYPE_CHECKING:
+    from ..compat.tool_calls import CallCare
+    from .served.sequences import Sequencer
 
 _MOST_SECONDS = 5.0
 
@@ -27,6 +31,10 @@ class Source:
     formatting_func: Callable[..., str | list[str]] | None = None
     settings: TrainingArguments | None = None
     evaluation: Any = None
+    numbers: np.ndarray | None = None  # Each row's index in what was given, if rows have been left out of that.
+    left_out: list[tuple[str, list[int | None]]] = field(default_factory=list)  # A message, and those rows' indices.
+    care: "CallCare | None" = None  # What mends the conversations for the chat template.
+    sequencer: "Sequencer | None" = None  # What tokenizes them, if they are trained as they are served.
 
 
 def origins(given: Any, preparation: Preparation) -> np.ndarray | None:
@@ -63,6 +71,8 @@ class RowFinder:
         places = origins(self._source.dataset if preparation.dataset is self._prepared else None, preparation)
         if places is None:
             return None
+        if preparation.dataset is self._prepared and self._source.numbers is not None:
+            places = self._source.numbers[places]
         if self._indexed is not preparation.dataset:
             self._digests = _digests_of(preparation.dataset, preparation.limit)
             self._indexed = preparation.dataset

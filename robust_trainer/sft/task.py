@@ -12,11 +12,14 @@ from ..compat.adapter import Batch, TrainerAdapter
 from ..compat.masks import MendingCollator, keep_masks
 from ..compat.preparation import Preparation, masks_by_position, uses_flash_attention
 from ..engines.tensors import uncompiled
+from ..record.events import Events
+from ..record.findings import Findings
 from ..step.pieces import BOUNDS, IGNORED, is_joined
 from ..task import Task
 from . import loss_rules
 from .checks import check_data
 from .cures import CURES
+from .datasets_of_run import DatasetsOfRun
 from .source import RowFinder, Source
 
 _ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask", "seq_idx"}
@@ -32,6 +35,7 @@ class SFTTask(Task):
         self._given = given
         self._source = Source(*given.source, given.settings, given.evaluation)
         self._finder = RowFinder(self._source, prepared=None)
+        self.datasets = DatasetsOfRun(given, self._source)
         self.checks = [functools.partial(check_data, self._source)]
         self.cures = {name: functools.partial(cure, self._source) for name, cure in CURES.items()}
 
@@ -43,6 +47,13 @@ class SFTTask(Task):
         trainer = adapter.trainer
         self._finder = RowFinder(self._source, trainer.train_dataset)
         keep_masks(trainer, Preparation(trainer, self._source.settings))
+        self.datasets.constructed(trainer)
+
+    def begin(self, trainer: Trainer, findings: Findings, events: Events) -> None:
+        constructed = trainer.train_dataset
+        self.datasets.begin(trainer, findings, events)
+        if trainer.train_dataset is not constructed:
+            self._finder = RowFinder(self._source, trainer.train_dataset)
 
     def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
         collator = trainer.data_collator

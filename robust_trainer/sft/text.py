@@ -15,6 +15,7 @@ from ..preflight.result import PreflightResult
 from .conversations import ANSWER_ROLES
 from .examined import Examined
 from .sample import Sample, as_python, draw, pick
+from .served.checks import check_reasoning
 from .source import Source, origins
 
 _MOST_TOKENS = 50_000
@@ -40,6 +41,9 @@ def check_answers(result: PreflightResult, data: Examined, sample: Sample) -> No
         or preparation.in_collator
         or preparation.dataset is source.dataset
     ):
+        return
+    if source.sequencer:  # Then each answer is labelled after its own prompt.
+        check_reasoning(result, source.sequencer, _given_rows(source, preparation))
         return
     collated = {tuple(ids.tolist()): ids[trained].tolist() for ids, trained in sample.sequences if trained.any()}
     counts: collections.Counter[str] = collections.Counter()

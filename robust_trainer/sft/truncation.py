@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from ..compat.adapter import row_order
+from ..compat.mends import EARLIER_LENGTHS
 from ..preflight.result import PreflightResult
 from .examined import Examined
 from .intent import is_most
-from .sample import Sample, as_python, collate, draw, lengths, pick
+from .sample import Sample, as_python, collate, draw, lengths, pick, scan
 
 _MOST_TOKENS = 150_000
 
@@ -48,15 +49,23 @@ def check_rows(result: PreflightResult, data: Examined) -> None:
             )
             result.add("rows_uncut", message, certain=data.may_run_user_code and _passes_long_rows(data, limit))
             return
-        suspects = np.flatnonzero(widths >= limit)
+        suspects = np.union1d(np.flatnonzero(widths >= limit), _with_cut_sequences(dataset, limit))
     if limit is None:
         return
-    reread = _reread(data, limit, suspects, stored) if data.may_run_user_code else None
+    compared = None if data.source.sequencer else stored  # A row may store another sequence than its longest.
+    reread = _reread(data, limit, suspects, compared) if data.may_run_user_code else None
     if reread is not None:
         _report_cut_rows(result, data, limit, suspects, reread)
     elif stored is not None and suspects is not None and len(suspects) and preparation.limit:
         result.record("rows_truncated", len(suspects), exact=False)
         _report_full_rows(result, f"{len(suspects):,} of {total:,} rows", limit)
+
+
+def _with_cut_sequences(dataset: datasets.Dataset, limit: int) -> np.ndarray:
+    """The stored conversations of which an earlier sequence is full, or was left without a label."""
+    stored = datasets.Dataset(dataset.data, fingerprint="unused")
+    rows, _ = scan(stored, EARLIER_LENGTHS, lambda widths: (widths == 0) | (widths >= limit))
+    return rows
 
 
 def _passes_long_rows(data: Examined, limit: int) -> bool:

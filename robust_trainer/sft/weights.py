@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Iterable
 
 from ..compat import mends
+from ..compat.answers_only import TURN_COLUMNS
 from ..compat.preparation import Preparation, Row
 from ..errors import DataError
 from .conversations import ANSWER_ROLES
 from .digests import digest
 
-TURN_COLUMNS = ("messages", "conversations", "prompt", "completion")
 _MARK = "§"
 _MOST_BEFORE_THE_END = 2  # Tokens, such as white space, between an answer and the token that ends its turn.
 

@@ -1,0 +1,121 @@
+"""What became of the datasets that a trainer was built with, and their return to an earlier release's rows."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+from transformers import Trainer
+
+from ..compat import formatting, mends
+from ..compat.answers_only import TRL_TAKES_MASKS
+from ..compat.constructor import ConstructorArgs
+from ..compat.masks import mending_of, pass_columns
+from ..compat.preparation import Preparation, evaluation_sets
+from ..record.events import Events
+from ..record.findings import Findings
+from ..step.bad_rows import described
+from .preparer import MENDED, SERVED, Prepared, Preparer, Request, request_of
+from .served.rows import count_earlier
+from .source import Source
+
+
+class DatasetsOfRun:
+    """Has each dataset prepared, and keeps ``source`` true of what was done."""
+
+    def __init__(self, given: ConstructorArgs, source: Source) -> None:
+        self._preparer = Preparer(given)
+        self._source = source
+        self._cut_to = given.cut_to
+        self._is_constructing = True
+        self._requests: list[Request] = []  # The constructor's: the training set's, then the evaluation sets'.
+        self._constructed: list[Any] = []  # What the trainer had of them when it was built.
+
+    def prepare(self, trainer: Trainer, stock: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        request = request_of(stock, args, kwargs)
+        is_first = self._is_constructing and not self._requests and self._source.dataset is not None
+        is_trained = request.arguments.get("dataset_name", "train" if is_first else "eval") == "train"
+        rows, record = self._preparer.prepare(trainer, stock, request, is_trained)
+        if self._is_constructing:
+            self._requests.append(request)
+        if record:
+            self._note(record, is_trained)
+        return rows
+
+    def _note(self, record: Prepared, is_trained: bool) -> None:
+        source = self._source
+        if record.refused:
+            share = f"{len(record.refused):,} of {len(record.request.dataset):,}"
+            kind = "training" if is_trained else "evaluation"
+            message = f"{share} {kind} rows can't be tokenized, and are left out: {described(record.refused)}"
+            source.left_out.append((message, [bad.number for bad in record.refused]))
+        if not self._is_constructing:
+            return
+        source.care = source.care or record.care
+        source.sequencer = source.sequencer or record.sequencer
+        if record.refused and source.dataset is record.request.dataset:
+            source.dataset = record.rows
+            source.numbers = record.numbers
+        elif record.refused and source.evaluation is record.request.dataset:
+            source.evaluation = record.rows
+        elif record.refused and isinstance(source.evaluation, dict):
+            given = record.request.dataset
+            source.evaluation = {
+                name: record.rows if rows is given else rows for name, rows in source.evaluation.items()
+            }
+
+    def constructed(self, trainer: Trainer) -> None:
+        self._is_constructing = False
+        self._constructed = _datasets_of(trainer)
+        self._expand_rows(trainer)
+
+    def begin(self, trainer: Trainer, findings: Findings, events: Events) -> None:
+        """Before a ``train()``. A run goes on with the rows that it began with."""
+        cures = self._preparer.cures
+        if withheld := [name for name in self._applied() if not findings.may_cure(name)]:
+            self._preparer.cures = [name for name in cures if name not in withheld]
+            self._prepare_again(trainer)
+        for name in self._applied():
+            findings.keep_cure(name)
+        self._expand_rows(trainer)  # The script may have replaced the collator.
+        for message, numbers in self._source.left_out:
+            events.report("bad_rows", message, rows=numbers)
+        if isinstance(rows := trainer.train_dataset, datasets.Dataset) and (earlier := count_earlier(rows)):
+            message = (
+                f"The chat template rewrites the history, so {rows.data.num_rows:,} conversations are trained as "
+                f"{rows.data.num_rows + earlier:,} sequences. fast_steps=True computes their shared starts once."
+            )
+            events.report("served", message, logging.INFO)
+
+    def _applied(self) -> list[str]:
+        done = {SERVED: self._source.sequencer, MENDED: self._source.care}
+        return [name for name, means in done.items() if means is not None]
+
+    def _prepare_again(self, trainer: Trainer) -> None:
+        """Where that can't be done, the resume finds that the rows have changed."""
+        now = _datasets_of(trainer)
+        is_untouched = list(map(id, now)) == list(map(id, self._constructed)) and len(now) == len(self._requests)
+        if not is_untouched or (self._source.sequencer and not TRL_TAKES_MASKS):
+            return
+        stock = formatting.stocks_preparation(trainer)
+        made = [self._preparer.prepare(trainer, stock, request, is_trained=True) for request in self._requests]
+        self._constructed = [formatting.cut(rows, self._cut_to) for rows, _ in made]
+        self._source.sequencer = next((record.sequencer for _, record in made if record), None)
+        self._source.care = next((record.care for _, record in made if record), None)
+        trainer.train_dataset, *evaluation = self._constructed
+        if isinstance(trainer.eval_dataset, dict):
+            trainer.eval_dataset = dict(zip(trainer.eval_dataset, evaluation, strict=True))
+        elif evaluation:
+            trainer.eval_dataset = evaluation[0]
+
+    def _expand_rows(self, trainer: Trainer) -> None:
+        """Has the collator get every sequence of a row."""
+        columns = getattr(trainer.train_dataset, "column_names", None)
+        is_served_stream = self._source.sequencer is not None and not columns
+        if is_served_stream or mends.EARLIER_IDS in (columns or ()):
+            mending = mending_of(trainer, Preparation(trainer, self._source.settings))
+            pass_columns(trainer, mending, mends.EARLIER_COLUMNS)
+
+
+def _datasets_of(trainer: Trainer) -> list[Any]:
+    return [trainer.train_dataset, *evaluation_sets(trainer.eval_dataset).values()]

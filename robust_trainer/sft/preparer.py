@@ -1,0 +1,159 @@
+"""Stands in front of trl's preparation of a dataset, and does what trl would get wrong."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+from transformers import Trainer
+
+from .. import randomness
+from ..compat import answers_only, mends, versions
+from ..compat.chats import Row, chat_text
+from ..compat.constructor import ConstructorArgs
+from ..compat.fields import STOCK_FIELDS, read
+from ..compat.tool_calls import CallCare, may_need_care, with_care
+from ..errors import DataError
+from ..findings import is_accepted
+from ..options import names_in
+from ..step.bad_rows import BadRow
+from .refused_rows import refused_rows
+from .served.marks import intent_of
+from .served.rows import ServedRows
+from .served.sequences import Sequencer
+
+SERVED = "not_as_served"
+MENDED = "calls_garbled"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of ``_prepare_dataset``. Every trl takes the dataset first, and the tokenizer second."""
+
+    arguments: dict[str, Any]
+
+    @property
+    def dataset(self) -> Any:
+        return next(iter(self.arguments.values()))
+
+    @property
+    def processor(self) -> Any:
+        return list(self.arguments.values())[1]
+
+    def to(self, stock: Callable[..., Any], dataset: Any, processor: Any, **changes: object) -> Any:
+        _, _, *rest = {**self.arguments, **changes}.items()
+        return stock(dataset, processor, **dict(rest))
+
+
+@dataclass
+class Prepared:
+    """A dataset as it was prepared, and how."""
+
+    request: Request
+    rows: Any  # Those of the request that could be tokenized.
+    refused: list[BadRow]
+    care: CallCare | None
+    sequencer: Sequencer | None  # If it was served.
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """The place of each of ``rows`` in the dataset that was given."""
+        return np.delete(np.arange(len(self.request.dataset)), [bad.number for bad in self.refused])
+
+
+class Preparer:
+    """Prepares conversations as they are served, mends their tool calls, and leaves out those that can't be rendered.
+
+    ``cures`` names which of the first two it does.
+    """
+
+    def __init__(self, given: ConstructorArgs) -> None:
+        accepted = names_in(getattr(given.config, "accept_findings", None))
+        wanted = [SERVED, MENDED] if given.answers_only else [MENDED]
+        self.cures = [name for name in wanted if not is_accepted(name, accepted)]
+        self._settings = given.settings
+        self._limit = given.limit
+        self._has_own_format = given.has_own_format
+
+    def prepare(
+        self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
+    ) -> tuple[Any, Prepared | None]:
+        """Returns the prepared rows, and for conversations a record of how they were made."""
+        dataset = request.dataset
+        if not answers_only.may_hold_conversations(dataset):
+            return request.to(stock, dataset, request.processor), None
+        care = CallCare.of(dataset, request.processor) if MENDED in self.cures and may_need_care(dataset) else None
+        sequencer = self._sequencer(request.processor, care)
+        make = functools.partial(self._made, trainer, stock, request, care, sequencer, is_trained)
+        refused = []
+        # trl's ranks take turns, and would lose step with each other if one of them failed and began again.
+        looks_first = self._settings.world_size > 1 and sequencer is None
+        failure = None
+        if not looks_first:
+            try:
+                return make(dataset), Prepared(request, dataset, [], care, sequencer)
+            except Exception as error:
+                failure = error
+        if isinstance(dataset, datasets.Dataset) and (sequencer or not self._has_own_format):
+            refused = _refused(dataset, sequencer.chat if sequencer else _renderer(request.processor, care), failure)
+        if failure and not refused:
+            raise failure
+        prepared = Prepared(request, dataset, refused, care, sequencer)
+        prepared.rows = dataset.select(prepared.numbers) if refused else dataset
+        return make(prepared.rows), prepared
+
+    def _sequencer(self, processor: Any, care: CallCare | None) -> Sequencer | None:
+        if SERVED not in self.cures or (intent := intent_of(processor)).leaves_answers_out:
+            return None
+        trains_prompts = read(self._settings, "completion_only_loss") is False
+        return Sequencer(processor, care or CallCare(), trains_prompts, intent.trains_last_space)
+
+    def _made(
+        self,
+        trainer: Trainer,
+        stock: Callable[..., Any],
+        request: Request,
+        care: CallCare | None,
+        sequencer: Sequencer | None,
+        is_trained: bool,
+        dataset: Any,
+    ) -> Any:
+        if sequencer is None:
+            if read(self._settings, "assistant_only_loss") and hasattr(trainer, "chat_template"):
+                trainer.chat_template = trainer.chat_template or answers_only.trls_template(request.processor)
+            return request.to(stock, dataset, with_care(request.processor, care) if care else request.processor)
+        keeps_end = "truncation_mode" in STOCK_FIELDS and self._settings.truncation_mode == "keep_end"
+        release = versions.stack_versions().get("robust_trainer", "")
+        served = ServedRows(sequencer, mends.kept_part(self._limit, keeps_end), release)
+        keeps_rows = is_trained and not request.arguments.get("packing") and self._may_grow_batches(dataset)
+        rows = served.of(dataset, keeps_rows, read(self._settings, "dataset_num_proc"))
+        if not answers_only.TRL_TAKES_MASKS:
+            return rows
+        return request.to(stock, rows, request.processor, formatting_func=None)
+
+    def _may_grow_batches(self, dataset: Any) -> bool:
+        """Whether a batch may have more sequences than rows. If not, each sequence has to be a row."""
+        settings = self._settings
+        dispatches = getattr(getattr(settings, "accelerator_config", None), "dispatch_batches", None)
+        is_dealt_out = isinstance(dataset, datasets.IterableDataset) if dispatches is None else dispatches
+        # For Liger, some releases of trl remove every column that they don't know.
+        return not ((is_dealt_out and settings.world_size > 1) or read(settings, "use_liger_kernel"))
+
+
+def request_of(stock: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Request:
+    return Request(dict(inspect.signature(stock).bind(*args, **kwargs).arguments))
+
+
+def _renderer(processor: Any, care: CallCare | None) -> Callable[[Row], object]:
+    return functools.partial(chat_text, with_care(processor, care) if care else processor)
+
+
+def _refused(dataset: datasets.Dataset, render: Callable[[Row], object], failure: Exception | None) -> list[BadRow]:
+    """Without a ``failure``, too many such rows are left for trl to judge, which may read them in another way."""
+    with contextlib.nullcontext() if failure else contextlib.suppress(DataError), randomness.preserved():
+        return refused_rows(dataset, render)
+    return []
