@@ -48,6 +48,16 @@ class Manifest(TypedDict, total=False):
     doubt: str  # Why the user's own state in it may be of another moment than the weights.
 
 
+class Dealt(TypedDict):
+    """In the settings of a run that has changed its number of ranks: how its first ranks divided a step."""
+
+    batch_size: int
+    accumulation: int
+    world_size: int
+    asked: int  # The rows per rank and step in the latest launch's config, by which the same command is known.
+    counts_all_ranks: bool  # Whether the loss was divided by the labels of all ranks.
+
+
 class EpochStart(TypedDict, total=False):
     """What the loader was opened under, and for a past epoch how many batches it gave."""
 

@@ -48,9 +48,9 @@ def _completeness(checkpoint: Path) -> int:
     return 2 if manifest.has_checksums(content) else int(not verify.examine(checkpoint).problems)
 
 
-def _kinds_of_file(content: Manifest | None) -> set[str]:
-    """The names of a checkpoint's files, without the steps and ranks that appear in some."""
-    return {re.sub("[0-9]+", "N", name) for name in content["files"]} if content else set()
+def _kinds_of_file(content: Manifest | None) -> dict[str, str]:
+    """A file of each kind in a checkpoint, by its name without the steps and ranks that appear in some."""
+    return {re.sub("_?[0-9]+", "", name): name for name in content["files"]} if content else {}
 
 
 class Chooser:
@@ -155,7 +155,8 @@ class Chooser:
         earlier = self._own[: self._own.index(path.name)]
         if earlier and found.manifest.get("unsettled"):
             before = manifest.read_if_sound(self._storage.path / earlier[-1])
-            if lacking := _kinds_of_file(before) - _kinds_of_file(found.manifest):
+            present = _kinds_of_file(found.manifest)
+            if lacking := [name for kind, name in _kinds_of_file(before).items() if kind not in present]:
                 why = why or f"its save was cut off before it had {min(lacking)}, which {earlier[-1]} has"
         return Verdict("unfinished", [Problem(None, why)]) if (why := self._ranks.first(why)) else found
 

@@ -23,6 +23,7 @@ from ..compat.overrides import overrides
 from ..errors import ConfigError, agreed
 from ..formats import EpochStart, Part, Position, RandomState
 from ..record.events import Events
+from .dealing.dealt_loader import DealtLoader
 from .state_journal import OPENING, StateJournal
 
 LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
@@ -249,7 +250,9 @@ class ResumableLoader:
                 self._on_replayed()
                 self._journal.go_back(start["epoch"], index + 1)
         self._rewind(current)
-        if skipped:
+        if isinstance(loader, DealtLoader):
+            loader = loader.starting_at(skipped)
+        elif skipped:
             loader = skip_first_batches(loader, skipped)
             loader.iteration = self.epoch  # Old accelerate forgets it, and would shuffle as for epoch 0.
         batches = iter(loader)
@@ -272,7 +275,7 @@ class ResumableLoader:
         randomness.restore(start["random"], self._collator)
 
     def _may_hold_state(self) -> bool:
-        is_plain = isinstance(self.loader, torch.utils.data.DataLoader)
+        is_plain = isinstance(self.loader, torch.utils.data.DataLoader | DealtLoader)
         return not is_plain or getattr(self.loader, "persistent_workers", False) or self._replays()
 
     def _replays_past_epochs(self) -> bool:

@@ -20,6 +20,7 @@ from ..ranks import Ranks
 from ..record.events import Events
 from ..record.findings import Findings
 from . import other_run, rates, resume_point, settings, verify, weights
+from .dealing import places
 from .loader import position_at
 from .weight_loader import WeightLoader
 
@@ -150,7 +151,7 @@ class Resume:
             "intervals apply. Make sure that the data, the seed and the rows per step are as they were.",
         )
         batch_size = saved.get("train_batch_size") or args.train_batch_size
-        ranks = max(len(list(self.path.glob("rng_state_*.pth"))), 1)
+        ranks = verify.ranks_that_wrote(self.path)
         if self._now["data"]["rows"] is None and self.keeps_place:
             changed = batch_size != args.train_batch_size or (ranks != args.world_size and not args.save_on_each_node)
             if changed:
@@ -159,6 +160,11 @@ class Resume:
     def _misplaced(self, why: str) -> CheckpointError:
         remedy = "Restore the batch settings, or set ignore_data_skip=True to accept that rows are repeated or skipped."
         return agreed(CheckpointError(f"{self.path.name} can't be resumed at the right row: {why}. {remedy}"))
+
+    def renumber(self, batches: int | None) -> None:
+        """If the rows are dealt anew, count the point's place in the present micro-batches, ``batches`` to an epoch."""
+        if self.point and self._was and "dealt" in self._now and settings.changed_geometry(self._was, self._now):
+            self.point = places.renumbered(self.point, self._was["accumulation"], self._now["accumulation"], batches)
 
     def position(self, batches: int | None) -> Position:
         """Work out where in the data to go on. ``batches`` is an epoch's length now, or None for a stream."""
@@ -179,7 +185,7 @@ class Resume:
             size = self._adapter.batch_size
             if self._trainer.args.auto_find_batch_size and saved_size and saved_size != size:
                 return position_at(saved["epoch"], saved["trained"] * saved_size // size)
-            if was == now:
+            if was == now or "dealt" in self._now:
                 return saved
             epoch = saved["epoch"]
             trained = saved["trained"] * was / now

@@ -112,6 +112,8 @@ class ResumeTracker:
         if self._begun:
             return loader  # A callback's own call.
         self._session.index_weights()
+        if self._resume:
+            self._resume.renumber(length_of(loader))
         position = self._resume.position(length_of(loader)) if self._resume and self._resume.keeps_place else None
         point = self._resume.point if self._resume and position else None
         self._journal.load(point.get("journal") if point else None)

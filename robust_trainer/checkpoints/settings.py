@@ -156,20 +156,21 @@ def refuse_changes(was: Settings, now: Settings, checkpoint: str, engine: Engine
         raise CheckpointError(f"{checkpoint} can't be resumed: {why}. {_REMEDY_FOR_THE_PLACE}")
 
 
-def _changed_geometry(was: Settings, now: Settings) -> list[str]:
+def changed_geometry(was: Settings, now: Settings) -> list[str]:
     return [name for name in _GEOMETRY if was[name] != now[name]]
 
 
 def _why_place_is_lost(was: Settings, now: Settings) -> str | None:
     """Why the run couldn't go on at the row where the checkpoint stands."""
-    geometry = ", ".join(_changed_geometry(was, now))
+    geometry = ", ".join(changed_geometry(was, now))
     old_rows = rows_per_batch(was) * was["accumulation"]
     rows = rows_per_batch(now) * now["accumulation"]
     old_data = was["data"]
     data = now["data"]
-    if old_rows != rows:
+    is_dealt_anew = "dealt" in now
+    if old_rows != rows and not is_dealt_anew:
         return f"a step took {old_rows} rows and would now take {rows} ({geometry} changed)"
-    if geometry and data["rows"] is None:
+    if geometry and data["rows"] is None and not is_dealt_anew:
         return f"{geometry} changed, and a stream is dealt out differently then"
     if old_data["rows"] != data["rows"]:
         return f"the training data had {old_data['rows']} rows and now has {data['rows']}"
@@ -242,8 +243,10 @@ def _other_changes(was: Settings, now: Settings) -> Iterator[Change]:
 
 
 def _geometry_changes(was: Settings, now: Settings, keeps_place: bool) -> Iterator[Change]:
+    if "dealt" in now:  # That is our own choice, which has its own event.
+        return
     note = " The run goes on at the same row." if keeps_place else ""
-    for name in _changed_geometry(was, now):
+    for name in changed_geometry(was, now):
         yield Change(name, was[name], now[name], now[name], note)
 
 

@@ -58,6 +58,12 @@ def has_optimizer(folder: Path) -> bool:
     return has_any(folder, _OPTIMIZER_FILES)
 
 
+def ranks_that_wrote(folder: Path) -> int:
+    """By the manifest, or for stock's checkpoints by the files of random state."""
+    content = manifest.read_if_sound(folder)
+    return content["settings"]["world_size"] if content else max(len(list(folder.glob("rng_state_*.pth"))), 1)
+
+
 def _no_progress() -> None:
     """Stands in where nobody watches a read."""
 

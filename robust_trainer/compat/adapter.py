@@ -11,6 +11,7 @@ import torch
 from transformers import Trainer
 
 from ..formats import Part
+from . import versions
 from .attacher import Attacher, assigned
 from .hooks import Hook, Original
 from .overrides import installed_call
@@ -68,6 +69,23 @@ class TrainerAdapter(Attacher):
     def keep_batch_size(self) -> None:
         """Keeps the config's batch size on a resume. Old stacks silently take the checkpoint's."""
         self.trainer._train_batch_size = self.trainer.args.train_batch_size
+
+    @contextlib.contextmanager
+    def batches_of(self, batch_size: int, accumulation: int) -> Iterator[None]:
+        """Inside, the trainer and its config have these sizes."""
+        args = self.trainer.args
+        with (
+            assigned(args, "per_device_train_batch_size", batch_size),
+            assigned(args, "gradient_accumulation_steps", accumulation),
+            assigned(self.trainer, "_train_batch_size", batch_size),
+        ):
+            yield
+
+    @property
+    def accelerator_accumulates(self) -> bool:
+        """Whether the accelerator has to know the accumulation. Later stacks count and divide by themselves."""
+        is_told = self.trainer.accelerator.gradient_accumulation_steps > 1 or not self.require(Hook.WINDOW)
+        return is_told and not versions.STEP_SCALES_BEFORE_BACKWARD
 
     def start_counting_steps(self) -> None:
         """Makes ``global_step`` a plain number again after a resume, once upstream has found its place."""
@@ -185,6 +203,18 @@ class TrainerAdapter(Attacher):
         """In the present step. An epoch's last may have fewer."""
         current = getattr(self.trainer, "current_gradient_accumulation_steps", None)
         return current or self.trainer.args.gradient_accumulation_steps
+
+    @property
+    def counts_short_steps(self) -> bool:
+        """Whether upstream divides a mean by the micro-batches that its step has, and not by a full step's."""
+        return hasattr(self.trainer, "current_gradient_accumulation_steps")
+
+    @property
+    def shifts_labels(self) -> bool:
+        """Whether the model's loss leaves out each row's first label. Old stacks don't say, so its class must."""
+        names = [type(module).__name__ for module in self.trainer.model.modules()]
+        is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+        return getattr(self.trainer, "_loss_shifts_labels", is_causal)
 
     @property
     def counted_ranks(self) -> int:

@@ -127,6 +127,10 @@ class Hook(Enum):
     # The place in the data, and a resume.
     TRAINING_LOOP = Owner.TRAINER, "_inner_training_loop", Due.TRAIN_BEGIN
     LOADER = Owner.TRAINER, "get_train_dataloader", Due.TRAIN_BEGIN
+    PREPARE_LOADER = Owner.ACCELERATOR, "prepare_data_loader", Due.NEVER, _SAVES
+    PREPARE = Owner.ACCELERATOR, "prepare", Due.NEVER, _SAVES
+    ZERO_LOAD = Owner.GIVEN, "load_checkpoint", Due.NEVER, _SAVES
+    ZERO_IS_UNIVERSAL = Owner.GIVEN, "load_universal_checkpoint", Due.NEVER, _SAVES
     WINDOW = Owner.TRAINER, "get_batch_samples", Due.FIRST_BATCH, (), arrived_by("4.46")
     RUN_EPOCH = Owner.TRAINER, "_run_epoch", Due.FIRST_BATCH, (), arrived_by("5.3")
     STATE_REPLACED = Owner.ADAPTER, "state_replaced", Due.TRAIN_BEGIN

@@ -41,10 +41,16 @@ def ends_step(trained: int, resumed_at: int, batches: int | None, accumulation: 
 
 
 def batches_read_per_epoch(trainer: Trainer, loader: Sized) -> int:
-    steps = trainer.args.gradient_accumulation_steps
     if not versions.LAST_WINDOW_COUNTS_ROWS:
         return len(loader)
-    return min(len(loader), len(loader) // steps * steps + (trainer.num_examples(loader) % steps or steps))
+    return batches_read(len(loader), trainer.args.gradient_accumulation_steps, trainer.num_examples(loader))
+
+
+def batches_read(batches: int, accumulation: int, rows: int) -> int:
+    """How many of an epoch's batches upstream gets to."""
+    if not versions.LAST_WINDOW_COUNTS_ROWS:
+        return batches
+    return min(batches, batches // accumulation * accumulation + (rows % accumulation or accumulation))
 
 
 def resumes_inside_windows(adapter: Attacher) -> bool:

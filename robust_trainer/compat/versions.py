@@ -78,6 +78,11 @@ LAST_WINDOW_COUNTS_ROWS = Quirk(
     "An epoch's last window is sized by rows, not batches, and can leave batches unread.",
     "tests/checkpoints/test_exact_resume.py::test_from_every_checkpoint[unread last batches]",
 )  # fmt: skip
+STREAMS_END_IN_MID_STEP = Quirk(
+    "transformers", "0", "5.27",
+    "A stream's last micro-batches may join the next epoch's first step. They do on 4.57, and don't on 5.27.",
+    "tests/engines/test_other_ranks.py::test_a_stream_that_ends_in_mid_step",
+)  # fmt: skip
 MEAN_LOSS_NEVER_DIVIDED = Quirk(
     "transformers", "4.46", "4.48",
     "Without a token count the logged loss is divided by the accumulation count, but the gradient is not.",

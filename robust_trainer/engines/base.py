@@ -14,8 +14,10 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from ..compat.adapter import TrainerAdapter
+from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original
 from ..formats import Part, Settings
+from ..ranks import Ranks
 from . import paged
 from .tensors import active_adapters, innermost, is_out_of_memory, local, norms, plain_name
 
@@ -134,6 +136,23 @@ class Engine:
             if values is not None and not local(values).isfinite().all():
                 names.append(plain_name(name))
         return names
+
+    # Another number of ranks.
+
+    @contextlib.contextmanager
+    def stepping_with(self, batch_size: int, accumulation: int) -> Iterator[None]:
+        """Held around ``train()``, which then goes by these sizes instead of the config's."""
+        with contextlib.ExitStack() as stack:
+            if self.adapter.accelerator_accumulates:
+                stack.enter_context(assigned(self.trainer.accelerator, "gradient_accumulation_steps", accumulation))
+            stack.enter_context(self.adapter.batches_of(batch_size, accumulation))
+            yield
+
+    def resharding(
+        self, ranks_of: Callable[[Path], int], scratch: Path, ranks: Ranks, tick: Callable[[], None]
+    ) -> Block:
+        """Held around ``train()``, which then loads what any number of ranks has saved. It may write to ``scratch``."""
+        return contextlib.nullcontext()
 
     # Saving and loading.
 

@@ -1,7 +1,7 @@
 """The engine for DeepSpeed, which steps inside the last backward call and keeps gradients apart from parameters."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,9 +10,12 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from ..compat import versions
 from ..compat.adapter import TrainerAdapter
+from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original, ignore
+from ..ranks import Ranks
 from .base import Block, Feature, ShardedEngine, Update
 from .tensors import innermost
+from .universal import UniversalLoad
 
 _ON_DEVICE = (None, "none")
 
@@ -20,7 +23,7 @@ _ON_DEVICE = (None, "none")
 class DeepSpeed(ShardedEngine):
     """The engine for any ZeRO stage. DeepSpeed's own engine object is the trainer's ``model_wrapped``."""
 
-    lacks = frozenset(Feature) - {Feature.PIECES, Feature.ROLLBACK}
+    lacks = frozenset(Feature) - {Feature.PIECES, Feature.ROLLBACK, Feature.RESHARD}
     updates_in_backward = True
     keeps_master_weights = True
     shows_weights = False
@@ -36,7 +39,53 @@ class DeepSpeed(ShardedEngine):
         plugin = self.trainer.accelerator.state.deepspeed_plugin
         if feature is Feature.PIECES and (plugin.zero_stage < 2 or plugin.offload_optimizer_device not in _ON_DEVICE):
             return "DeepSpeed adds up further passes only under ZeRO-2 and ZeRO-3, without optimizer offload"
+        if feature is Feature.RESHARD and (plugin.zero_stage == 0 or plugin.offload_optimizer_device == "nvme"):
+            return feature.value
         return super().why_not(feature)
+
+    @contextlib.contextmanager
+    def stepping_with(self, batch_size: int, accumulation: int) -> Iterator[None]:
+        """DeepSpeed's config has had the sizes since the trainer was built."""
+        plugin = self.trainer.accelerator.state.deepspeed_plugin
+        config = plugin.deepspeed_config
+        sizes = {
+            "train_micro_batch_size_per_gpu": batch_size,
+            "gradient_accumulation_steps": accumulation,
+            "train_batch_size": batch_size * accumulation * self.trainer.args.world_size,
+        }
+        before = {name: config[name] for name in sizes if name in config}
+        # A train_batch_size in the user's file fits the step, but not the command's sizes on these ranks.
+        mismatches = [line for line in plugin.hf_ds_config.mismatches if "ds train_batch_size=" not in line]
+        config.update(sizes)
+        try:
+            with (
+                super().stepping_with(batch_size, accumulation),
+                assigned(plugin.hf_ds_config, "mismatches", mismatches),
+            ):
+                yield
+        finally:
+            config.update(before)
+
+    def resharding(
+        self, ranks_of: Callable[[Path], int], scratch: Path, ranks: Ranks, tick: Callable[[], None]
+    ) -> Block:
+        """A resume, a rollback and the best model all load through DeepSpeed's engine, which ``prepare`` builds."""
+        attached = contextlib.ExitStack()
+
+        def load(original: Original, folder: str, /, *args: object, **options: object) -> object:
+            if args or (saved_ranks := ranks_of(Path(folder))) == ranks.size:
+                return original(folder, *args, **options)
+            return UniversalLoad(self.adapter, Path(folder), saved_ranks, scratch, ranks, tick).run(original, **options)
+
+        def prepare(original: Original, /, *args: object, **kwargs: object) -> object:
+            prepared = original(*args, **kwargs)
+            engine = prepared[0] if isinstance(prepared, tuple) else prepared
+            if hasattr(type(engine), Hook.ZERO_LOAD.attribute):
+                attached.enter_context(self.adapter.attach(Hook.ZERO_LOAD, load, engine))
+            return prepared
+
+        attached.enter_context(self.adapter.attach(Hook.PREPARE, prepare))
+        return attached
 
     def running_pass(self, last: bool) -> Block:
         """To DeepSpeed, the earlier passes are micro-batches in the middle of a step, which it doesn't count."""

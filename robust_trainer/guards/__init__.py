@@ -8,6 +8,7 @@ from .best import BestModel
 from .best_direction import BestDirection
 from .checkpoints import Checkpoints
 from .console import Console
+from .dealing import Dealing
 from .evaluation import EvaluationLoss, EvaluationMemory
 from .fast import FastSteps
 from .learning import Learning
@@ -58,6 +59,7 @@ GUARDS: tuple[type[Guard], ...] = (
     RegisteredState,
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
+    Dealing,  # After the checkpoint is chosen, and inside the loader that keeps the place.
     BestDirection,  # After the checkpoint is chosen, which says what cures the run has.
     BestModel,
     Stops,  # After the save, and after every guard that may find something at the run's end.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints import lock, own_base, rates, settings, sharing, weights
+from ..checkpoints import lock, own_base, rates, settings, sharing, verify, weights
 from ..checkpoints.choose import Choice, Chooser
 from ..checkpoints.examiner import Examiner
 from ..checkpoints.fetch import Fetcher, url_for_trial
@@ -19,7 +19,7 @@ from ..checkpoints.weight_loader import WeightLoader
 from ..compat.hooks import Handler, Hook, Original
 from ..engines.tensors import steps_on_its_gradient
 from ..errors import CheckpointError
-from ..formats import ResumePoint, Settings
+from ..formats import OWN_FOLDER, Dealt, ResumePoint, Settings
 from ..phase import Phase
 from ..session import Session
 from ..step.pieces import updates_in_backward
@@ -37,7 +37,8 @@ class Checkpoints(Guard):
     # Set as the run gets that far: in choose_start, in before_train, and at the first boundary.
     examiner: Examiner
     chooser: Chooser
-    _choice: Choice
+    choice: Choice
+    settings: Settings
     weight_loader: WeightLoader
     saver: Saver
     _tracker: ResumeTracker
@@ -53,6 +54,7 @@ class Checkpoints(Guard):
         self._learned: Sequence[torch.Tensor] = ()
         self._weights_version = 0
         self._builds_optimizer = False
+        self.dealt: Dealt | None = None  # Set before the settings are described, if the ranks have changed.
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -89,20 +91,26 @@ class Checkpoints(Guard):
         self.examiner = Examiner(self.trainer, session.ranks, self.events, session.tick)
         previous = session.status.previous
         self.chooser = Chooser(session.storage, session.ranks, self.events, self.examiner, self._fetcher, previous)
-        self._choice = self.chooser.choose(request)
-        if self._choice.path:
-            self.findings.resume((self._choice.manifest or {}).get("cures"))
-        return str(self._choice.path or "")
+        self.choice = self.chooser.choose(request)
+        if self.choice.path:
+            self.findings.resume((self.choice.manifest or {}).get("cures"))
+        return str(self.choice.path or "")
 
     def before_train(self) -> None:
         session = self.session
-        path = self._choice.path
+        path = self.choice.path
         replay = session.guard(Replay)
         session.index_weights()
         self._builds_optimizer = rates.given_optimizer(self.trainer) is None
         now = settings.describe(self.trainer, session.engine.name, session.task.token_columns)
         if path:
-            settings.keep_edition((self._choice.manifest or {}).get("settings", {}), now)
+            settings.keep_edition((self.choice.manifest or {}).get("settings", {}), now)
+        now |= {"dealt": self.dealt} if self.dealt else {}
+        self.settings = now
+        if path:  # The best checkpoint, or a rollback's, may be of other ranks than the one that is resumed.
+            scratch = session.storage.path / OWN_FOLDER / "universal"
+            resharding = session.engine.resharding(verify.ranks_that_wrote, scratch, session.ranks, session.tick)
+            self._held.enter_context(resharding)
         self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
         resume = self._resume_from(path, now) if path else None
         if self._fetcher:
@@ -110,20 +118,30 @@ class Checkpoints(Guard):
             self._held.callback(self._uploader.close)
         is_here = path is not None and path.resolve().parent == session.storage.path.resolve()
         kept_step = resume.step if resume and is_here else None
-        self.saver = Saver(session, self._choice.lineage, now, kept_step, self._uploader)
+        self.saver = Saver(session, self.choice.lineage, now, kept_step, self._uploader)
         self._tracker = ResumeTracker(session, self.saver, resume, lambda: replay is not None and replay.is_needed())
         self._held.callback(self._tracker.close)
         if session.engine.is_sharded and self.saver.keeps_checkpoints:
             sharing.require_shared_disk(session.ranks, session.storage.path, session.tick)
         self.saver.writer.point_while_saving = self._point_while_saving
-        if self._choice.manifest and not has_checksums(self._choice.manifest):
+        if self.choice.manifest and not has_checksums(self.choice.manifest):
             self.saver.last_step = None  # So that it is saved again if the run ends there.
+
+    def forget_dealt(self) -> None:
+        """Leave the rows to stock's loader after all."""
+        self.dealt = None
+        del self.settings["dealt"]
+
+    @property
+    def batches_trained(self) -> int:
+        """In the present epoch."""
+        return self._tracker.loader.position()["trained"]
 
     def _resume_from(self, path: Path, now: Settings) -> Resume:
         session = self.session
         resume = Resume(
             path,
-            self._choice.manifest,
+            self.choice.manifest,
             now,
             engine=session.engine,
             weight_loader=self.weight_loader,
@@ -152,7 +170,7 @@ class Checkpoints(Guard):
         }
 
     def on_start(self) -> None:
-        if not self._choice.path:
+        if not self.choice.path:
             self.session.status.write(run=self.saver.lineage.as_json())
         if self._uploader:
             self._uploader.start()
@@ -164,12 +182,12 @@ class Checkpoints(Guard):
             own_base.require_no_clash(base_name, self.trainer)
         self.saver.warn_if_no_room()
         self._tracker.train_begins()
-        if self._choice.path:  # Only now, or later launches would follow a checkpoint that was refused.
+        if self.choice.path:  # Only now, or later launches would follow a checkpoint that was refused.
             self.session.status.write(run=self.saver.lineage.as_json())
             if self._uploader and self.saver.last_step:  # The last attempt may have died before its upload.
-                is_own = self.saver.lineage.wrote(self._choice.path)  # Or the limit would apply to another run's.
+                is_own = self.saver.lineage.wrote(self.choice.path)  # Or the limit would apply to another run's.
                 limit = self.trainer.args.save_total_limit if is_own and self._may_rotate() else None
-                self._uploader.offer(0, self._choice.path.name, self.saver.best.protected(), limit)
+                self._uploader.offer(0, self.choice.path.name, self.saver.best.protected(), limit)
         self._learned = list(weights.trainable(self.trainer.model).values())
         self._weights_version = self._count_changes()
 
@@ -228,7 +246,7 @@ class Checkpoints(Guard):
 
     def on_train_end(self) -> None:
         self._no_clean_up.close()
-        if not self._choice.path and not self.saver.keeps_checkpoints:  # A trial run leaves the folder to its last run.
+        if not self.choice.path and not self.saver.keeps_checkpoints:  # A trial run leaves the folder to its last run.
             self.session.status.write(run=self.session.status.previous.get("run"))
 
     def before_exit(self, interrupted: bool) -> None:

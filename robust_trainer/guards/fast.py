@@ -27,6 +27,7 @@ from ..step.passes import Pass, Plan
 from ..step.pieces import updates_in_backward
 from ..step.runner import TAKE_BACK
 from .base import Guard
+from .dealing import Dealing
 from .loss_scaling import LossScaling
 
 _IGNORES_COUNT = "the model's loss ignores num_items_in_batch"
@@ -51,8 +52,9 @@ class _Objection(IntEnum):
     NONE = 0
     NOT_REGROUPED = 1
     SAME_BATCH_TWICE = 2
-    USER_SEES_EACH = 3
-    CODE_CHANGED = 4
+    WEIGHED_BATCHES = 3
+    USER_SEES_EACH = 4
+    CODE_CHANGED = 5
 
 
 class _StepStart(NamedTuple):
@@ -160,6 +162,8 @@ class FastSteps(Guard):
         is_seen = any(handles(callback, "on_substep_end") for callback in callbacks)
         if is_seen or overrides(self.trainer, "training_step"):
             return _Objection.USER_SEES_EACH
+        if (dealing := self.session.guard(Dealing)) and dealing.weighs_batches():
+            return _Objection.WEIGHED_BATCHES
         has_twins = len({id(_ids(batch)) for batch in self._window}) < len(self._window)
         return _Objection.SAME_BATCH_TWICE if has_twins else _Objection.NONE
 

@@ -60,6 +60,7 @@ class LossScaling(Guard):
         self._models_code: list[object] | None = None  # What was assigned on the model then.
         self._current: _MicroBatch | None = None
         self.inflation: Inflation | None = None  # What the audit or the first micro-batch has shown of stock's loss.
+        self._override_is_scaled: bool | None = None  # Of its latest loss. None if that was stock's.
         self._overridden = {
             name
             for name in ("compute_loss", "training_step")
@@ -90,6 +91,11 @@ class LossScaling(Guard):
         is_ours_to_judge = self.session.options.enabled(self.name) and trainer.loss_is_scaled_for_ga is None
         is_models = getattr(trainer, "compute_loss_func", None) is None and trainer.args.n_gpu <= 1
         return is_ours_to_judge and is_models and not self._divides(count=torch.ones(()))
+
+    @property
+    def found_scaled(self) -> bool | None:
+        """Whether the latest loss was divided by the step's count. None if it is as upstream takes it to be."""
+        return False if self.inflation is Inflation.WHOLE_LOSS else self._override_is_scaled
 
     @property
     def _custom(self) -> bool:
@@ -162,6 +168,7 @@ class LossScaling(Guard):
         if batch is None or batch.asked or (not self._custom and batch.share == 1):
             return call.to(compute_loss)
         batch.asked = True
+        self._override_is_scaled = None
         batch.labels = call.values["inputs"].get("labels")
         batch.labels_version = getattr(batch.labels, "_version", 0)
         if batch.count is not None:
@@ -171,6 +178,7 @@ class LossScaling(Guard):
             return batch.shown_as_mean[2]  # The override only looked, so stock's value stands, bit for bit.
         scaled = self._is_scaled(loss, batch)
         batch.is_custom = self._custom and loss is not batch.stocks
+        self._override_is_scaled = scaled if batch.is_custom else None
         loss = tracing.plain(loss)
         is_divided = self._is_divided_by_accumulation(loss)
         if not scaled and batch.share != 1:

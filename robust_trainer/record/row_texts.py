@@ -19,7 +19,7 @@ _PLAIN_KINDS = frozenset(
     setting_changed saved save_failed doubtful_save background_save disk_space rotation superseded quarantined
     moved_aside edited best_loaded best_lost rollback fetched mirror_error mirror_recovered mirror_damaged not_mirrored
     step_skipped spike scaler out_of_memory state_repaired non_finite_evaluation value_replaced tracker_error
-    tracker_recovered speed untested_stack unused_hook unused_override log_file
+    tracker_recovered speed untested_stack unused_hook unused_override log_file ranks_changed
     """.split()  # noqa: SIM905
 )
 _PLAIN_ERRORS = {"CheckpointError", "ConfigError", "DivergedError", "Hang", "OutOfMemoryError"}

@@ -107,6 +107,8 @@ def build(kind, engine, folder, **options):
     defaults = {"train_dataset": tiny.rows(32), "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
     if name != "ddp":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        if os.environ["WORLD_SIZE"] == "1" and not torch.distributed.is_initialized():  # accelerate would on a GPU.
+            torch.distributed.init_process_group("gloo")
         traits = [trait in traits for trait in ("sharded", "lora", "offload")]
         defaults |= _fsdp(int(name[-1]), *traits) if name.startswith("fsdp") else _zero(int(name[-1]), traits[-1])
     if "ungathered" in engine:
@@ -122,8 +124,10 @@ def build(kind, engine, folder, **options):
 
     class IsThatEngine(transformers.TrainerCallback):
         def on_train_begin(self, args, state, control, **_):
+            if name == "ddp" and os.environ["WORLD_SIZE"] == "1":  # A lone process has no wrapper and no group.
+                return
             assert type(trainer.model_wrapped).__name__.startswith(WRAPPERS[name])
-            assert args.world_size == torch.distributed.get_world_size() == int(os.environ["WORLD_SIZE"]) > 1
+            assert args.world_size == torch.distributed.get_world_size() == int(os.environ["WORLD_SIZE"])
             assert not name.startswith("zero") or trainer.model_wrapped.zero_optimization_stage() == int(name[-1])
 
     trainer.add_callback(IsThatEngine())

@@ -103,13 +103,6 @@ def test_from_two_ranks_to_four_at_the_right_row(tmp_path, engine):
     assert sorted(seen.values()) == [2] * 24
 
 
-@needs("zero2")
-def test_zero_refuses_another_world_size(tmp_path):
-    assert processes.run_ranks(note_rows, tiny.ours, "zero2", tmp_path, "first", 2, None) == [0, 0]
-    assert processes.run_ranks(note_rows, tiny.ours, "zero2", tmp_path, "second", 6, True, ranks=4) == [1] * 4
-    assert "can't reshard from 2 ranks to 4" in faults.status(tmp_path / "ours")["error"]["message"]
-
-
 def count_collectives(folder):
     counts, hashed, checksum = [], [], commit.checksum
     commit.checksum = lambda path, progress: (hashed.append(path.name), checksum(path, progress))[1]
