@@ -82,12 +82,12 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
     import transformers
 
     from ..compat.arguments import PAIRS
+    from ..compat.mixtures import is_mixed
     from ..compat.model_options import ModelOptions
-    from ..compat.older_runs import holds_older_run
+    from ..compat.older_runs import began_before_0_3, holds_older_run
+    from ..compat.vision import WHY_NO_IMAGES
     from ..config import RobustSFTConfig
-    from ..sft.conversations import template_failure
-    from ..trainer import RobustSFTTrainer
-    from .sources import DataOptions, is_taken_for_a_pair, prompt_as_text
+    from .sources import DataOptions, is_taken_for_a_pair, prompt_as_text, with_text_in_text
 
     rivals = _RIVALS + [(pair.live, pair.other) for pair in PAIRS]
     given = settings.gather(argv, from_file, (ModelOptions, DataOptions, _ScriptOptions, RobustSFTConfig), rivals)
@@ -118,20 +118,34 @@ def build_trainer(argv: list[str], **overrides: object) -> "RobustSFTTrainer":
         evaluates=config.eval_strategy != "no",
         text_field=given.get("dataset_text_field"),
         by_groups=not (is_older_run or is_accepted("eval_overlap", config.accept_findings or ())),
+        mixes_as_0_2=bool(data.datasets) and began_before_0_3(config),
     )
+    if is_mixed(train_rows) and config.dataset_text_field != "text":  # There the text has one name, whatever it had.
+        eval_rows = with_text_in_text(eval_rows, config.dataset_text_field)
+        config.dataset_text_field = "text"
     if config.dataset_text_field == "prompt" and is_taken_for_a_pair(train_rows):
         train_rows = prompt_as_text(train_rows)
         eval_rows = prompt_as_text(eval_rows)
         config.dataset_text_field = "text"
+    if WHY_NO_IMAGES and {"image", "images"} & {*(train_rows.column_names or ())} and not began_before_0_3(config):
+        raise DataError(f"The rows have images, and {WHY_NO_IMAGES}.")
     name = os.path.expanduser(model.model_name_or_path)
     with _as_bad_input(f"The model {name} can't be loaded; check model_name_or_path"):
         tokenizer = _tokenizer(name, config)
     transformers.set_seed(config.seed)  # older trl draws the adapter's weights before it seeds
+    trainer = _trainer(name, config, train_rows, eval_dataset=eval_rows, processing_class=tokenizer, **extras)
+    if data.mixture and trainer.is_local_process_zero():
+        logger.info("%s", data.mixture.summary(trainer.processing_class))
+    return trainer
+
+
+def _trainer(name: str, config: Any, train_rows: Any, **arguments: object) -> "RobustSFTTrainer":
+    from ..sft.conversations import template_failure
+    from ..trainer import RobustSFTTrainer
+
     with _as_bad_input("The trainer can't be built"):
         try:
-            return RobustSFTTrainer(
-                name, config, train_dataset=train_rows, eval_dataset=eval_rows, processing_class=tokenizer, **extras
-            )
+            return RobustSFTTrainer(name, config, train_dataset=train_rows, **arguments)
         except RobustTrainerError:
             raise
         except Exception as error:

@@ -1,6 +1,5 @@
 """Loads the ``sft`` command's training and evaluation rows from files, folders and the hub."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,21 +13,17 @@ from ..compat.fields import FOREIGN
 from ..compat.model_options import option
 from ..data import check_folder, is_data_file, is_saved_dataset, load_folder, load_split
 from ..errors import ConfigError, DataError
+from ..formats import SOURCE_COLUMN
 from ..record.messages import logger
+from .mixtures import Mixture, joined_streams
 from .outages import raise_if_outage
 from .settings import one_line
+from .split import rows_to_hold_out
 from .split import split as split_rows
 
-_PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction")
+_PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction", "repeat")
 # With any of these, the trainer needs no column of text.
 _WITHOUT_TEXT = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"input_ids"})
-
-
-def _number(written: object) -> float:
-    try:
-        return float(str(written))
-    except ValueError:
-        return math.nan
 
 
 def is_taken_for_a_pair(rows: Any) -> bool:
@@ -39,7 +34,15 @@ def is_taken_for_a_pair(rows: Any) -> bool:
 
 def prompt_as_text(rows: Any) -> Any:
     """Rows whose whole text is in ``prompt``, with that column named ``text``. Others are returned as they are."""
-    return rows.select_columns("prompt").rename_column("prompt", "text") if is_taken_for_a_pair(rows) else rows
+    if not is_taken_for_a_pair(rows):
+        return rows
+    kept = [name for name in rows.column_names if name in ("prompt", SOURCE_COLUMN)]
+    return rows.select_columns(kept).rename_column("prompt", "text")
+
+
+def with_text_in_text(rows: Any, text_field: str | None) -> Any:
+    """Rows that are only the text in that column, with it named ``text``. Others are returned as they are."""
+    return rows.rename_column(text_field, "text") if getattr(rows, "column_names", None) == [text_field] else rows
 
 
 def _rows_of_split(splits: dict[str, Any], split: str, path: str) -> Any:
@@ -66,7 +69,7 @@ def _require_one_shape(entries: list[dict], parts: list[Any], text_field: str | 
     fits = [[shape <= set(columns) for _, columns in known] for shape in shapes]
     if any(map(any, fits)) and not any(map(all, fits)):
         listed = "; ".join(f"{path} has {', '.join(columns)}" for path, columns in known)
-        raise DataError(f"The datasets have different shapes: {listed}. Give them one shape.")
+        raise DataError(f"The streams have different shapes: {listed}. Give them one shape, or unset streaming.")
 
 
 @dataclass
@@ -86,6 +89,7 @@ class DataOptions:
     test_split_size: float | None = option(None, "Another name for eval_fraction.")
 
     def __post_init__(self) -> None:
+        self.mixture: Mixture | None = None  # Once a block of sources that aren't streams is loaded.
         self.streaming = self.streaming or self.dataset_streaming
         if self.eval_fraction is None:
             self.eval_fraction = self.test_split_size
@@ -103,22 +107,35 @@ class DataOptions:
             raise ConfigError("eval_fraction can't split a stream. Give eval_file instead.")
 
     def load(
-        self, output_dir: str, seed: int, evaluates: bool, text_field: str | None = None, by_groups: bool = True
+        self,
+        output_dir: str,
+        seed: int,
+        evaluates: bool,
+        text_field: str | None = None,
+        by_groups: bool = True,
+        mixes_as_0_2: bool = False,
     ) -> tuple[Any, Any]:
-        """The rows to train on, and those to evaluate on, or None."""
+        """The rows to train on, and those to evaluate on, or None.
+
+        With ``mixes_as_0_2`` a fraction takes the first rows, and no ``source`` column is added.
+        """
         name = self.dataset_name or ""
         if text_field == "text":  # The default, which conversations pass over.
             text_field = None
         options: dict[str, Any] = {"text_field": text_field, "name": self.dataset_config}
         if self.datasets:
-            train = self._mixture(self.datasets, output_dir, text_field)
+            train = self._joined(self.datasets, output_dir, text_field, None if mixes_as_0_2 else seed)
         else:
             train = self._source(name, output_dir, self.dataset_train_split, **options)
+        if self.eval_fraction:
+            is_held = rows_to_hold_out(train, self.eval_fraction, seed, text_field, by_groups)
+            train, held_out = split_rows(train, is_held)
+            return self.mixture.training_rows(is_held) if self.mixture else train, held_out
+        if self.mixture:
+            train = self.mixture.training_rows()
         if self.eval_file:
             split = self.dataset_test_split
             return train, load_split(self.eval_file, split, output_dir, self.dataset_encoding, text_field)
-        if self.eval_fraction:
-            return split_rows(train, self.eval_fraction, seed, text_field, by_groups)
         if evaluates and (self.datasets or is_data_file(name)):
             raise ConfigError("Evaluation is on, but there are no rows for it. Give eval_file or eval_fraction.")
         held_out = self._source(name, output_dir, self.dataset_test_split, **options) if evaluates else None
@@ -159,27 +176,14 @@ class DataOptions:
         splits = saved if isinstance(saved, dict) else {"train": saved}
         return _rows_of_split(splits, split, path)
 
-    def _mixture(self, entries: list[dict], output_dir: str, text_field: str | None) -> Any:
+    def _joined(self, entries: list[dict], output_dir: str, text_field: str | None, seed: int | None) -> Any:
+        """The block's rows, each once. Rows are repeated only after some have been held out."""
         parts = [self._part(entry, output_dir, text_field) for entry in entries]
-        _require_one_shape(entries, parts, text_field)
-        given = [entry.get("fraction") for entry in entries]
-        if any(share is not None for share in given):
-            shares = [share for share in map(_number, given) if 0 <= share < math.inf]
-            if self.streaming or len(shares) < len(given) or not any(shares):
-                raise ConfigError("fraction needs a number on every entry of datasets, and no streaming.")
-            # The largest mixture in these proportions that repeats no row.
-            total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
-            sizes = [round(total * share) for share in shares]
-            for entry, part, size in zip(entries, parts, sizes, strict=True):
-                logger.info(f"{entry['path']}: its fraction takes the first {size:,} of {len(part):,} rows.")
-            parts = [part.select(range(size)) for part, size in zip(parts, sizes, strict=True)]
-        if len({frozenset(part.column_names) for part in parts if part.column_names}) > 1:
-            listed = " and ".join(str(part.column_names) for part in parts)
-            logger.warning("The datasets have different columns (%s), so rows get nulls. Set columns on each.", listed)
-        try:
-            return datasets.concatenate_datasets(parts) if len(parts) > 1 else parts[0]
-        except ValueError as error:
-            raise DataError(f"The datasets can't be joined ({one_line(error)}). Give them one shape.") from error
+        if not all(isinstance(part, datasets.Dataset) for part in parts):
+            _require_one_shape(entries, parts, text_field)
+            return joined_streams(entries, parts, adds_source=seed is not None)
+        self.mixture = Mixture(entries, parts, text_field, seed)
+        return self.mixture.distinct
 
     def _part(self, entry: object, output_dir: str, text_field: str | None) -> Any:
         if not isinstance(entry, dict):

@@ -7,19 +7,26 @@ import datasets
 import numpy
 import xxhash
 
+from ..compat.mixtures import PLAIN_PAIR, is_mixed
 from ..errors import DataError
 
-_TEXT_COLUMNS = ("messages", "conversations", "prompt", "completion", "text", "input_ids")
+_TEXT_COLUMNS = ("messages", "conversations", "prompt", "completion", *PLAIN_PAIR, "text", "input_ids")
 _CONTEXT_COLUMNS = ("image", "images", "audio", "video", "videos", "tools")
 
 
-def split(
-    rows: datasets.Dataset, fraction: float, seed: int, text_field: str | None, by_groups: bool
-) -> tuple[datasets.Dataset, datasets.Dataset]:
+def split(rows: datasets.Dataset, is_held: numpy.ndarray) -> tuple[datasets.Dataset, datasets.Dataset]:
     """Parts the rows into those to train on and those held out.
 
     ``train_test_split`` would have every rank write the same index files beside the data.
     """
+    train, held_out = (rows.select(numpy.flatnonzero(part), keep_in_memory=True) for part in (~is_held, is_held))
+    return train, held_out
+
+
+def rows_to_hold_out(
+    rows: datasets.Dataset, fraction: float, seed: int, text_field: str | None, by_groups: bool
+) -> numpy.ndarray:
+    """For each row, whether it is held out."""
     wanted = math.ceil(fraction * len(rows))
     if wanted >= len(rows):
         raise DataError(f"eval_fraction leaves none of the {len(rows)} rows to train on. Lower it.")
@@ -27,9 +34,7 @@ def split(
     if len(set(groups)) == 1:  # No split could keep it whole.
         groups = numpy.arange(len(rows))
     order = numpy.random.default_rng(seed).permutation(len(rows))
-    is_held = numpy.isin(groups, _chosen(groups, order, wanted))
-    train, held_out = (rows.select(numpy.flatnonzero(part), keep_in_memory=True) for part in (~is_held, is_held))
-    return train, held_out
+    return numpy.isin(groups, _chosen(groups, order, wanted))
 
 
 def _chosen(groups: numpy.ndarray, order: numpy.ndarray, wanted: int) -> list[int]:
@@ -56,7 +61,8 @@ def _groups(rows: datasets.Dataset, text_field: str | None) -> numpy.ndarray:
 def _beginnings(rows: datasets.Dataset, text_field: str | None) -> Iterator[list[int]]:
     """For each row, a digest of it up to each of its turns. Columns such as an id don't count."""
     present = rows.column_names
-    texts = [text_field] if text_field in present else [name for name in _TEXT_COLUMNS if name in present]
+    has_own_field = text_field in present and not is_mixed(rows)
+    texts = [text_field] if has_own_field else [name for name in _TEXT_COLUMNS if name in present]
     context = [name for name in _CONTEXT_COLUMNS if name in present] if texts else present
     stored = rows.with_format("arrow").iter(1000)  # No image is decoded.
     for batch, table in zip(rows.with_format(None, columns=texts or None).iter(1000), stored, strict=True):

@@ -51,6 +51,7 @@ class ConstructorArgs:
     hides_limit: bool = False
     has_own_format: bool = False  # Whether the user gave a formatting_func.
     answers_only: bool = False  # Whether conversations are to be trained as they are served.
+    labels_mixture: bool = False  # Whether we label every dataset, as one is a mixture and trl takes no masks.
     limit: int | None = None  # The length that those are cut to.
     bare_tokenizer: Any = None  # Stands in for the tokenizer while the datasets are prepared.
     attributes: dict[str, object] = field(default_factory=dict)
@@ -81,7 +82,8 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     call.cut_to = formatter.cut_to
     call.hides_limit = formatter.hides_limit
     call.answers_only = formatter.answers_only
-    call.limit = formatter.length() if formatter.answers_only else None
+    call.labels_mixture = formatter.labels_mixture
+    call.limit = formatter.length() if formatter.answers_only or formatter.labels_mixture else None
     call.bare_tokenizer = formatter.bare_tokenizer
     call.attributes.update(formatter.attributes)
     if STOCK_CONFIG is transformers.TrainingArguments:  # trl 0.7 has no config: the constructor takes it all

@@ -20,8 +20,9 @@ from .chats import Mend, Row
 from .chats import chat_text as _chat_text  # Pickled streams know it under this name.
 from .completions import PaddingCollator, labelled_completion
 from .fields import FOREIGN, STOCK_FIELDS, default, read
+from .mixtures import PLAIN_PAIR, as_alone, is_mixed, whole_text
 from .older_runs import holds_older_run
-from .preparation import MASK_COLUMNS
+from .preparation import MASK_COLUMNS, evaluation_sets
 from .tool_calls import CallCare, may_need_care
 from .versions import (
     CHAT_TOKENIZED_AS_TEXT,
@@ -57,6 +58,7 @@ class Formatter:
     hides_limit: bool = False  # Whether trl must not see that length.
     bare_tokenizer: Any = None  # A copy that adds no special tokens, for a trl that can't be told to add none.
     answers_only: bool = False  # Whether conversations are to be trained as they are served.
+    labels_mixture: bool = False  # Whether we label every dataset, as one is a mixture and trl takes no masks.
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -94,6 +96,8 @@ class Formatter:
             )
         if not is_raw:
             self.is_prepared = (lambda data: True) if OLDEST_TRL and skip else None
+        elif self.function is None and any(map(is_mixed, self._datasets())):
+            self._for_mixture()
         elif self.answers_only:
             self._for_answers_only()
         elif self._lacks_completion_mask():
@@ -150,6 +154,34 @@ class Formatter:
         if self._joins_rows() or self.function:
             others = "packing, padding_free or formatting_func"
             raise unsupported(f"assistant_only_loss with {others}", None, "trl 0.24", "leave those unset")
+        self._expect_labelled_rows()
+
+    def _for_mixture(self) -> None:
+        """Rows of several shapes. Where trl takes masks, it is given each shape apart when it prepares them."""
+        if answers_only.TRL_TAKES_MASKS:
+            if not self.options.get("add_special_tokens", True):
+                self.bare_tokenizer = _without_special_tokens(self._tokenizer())
+            return
+        has_pairs = any("prompt" in _columns(data) for data in self._datasets())
+        asked = read(self.settings, "completion_only_loss")
+        masks_pairs = has_pairs and (asked or (asked is None and "completion_only_loss" not in FOREIGN))
+        if not (self.answers_only or masks_pairs):
+            render = partial(_mixed_text, self._tokenizer(), self.text_field, self._mend())
+            self._map(partial(_as_column, partial(_on_each_row, render), self.text_field), writes=self.text_field)
+            if has_pairs:
+                self._warn_of_prompts()
+            return
+        if self._joins_rows():
+            remedy = "leave those unset"
+            raise unsupported("Masking a mixture's prompts with packing or padding_free", None, "trl 0.24", remedy)
+        self.labels_mixture = True
+        self._expect_labelled_rows()
+
+    def _datasets(self) -> list[Any]:
+        given = [self.given.get("train_dataset"), *evaluation_sets(self.given.get("eval_dataset")).values()]
+        return [data for data in given if data is not None]
+
+    def _expect_labelled_rows(self) -> None:
         tokenizer = self._tokenizer()
         tokenizer.pad_token = read(self.settings, "pad_token") or tokenizer.pad_token or tokenizer.eos_token
         self.given["data_collator"] = self.given.get("data_collator") or PaddingCollator(tokenizer.pad_token_id)
@@ -312,7 +344,7 @@ class Formatter:
         return {"num_proc": read(self.settings, "dataset_num_proc")} if hasattr(data, "__len__") else {}
 
     def _replaced(self, columns: list[str]) -> list[str]:
-        consumed = ("prompt", "completion", "messages", "completion_mask")
+        consumed = ("prompt", "completion", "messages", "completion_mask", *PLAIN_PAIR)
         return [name for name in columns if self.settings.remove_unused_columns or name in consumed]
 
     def _change_all(self, change: Callable[[Any], Any]) -> None:
@@ -406,6 +438,13 @@ def _on_one_row(function: Callable[[Row], list[str]]) -> Callable[[Row], str]:
         return texts[0]
 
     return on_row
+
+
+def _mixed_text(tokenizer: Any, text_field: str, mend: Mend, row: Row) -> str:
+    row = as_alone(row)
+    if BATCHED_TRL and "completion" in row:  # It gives pairs of strings to the chat template too.
+        return _chat_text(tokenizer, row, mend=mend)
+    return whole_text(tokenizer, row, text_field, mend)
 
 
 def _as_column(function: Callable[[Row], list[str]], name: str, batch: Row) -> Row:

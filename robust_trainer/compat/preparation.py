@@ -86,7 +86,7 @@ class Preparation:
             completion = row["completion"]
             if isinstance(prompt, list):
                 turns = prompt + completion
-            elif CUTS_WHILE_TOKENIZING and len(row) == 2 and not self._is_as_today(row):
+            elif CUTS_WHILE_TOKENIZING and self.text_field not in row and not self._is_as_today(row):
                 turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
         if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
             return None

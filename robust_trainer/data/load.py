@@ -28,10 +28,13 @@ from .meaning import MEDIA
 from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, column_name, printable, to_json
 from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, convert, find_shape, named_fields
 from .shards import find_files, find_splits, shards_of
+from .source_names import source_names
 from .turn_weights import check_prompts_are_masked
 
 if TYPE_CHECKING:
     import datasets
+
+PathLike = str | os.PathLike[str]
 
 # Tokens and media, which the trainer reads and no shape keeps.
 _BEYOND_TEXT = {"input_ids", "labels", "file_name", *MEDIA}
@@ -40,26 +43,33 @@ _PARTS_OF_A_SHAPE = ("messages", "conversations", "prompt", "completion")
 
 
 def load_sft_dataset(
-    path: str | os.PathLike[str], *, output_dir: str | os.PathLike[str] | None = None, encoding: str | None = None
+    path: PathLike | Sequence[PathLike], *, output_dir: PathLike | None = None, encoding: str | None = None
 ) -> "datasets.Dataset":
     """Read a file, or a folder or glob of shards, into a dataset that the trainer takes as it is.
 
     Files may be JSONL, JSON, CSV, TSV or text, packed or not, or Parquet or Arrow.
-    Rows may be text, messages, prompt/completion, Alpaca or ShareGPT. Bad rows are set aside in
-    ``output_dir/_robust/``, or without ``output_dir`` in ``_robust/`` beside the file. ``encoding`` is for a
-    file whose encoding can't be detected.
+    Rows may be text, messages, prompt/completion, Alpaca or ShareGPT. A list of paths is a mixture, of any shapes,
+    with a ``source`` column. Bad rows are set aside in ``output_dir/_robust/``, or without ``output_dir`` in
+    ``_robust/`` beside the file. ``encoding`` is for a file whose encoding can't be detected.
 
     Raises ``DataError`` if the file is unreadable or ambiguous, if rows would be lost, or if over 1% are bad.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise DataError(f"path is a {type(path).__name__}. Give one path: a file, or a folder or glob of several.")
-    return load_split(path, "train", output_dir, encoding)
+    if isinstance(path, str | os.PathLike):
+        return load_split(path, "train", output_dir, encoding)
+    if not (isinstance(path, list | tuple) and path and all(isinstance(one, str | os.PathLike) for one in path)):
+        raise DataError(f"path is {str(path)[:80]}. Give a file, a folder or a glob, or a list of those.")
+    from .mixture import mix
+
+    names = source_names([os.path.abspath(os.path.expanduser(one)) for one in path])
+    sources = {name: load_split(one, "train", output_dir, encoding) for name, one in zip(names, path, strict=True)}
+    logger.info(f"Mixing {', '.join(f'{len(rows):,} rows of {name}' for name, rows in sources.items())}.")
+    return mix(sources)
 
 
 def load_split(
-    path: str | os.PathLike[str],
+    path: PathLike,
     split: str,
-    output_dir: str | os.PathLike[str] | None,
+    output_dir: PathLike | None,
     encoding: str | None,
     text_field: str | None = None,
     chosen_columns: Sequence[str] = (),
@@ -156,9 +166,7 @@ def _checked(paths: list[Path], encoding: str | None, chosen_columns: Sequence[s
     return files
 
 
-def _load(
-    source: Path, split: str, files: list[DataFile], output_dir: str | os.PathLike[str] | None
-) -> "datasets.Dataset":
+def _load(source: Path, split: str, files: list[DataFile], output_dir: PathLike | None) -> "datasets.Dataset":
     from .storage import open_rows
 
     if not files:

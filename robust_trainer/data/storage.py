@@ -24,7 +24,6 @@ from .shapes import Example, Shape
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 2_000_000
 _EXTRAS = ("tools", "chat_template_kwargs")
-_IMAGES = [datasets.Image()]  # Each is opened when its row is read.
 
 
 @dataclass
@@ -64,6 +63,13 @@ if _HAS_JSON_FEATURE:
         warnings.simplefilter("ignore")  # It calls itself experimental, which is nothing that a user can act on.
         datasets.features.features.register_feature(ExactJson, "ExactJson")
 
+_JSON = ExactJson() if _HAS_JSON_FEATURE else datasets.Value("string")
+# The columns of conversations that are stored as JSON text. An image is opened when its row is read.
+JSON_FEATURES = datasets.Features(
+    {name: [_JSON] for name in ("messages", "prompt", "completion", "tools")}
+    | {"chat_template_kwargs": _JSON, "images": [datasets.Image()]}
+)
+
 
 class NeedsJson(Exception):
     """Raised when a row has more than roles and contents, so that the file is written again with ``as_json``."""
@@ -75,9 +81,7 @@ def _features(shape: Shape, as_json: bool) -> datasets.Features:
         return datasets.Features(
             {name: [{"role": text, "content": text}] if shape.chat else text for name in shape.writes}
         )
-    item = ExactJson() if _HAS_JSON_FEATURE else text
-    lists = {name: [item] for name in (*shape.writes, "tools")}
-    return datasets.Features({**lists, "chat_template_kwargs": item, "images": _IMAGES})
+    return datasets.Features({name: JSON_FEATURES[name] for name in (*shape.writes, *_EXTRAS, "images")})
 
 
 class RowWriter:
@@ -147,8 +151,12 @@ def _parse(batch: dict[str, list[object]]) -> dict[str, object]:
             return [parse(item) for item in value]
         return json.loads(value) if isinstance(value, str) and value.startswith("{") else value
 
-    stored = ("messages", "prompt", "completion", *_EXTRAS)
-    return {name: parse(values) if name in stored else values for name, values in batch.items()}
+    def parse_column(name: str, cells: list[object]) -> object:
+        if name in ("messages", "prompt", "completion"):  # In a mixture, a prompt may be a plain string.
+            return [cell if isinstance(cell, str) else parse(cell) for cell in cells]
+        return parse(cells) if name in _EXTRAS else cells
+
+    return {name: parse_column(name, cells) for name, cells in batch.items()}
 
 
 def open_rows(path: Path, unused: list[str], as_json: bool, fingerprint: str) -> datasets.Dataset:

@@ -13,6 +13,17 @@ _STOP_IF_EVALUATED = ("token_ids", "template_fails", "overlap")
 _CURED_IN_EVERY_SET = ("double_bos",)
 
 
+class SourceSize(TypedDict):
+    """What is trained on of one source of a mixture, and what trl has dropped or ``max_length`` has cut."""
+
+    name: str
+    rows: int
+    rows_left_out: int
+    tokens: int | None
+    tokens_left_out: int | None
+    is_estimate: bool  # Whether the tokens were counted in a sample.
+
+
 class Summary(TypedDict):
     """The figures of the training data, as the ``preflight`` event stores them. One that can't be known is None."""
 
@@ -24,10 +35,11 @@ class Summary(TypedDict):
     padding_share: float | None
     estimated: list[Figure]  # those that come from a sample
     example: list[list[str | bool]]  # pairs of a text and whether it is trained on
+    sources: list[SourceSize]
 
 
 def _empty_summary() -> Summary:
-    return cast(Summary, dict(dict.fromkeys(FIGURES), estimated=[], example=[]))
+    return cast(Summary, dict(dict.fromkeys(FIGURES), estimated=[], example=[], sources=[]))
 
 
 class CannotJudge(Exception):
@@ -82,10 +94,20 @@ class PreflightResult:
             shown = "unknown" if value is None else format(value, style)
             origin = " (estimated from a sample)" if name in self.summary["estimated"] else ""
             lines.append(f"  {name.replace('_', ' '):<16}{shown}{origin}")
+        lines += map(_source_line, self.summary["sources"])
         if example := self.summary["example"]:
             marked = "".join(f"[[{text}]]" if trained else str(text) for text, trained in example)
             lines += ["  an example, with the [[trained part]] marked:", f"    {printable(marked)}"]
         return "\n".join(lines)
+
+
+def _source_line(size: SourceSize) -> str:
+    used, lost = ("unknown" if count is None else f"{count:,}" for count in (size["tokens"], size["tokens_left_out"]))
+    origin = " (estimated from a sample)" if size["is_estimate"] else ""
+    return (
+        f"  source {printable(size['name'][:80])}: {size['rows']:,} rows and {used} tokens; "
+        f"left out {size['rows_left_out']:,} rows and {lost} tokens{origin}"
+    )
 
 
 @dataclass

@@ -12,7 +12,7 @@ from ..compat.preparation import evaluates, evaluation_sets
 from ..findings import Policy
 from ..preflight import child, fork_errors
 from ..preflight.result import CannotJudge, EvaluationResult, PreflightResult
-from . import batches, conversations, stop_tokens, text, tips, truncation
+from . import batches, conversations, source_sizes, stop_tokens, text, tips, truncation
 from .chat_preparation import ChatPreparation
 from .examined import Examined
 from .overlap import Overlap
@@ -24,6 +24,7 @@ _OF_ROWS: list[tuple[str, Callable[[PreflightResult, Examined], None]]] = [
     ("truncation", truncation.check_rows),
     ("conversations", conversations.check_templates),
     ("row count", batches.check_row_count),
+    ("sources", source_sizes.measure),
 ]
 _IF_ANY_ROW_IS_LEFT: list[tuple[str, Callable[[PreflightResult, Examined], None]]] = [
     ("batches", batches.take_sample),

@@ -16,6 +16,8 @@ from ..compat import answers_only, mends, versions
 from ..compat.chats import Row, chat_text
 from ..compat.constructor import ConstructorArgs
 from ..compat.fields import STOCK_FIELDS, read
+from ..compat.mixed_tokens import joined, labelled_by_us, tokenized_by_trl
+from ..compat.mixtures import is_mixed, parts_of
 from ..compat.tool_calls import CallCare, may_need_care, with_care
 from ..errors import DataError
 from ..findings import is_accepted
@@ -43,6 +45,10 @@ class Request:
     @property
     def processor(self) -> Any:
         return list(self.arguments.values())[1]
+
+    def of(self, dataset: Any) -> "Request":
+        """The same call for another dataset."""
+        return Request({**self.arguments, next(iter(self.arguments)): dataset})
 
     def to(self, stock: Callable[..., Any], dataset: Any, processor: Any, **changes: object) -> Any:
         _, _, *rest = {**self.arguments, **changes}.items()
@@ -78,11 +84,43 @@ class Preparer:
         self._settings = given.settings
         self._limit = given.limit
         self._has_own_format = given.has_own_format
+        self._labels_every_set = given.labels_mixture
 
     def prepare(
         self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
     ) -> tuple[Any, Prepared | None]:
         """Returns the prepared rows, and for conversations a record of how they were made."""
+        is_mixture = is_mixed(request.dataset) and not self._has_own_format
+        if is_mixture or self._labels_every_set:
+            return self._prepare_mixture(trainer, stock, request, is_trained)
+        return self._prepare_one_shape(trainer, stock, request, is_trained)
+
+    def _prepare_mixture(
+        self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
+    ) -> tuple[Any, Prepared]:
+        """Each shape is tokenized as it would be alone. Then trl cuts and packs the whole."""
+        tokenize = functools.partial(tokenized_by_trl, stock)
+        if not answers_only.TRL_TAKES_MASKS:
+            tokenize = functools.partial(labelled_by_us, self._settings, self._limit)
+        whole = Prepared(request, request.dataset, [], None, None)
+        parts = []
+        kept_places = []
+        for places, part in parts_of(request.dataset):
+            rows, record = self._prepare_one_shape(trainer, tokenize, request.of(part), is_trained)
+            parts.append(rows)
+            kept_places.append(places[record.numbers] if record else places)
+            if record:
+                whole.refused += [bad._replace(number=int(places[bad.number])) for bad in record.refused]
+                whole.care = whole.care or record.care
+                whole.sequencer = whole.sequencer or record.sequencer
+        if whole.refused:
+            whole.rows = request.dataset.select(whole.numbers)
+        rows = joined(parts, kept_places)
+        return request.to(stock, rows, request.processor) if answers_only.TRL_TAKES_MASKS else rows, whole
+
+    def _prepare_one_shape(
+        self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
+    ) -> tuple[Any, Prepared | None]:
         dataset = request.dataset
         if not answers_only.may_hold_conversations(dataset):
             return request.to(stock, dataset, request.processor), None

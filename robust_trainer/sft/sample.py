@@ -15,6 +15,7 @@ import torch
 from transformers import Trainer
 
 from ..compat.adapter import TrainerAdapter, row_order
+from ..compat.mixtures import as_alone
 from ..compat.preparation import ROWS, Preparation, stream_sources
 from ..preflight.result import CannotJudge
 
@@ -91,7 +92,7 @@ def draw(dataset: Any, indices: Iterable[int] | None = None, count: int = ROWS) 
     """Random rows, or the first rows of a stream. Only for the child."""
     if (total := size(dataset)) is not None:
         chosen = pick(range(total), count) if indices is None else indices
-        return (dataset[index] for index in chosen)
+        return (as_alone(dataset[index]) for index in chosen)
     # A generator may draw on a queue or a server, which no fork protects. Tables and files can be read twice.
     modules = [getattr(source, "__module__", None) or "" for source in stream_sources(dataset)]
     if not all(module.startswith("datasets.") and "generator" not in module for module in modules):

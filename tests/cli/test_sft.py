@@ -13,7 +13,7 @@ from robust_trainer import ConfigError, DataError, PreflightError, RobustSFTConf
 from robust_trainer.cli import main, settings, sft
 from robust_trainer.cli.check import check
 from robust_trainer.cli.sources import DataOptions
-from robust_trainer.cli.split import split as split_rows
+from robust_trainer.cli.split import rows_to_hold_out
 from robust_trainer.compat.model_options import ModelOptions
 from tests import faults, tiny
 
@@ -110,10 +110,10 @@ def test_equal_rows_are_held_out_together_unless_an_older_run_goes_on():
 def test_the_answers_of_one_conversation_are_held_out_together():
     turns = [[{"role": role, "content": f"{talk}"} for role in ("user", "assistant") * 3] for talk in range(8)]
     rows = Dataset.from_list([{"prompt": one[:at], "completion": [one[at]]} for one in turns for at in (1, 3, 5)])
-    train, held = ({row["prompt"][0]["content"] for row in part} for part in split_rows(rows, 0.25, 0, None, True))
-    assert (len(train), len(held)) == (6, 2)
+    is_held = rows_to_hold_out(rows, 0.25, 0, None, True).reshape(8, 3)
+    assert (is_held.all(axis=1).sum(), is_held.sum()) == (2, 6)
     plain = tiny.rows(20)
-    assert list(split_rows(plain, 0.25, 0, None, True)[1]) == list(split_rows(plain, 0.25, 0, None, False)[1])
+    assert (rows_to_hold_out(plain, 0.25, 0, None, True) == rows_to_hold_out(plain, 0.25, 0, None, False)).all()
 
 
 def test_lora_options_need_use_peft_to_be_given():
@@ -157,13 +157,6 @@ def test_a_saved_dataset_can_be_sliced():
     assert list(rows["text"]) == [*tiny.texts(6)[:3], tiny.texts(2)[-1]]
     with pytest.raises(DataError, match="has no rows"):
         DataOptions(dataset_name="saved", dataset_train_split="train[100:]").load("out", 0, evaluates=False)
-
-
-def test_datasets_of_different_shapes_are_refused_by_name():
-    Path("pairs.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}) + "\n")
-    options = DataOptions(datasets=[{"path": "rows.jsonl"}, {"path": "pairs.jsonl"}])
-    with pytest.raises(DataError, match="rows.jsonl has text; pairs.jsonl has prompt, completion"):
-        options.load("out", 0, evaluates=False)
 
 
 def test_a_folder_is_checked_unless_it_holds_more_than_the_shapes():
