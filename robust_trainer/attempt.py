@@ -85,6 +85,7 @@ def _write_first_status(session: Session) -> None:
         world_size=session.ranks.size,
         versions=versions.stack_versions(),
         guards=session.last_guard_report,
+        own_loss=not session.task.knows_loss,
         accept_findings=session.options.accept_findings,
     )
     session.events.speaks = session.ranks.is_owner

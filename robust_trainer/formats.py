@@ -204,6 +204,7 @@ class Status(TypedDict, total=False):
     mirror: MirrorStatus
     shortage: Shortage | None
     loss: Course | None
+    own_loss: bool  # Whether it may be any other than a cross-entropy over tokens.
     evaluations: dict[str, list[list[float]]]
     run: dict[str, object] | None
 

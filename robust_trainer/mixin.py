@@ -197,7 +197,7 @@ class RobustTrainerMixin(_Base):
             step = functools.partial(upstream, inputs=batch, num_items_in_batch=count)
             return scaling.step(step, count, label_share) if scaling else step()
 
-        if session.guard(Memory) is None:  # Then nothing asks for other passes than stock's.
+        if session.guard(Memory) is None or not session.task.knows_loss:  # Then there are only stock's passes.
             return one_pass(inputs, label_share=1.0)
         fast = session.guard(FastSteps)
         plan = fast.plan(inputs, count) if fast else session.passes.plan(inputs)

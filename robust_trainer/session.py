@@ -121,7 +121,9 @@ class Session:
         """Each guard's name, with ``active``, ``disabled``, or why it can't work here."""
         reasons = {guard.name: reason for guard in self.guards if (reason := guard.inactive_reason())}
         enabled = self.options.enabled
-        return {name: reasons.get(name, "active") if enabled(name) else "disabled" for name in names_of(self._kinds)}
+        states = {name: reasons.get(name, "active") if enabled(name) else "disabled" for name in names_of(self._kinds)}
+        # An option is listed only if it can't work.
+        return states | {name: reason for name, reason in reasons.items() if name not in states}
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -166,6 +168,7 @@ class Session:
         planner = PiecePlanner(self.engine, self.task, self.options, self.events)
         # auto_find_batch_size needs to see a shortage itself.
         recovers = self.options.enabled("memory") and not self.trainer.args.auto_find_batch_size
+        recovers = recovers and self.task.knows_loss
         self.passes = PassRunner(self.engine, self.ranks, planner, namer, recovers, self.tick)
         self.runner = StepRunner(self.engine, self.ranks, self.task, namer, self.guards, loop=self)
 

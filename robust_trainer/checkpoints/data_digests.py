@@ -12,11 +12,12 @@ from ..compat.adapter import row_order
 from ..compat.preparation import MASK_COLUMNS
 from ..formats import Settings
 from . import row_digests
+from .any_data import is_list, is_text
 
 _SAMPLED_ROWS = 256
 
 
-def describe(dataset: datasets.Dataset, token_columns: Sequence[str] | None, markers: Collection[int] = ()) -> Settings:
+def describe(dataset: datasets.Dataset, token_columns: Sequence[str], markers: Collection[int] = ()) -> Settings:
     """Reads the Arrow table directly, so that no transform runs. ``datasets``' own fingerprint isn't stable."""
     try:
         found: Settings = {"rows": len(dataset)}
@@ -44,23 +45,15 @@ def _row(columns: list[pa.ChunkedArray], masks: list[pa.ChunkedArray], row: int,
     return row_digests.describe(tokens, [column[row].as_py() for column in masks], markers)
 
 
-def _columns(dataset: object, names: Sequence[str] | None) -> list[pa.ChunkedArray]:
-    """Of the named columns, or else of all, those whose values have a length."""
+def _columns(dataset: object, names: Sequence[str]) -> list[pa.ChunkedArray]:
+    """Of the named columns, those whose values have a length."""
     if not isinstance(dataset, datasets.Dataset):
         return []
-    present = [name for name in names or sorted(dataset.column_names) if name in dataset.column_names]
+    present = [name for name in names if name in dataset.column_names]
     columns = [dataset.data.column(name) for name in present]
-    return [column for column in columns if _is_list(column.type) or _is_text(column.type)]
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+    return [column for column in columns if is_list(column.type) or is_text(column.type)]
 
 
 def _lengths(column: pa.ChunkedArray) -> np.ndarray:
-    measure = pc.list_value_length if _is_list(column.type) else pc.binary_length
+    measure = pc.list_value_length if is_list(column.type) else pc.binary_length
     return measure(column).fill_null(0).to_numpy()

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ..formats import Settings
-from . import row_digests, settings
+from . import any_data, row_digests, settings
 from .verify import tensor_sizes
 
 _HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -63,10 +63,10 @@ def _weights_differ(was: Settings, now: Settings, checkpoint: Path) -> bool:
     shared = old["values"].keys() & new["values"].keys()
     names = [name for name in shared - restored if not (is_altered and ".base_layer." in name)]
     are_both_rounded = {old["dtype"], new["dtype"]} == _HALF_TYPES.keys()
-    return any(_values_differ(old["values"][name], new["values"][name], are_both_rounded) for name in names)
+    return any(values_differ(old["values"][name], new["values"][name], are_both_rounded) for name in names)
 
 
-def _values_differ(was: list[float | None], now: list[float | None], are_both_rounded: bool) -> bool:
+def values_differ(was: list[float | None], now: list[float | None], are_both_rounded: bool) -> bool:
     if len(was) != len(now) or None in was or None in now:  # Another shard, or not finite.
         return False
     old = torch.tensor(was)
@@ -89,14 +89,18 @@ def other_data(was: Settings, now: Settings, checkpoint: Path) -> str | None:
     old = was["data"]
     new = now["data"]
     is_reordered = old.get("sorted_lengths") == new.get("sorted_lengths") and old.get("lengths") != new.get("lengths")
-    if not (old.get("each_row") and new.get("each_row")) or old["rows"] != new["rows"] or is_reordered:
+    if old["rows"] != new["rows"] or is_reordered:
         return None
-    compares_masks = old["mask_columns"] == new["mask_columns"] and was["versions"] == now["versions"]
-    others = row_digests.count_others(old["each_row"], new["each_row"], compares_masks)
-    if others <= len(new["each_row"]) / 2:
+    if old.get("each_row") and new.get("each_row"):
+        compares_masks = old["mask_columns"] == new["mask_columns"] and was["versions"] == now["versions"]
+        others = row_digests.count_others(old["each_row"], new["each_row"], compares_masks)
+        sampled = len(new["each_row"])
+    else:
+        others, sampled = any_data.count_others(old.get("by_column", {}), new.get("by_column", {}))
+    if others <= sampled / 2:
         return None
     return (
-        f"{others} of {len(new['each_row'])} sampled rows of the training data have other tokens or labels than "
+        f"{others} of {sampled} sampled rows of the training data have other tokens or labels than "
         f"{checkpoint.name} was trained on. Restore the data, or choose another output_dir to train on the new rows."
     )
 

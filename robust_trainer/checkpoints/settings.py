@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import PretrainedConfig, Trainer
 
 from ..compat import versions
+from ..compat.adapter import TrainerAdapter
 from ..engines import Engine
 from ..engines.tensors import active_adapters, innermost, plain_name, uncompiled
 from ..errors import CheckpointError
@@ -19,7 +20,7 @@ from ..formats import EDITION, EDITION_SETTING, Settings
 from ..record.events import Events
 from ..record.secrets import masked, masked_values
 from ..storage.files import strict_json
-from . import data_digests, rates
+from . import any_data, data_digests, rates
 from .weights import sample_of
 
 _ORDER = ("group_by_length", "train_sampling_strategy", "dataloader_drop_last")
@@ -71,7 +72,7 @@ def describe(trainer: Trainer, engine: str, token_columns: Sequence[str] | None)
         "world_size": args.world_size,
         "engine": engine,
         EDITION_SETTING: EDITION,
-        "data": data_digests.describe(trainer.train_dataset, token_columns, _markers(trainer)),
+        "data": _describe_data(trainer, token_columns),
         "versions": versions.stack_versions(),
         "others": _other_settings(trainer),
         "base": None if trainer.model is None else _describe_base(uncompiled(trainer.model)),
@@ -79,6 +80,12 @@ def describe(trainer: Trainer, engine: str, token_columns: Sequence[str] | None)
     if (optimizer := rates.given_optimizer(trainer)) is not None:
         found["given_optimizer"] = rates.as_settings(getattr(optimizer, "defaults", {}), "lr")
     return json.loads(strict_json(found))
+
+
+def _describe_data(trainer: Trainer, token_columns: Sequence[str] | None) -> Settings:
+    if token_columns is None:
+        return any_data.describe(TrainerAdapter(trainer))
+    return data_digests.describe(trainer.train_dataset, token_columns, _markers(trainer))
 
 
 def _markers(trainer: Trainer) -> set[int]:

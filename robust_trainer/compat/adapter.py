@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..formats import Part
 from . import versions
 from .attacher import Attacher, assigned
 from .hooks import Hook, Original
-from .overrides import installed_call
+from .overrides import installed_call, overrides
 
 Batch = Any  # Whatever the collator returns; usually a mapping of tensors.
 
@@ -124,9 +125,16 @@ class TrainerAdapter(Attacher):
         self._metric_lists(mode).update({name: list(values) for name, values in saved["lists"].items()})
 
     def _metric_lists(self, mode: str) -> dict[str, list[float]]:
-        """trl's lists of metrics, by name. trl 0.15 keeps training's and evaluation's together."""
-        metrics = getattr(self.trainer, "_metrics", {})
-        return metrics.get(mode, metrics)
+        """trl's lists of metrics, by name. A team's attribute of the same name may hold anything else."""
+        stored = getattr(self.trainer, "_stored_metrics", None)  # That of DPO and KTO before trl 1.
+        if isinstance(stored, defaultdict) and stored.default_factory and isinstance(stored.default_factory(), dict):
+            lists = stored[mode]
+        else:
+            metrics = getattr(self.trainer, "_metrics", None)
+            # trl 0.15 keeps training's and evaluation's together.
+            lists = metrics.get(mode, metrics) if isinstance(metrics, dict) else None
+        is_lists = isinstance(lists, dict) and all(isinstance(values, list) for values in lists.values())
+        return lists if is_lists else {}
 
     def forget_unscaling(self) -> None:
         """Makes the fp16 scaler forget having unscaled a gradient, which is now thrown away."""
@@ -183,6 +191,16 @@ class TrainerAdapter(Attacher):
         if isinstance(dataset, datasets.Dataset):
             return self.trainer._remove_unused_columns(dataset, description="training"), collator
         return dataset, self.trainer._get_collator_with_removed_columns(collator, description="training")
+
+    def columns_in_use(self, names: list[str]) -> list[str]:
+        """Those of the training set's columns that reach the collator, as far as can be told."""
+        trainer = self.trainer
+        makes_own_loader = overrides(trainer, "get_train_dataloader", "_get_dataloader", "_remove_unused_columns")
+        if not trainer.args.remove_unused_columns or trainer.model is None or makes_own_loader:
+            return names
+        with assigned(trainer, "_signature_columns", trainer._signature_columns):
+            trainer._set_signature_columns_if_needed()
+            return [name for name in names if name in trainer._signature_columns] or names
 
     def keep_columns(self, names: Iterable[str]) -> list[str]:
         """Has upstream take these columns for used ones. Returns those that it would have removed."""

@@ -231,6 +231,11 @@ def consults_best_metric(trainer: Trainer) -> bool:
     return evaluates(args) and (args.save_strategy != "no" or TrainerAdapter(trainer).ranks_without_saving)
 
 
+def has_only_built_in_metrics(trainer: Trainer) -> bool:
+    """trl's other trainers report metrics of their own, such as DPO's rewards."""
+    return TrainerAdapter(trainer).base.__name__ in ("SFTTrainer", "Trainer", "Seq2SeqTrainer")
+
+
 def built_in_metrics() -> list[str]:
     names = ["loss", "token_loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time"]
     return [*names, "mean_token_accuracy", "entropy", "num_tokens", "aux_loss"] if OWN_METRICS_RANK else names

@@ -19,6 +19,7 @@ from .losses import Losses
 from .memory import Memory
 from .optimizer_state import OptimizerState, SynchronisedSteps
 from .preflight import Preflight
+from .reference import FixedReference, Generations, MovingReference, PrecomputedReference
 from .registered import RegisteredState
 from .rehearsal import Rehearsal
 from .replay import Replay
@@ -57,9 +58,13 @@ GUARDS: tuple[type[Guard], ...] = (
     SynchronisedSteps,
     OptimizerState,
     RegisteredState,
+    PrecomputedReference,  # Before the weights are prepared for a load.
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
     Dealing,  # After the checkpoint is chosen, and inside the loader that keeps the place.
+    FixedReference,
+    MovingReference,
+    Generations,
     BestDirection,  # After the checkpoint is chosen, which says what cures the run has.
     BestModel,
     Stops,  # After the save, and after every guard that may find something at the run's end.

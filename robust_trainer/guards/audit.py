@@ -77,6 +77,8 @@ class Audit(FirstBatchGuard):
 
     def examine(self, inputs: Batch, count: object) -> None:
         session = self.session
+        if not session.task.knows_loss:  # The status says so.
+            return
         if why := session.ranks.first(self._why_not_at_all(inputs)):
             self.leave_out("batching", why)
             return

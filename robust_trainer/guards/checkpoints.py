@@ -132,11 +132,6 @@ class Checkpoints(Guard):
         self.dealt = None
         del self.settings["dealt"]
 
-    @property
-    def batches_trained(self) -> int:
-        """In the present epoch."""
-        return self._tracker.loader.position()["trained"]
-
     def _resume_from(self, path: Path, now: Settings) -> Resume:
         session = self.session
         resume = Resume(
@@ -194,6 +189,11 @@ class Checkpoints(Guard):
     def on_epoch_begin(self) -> None:
         self._no_clean_up.close()
         self._tracker.epoch_begins()
+
+    @property
+    def batches_trained(self) -> int:
+        """In the present epoch."""
+        return self._tracker.loader.position()["trained"]
 
     def on_micro_batch(self) -> None:
         self._tracker.loader.count_trained()

@@ -75,7 +75,8 @@ class EvaluationMemory(Guard):
         return [measures.part(list(range(count)[start : start + most]), width) for start in range(0, count, most)]
 
     def hooks(self) -> dict[Hook, Handler]:
-        return {Hook.PREDICTION_STEP: self._in_pieces, Hook.EVALUATION_LOOP: self._offloaded_if_needed}
+        cutting: dict[Hook, Handler] = {Hook.PREDICTION_STEP: self._in_pieces} if self.session.task.knows_loss else {}
+        return {**cutting, Hook.EVALUATION_LOOP: self._offloaded_if_needed}
 
     def _offloaded_if_needed(self, evaluation_loop: Original, /, *args: object, **kwargs: object) -> object:
         """Upstream keeps all logits on the device. Only a lone process can start the loop again without the others."""

@@ -26,6 +26,7 @@ from ..step.fast.regroup import Costs
 from ..step.passes import Pass, Plan
 from ..step.pieces import updates_in_backward
 from ..step.runner import TAKE_BACK
+from ..task import OWN_LOSS
 from .base import Guard
 from .dealing import Dealing
 from .loss_scaling import LossScaling
@@ -86,6 +87,9 @@ class FastSteps(Guard):
         self._planner: StepPlanner | None = None  # None if it regroups nothing.
         self._window: list[Batch] = []  # The step's micro-batches, if they may be mixed.
         self._step: RegroupedStep | None = None
+
+    def inactive_reason(self) -> str | None:
+        return None if self.session.task.knows_loss else f"off, because {OWN_LOSS}"
 
     def state_dict(self) -> Part:
         budget = {"room": self._budget.planned_bytes, "kept_failed": self._budget.kept_failed}

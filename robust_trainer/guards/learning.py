@@ -59,6 +59,7 @@ class Learning(Guard):
         super().__init__(session)
         self._updates = 0
         self._idle_updates = 0  # Those with a learning rate of 0.
+        self._flat_updates = 0  # Those without any gradient, which a loss like GRPO's or a hinge may well have.
         self._is_done = False
         self._makes_schedule = False
         self._before: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A sample of each weight, and its bits' sums.
@@ -87,6 +88,9 @@ class Learning(Guard):
         rates = [_rate_of(group) for group in groups]
         if not any(rates):
             self._idle_updates += 1
+            return
+        if stats.norm == 0 and not self.session.task.knows_loss:
+            self._flat_updates += 1
             return
         watched = weights.trainable(self.trainer.model)
         if not self._updates:
@@ -137,6 +141,9 @@ class Learning(Guard):
         if self._idle_updates > 1 and self._idle_updates == self.trainer.state.global_step:
             message = "The learning rate was 0 in every step, so nothing was learned. Check it and its schedule."
             self.findings.add("no_learning_rate", message)
+        if self._flat_updates >= UPDATES and not (self._updates or self._is_done or self.session.start):
+            message = "The gradient was 0 in every step, so nothing was learned. Check the loss, and any rewards."
+            self.findings.add("not_moved", message, certain=False)
         if self._updates and not self._is_done and not self.trainer.state.best_model_checkpoint:
             self._judge()
 
@@ -151,8 +158,9 @@ class Learning(Guard):
             for name, weight in now.items()
             if not (torch.equal(spread_sample(weight), before[name][0]) and torch.equal(_sums(weight), before[name][1]))
         }
-        # A zero in the only update proves nothing.
-        graded = {name for name, size in self._gradients.items() if size or self._updates == 1}
+        # A zero in the only update proves nothing. Nor does one under another loss, as a bias cancels in a margin.
+        may_be_zero = self._updates == 1 or not self.session.task.knows_loss
+        graded = {name for name, size in self._gradients.items() if size or may_be_zero}
         stuck = [
             name for name in now if name not in moved and self._should_have_moved(name, now[name], before[name][0])
         ]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -16,14 +16,16 @@ from ..compat import tracing, versions
 from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
-from ..compat.overrides import Call, assigned_on, overrides, parameters
+from ..compat.overrides import Call, assigned_on, installed_parameters, overrides, parameters
 from ..engines.tensors import is_compiled, unwrapped
 from ..formats import Part
 from ..session import Session
 from ..step.audit import Inflation
+from ..task import OWN_LOSS
 from .base import Guard
 
 _DECLARE = "Set loss_is_scaled_for_ga on your trainer class: True if the loss is already scaled, False for a mean."
+_COUNT = "num_items_in_batch"
 _LOSS_MAKERS_OF_A_MODEL = ("forward", "loss_function", "_loss_function")
 
 
@@ -67,6 +69,19 @@ class LossScaling(Guard):
             if overrides(self.trainer, name) and not assigned_on(self.trainer, name)
         }
 
+    def inactive_reason(self) -> str | None:
+        if self._may_rescale("compute_loss"):
+            return None
+        return f"rescaling is off, because {OWN_LOSS}. It keeps the scale that its base class gives it"
+
+    def _may_rescale(self, method: str) -> bool:
+        """Another trainer's loss is left as it is, unless its scale is declared or stock couldn't call the override."""
+        if self.session.task.knows_loss or self.trainer.loss_is_scaled_for_ga is not None:
+            return True
+        takes = parameters(getattr(type(self.trainer), method))
+        takes_count = any(taken.name == _COUNT or taken.kind is taken.VAR_KEYWORD for taken in takes)
+        return _COUNT in installed_parameters(self.adapter.base, method) and not takes_count
+
     def hooks(self) -> dict[Hook, Handler]:
         own_step: dict[Hook, Handler] = {Hook.TRAINING_STEP: self._custom_step}
         return {Hook.COMPUTE_LOSS: self._scaled_loss, **(own_step if "training_step" in self._overridden else {})}
@@ -99,7 +114,8 @@ class LossScaling(Guard):
 
     @property
     def _custom(self) -> bool:
-        return "compute_loss" in self._overridden and self.session.options.enabled(self.name)
+        is_on = self.session.options.enabled(self.name)
+        return "compute_loss" in self._overridden and is_on and self._may_rescale("compute_loss")
 
     def step(self, training_step: Callable[[], torch.Tensor], count: torch.Tensor | None, share: float) -> torch.Tensor:
         """Run upstream's ``training_step``, and return what it adds to the step's loss.
@@ -169,7 +185,8 @@ class LossScaling(Guard):
             return call.to(compute_loss)
         batch.asked = True
         self._override_is_scaled = None
-        batch.labels = call.values["inputs"].get("labels")
+        inputs = call.values["inputs"]
+        batch.labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
         batch.labels_version = getattr(batch.labels, "_version", 0)
         if batch.count is not None:
             call = call.changed("num_items_in_batch", tracing.trace(batch.count, batch.usage))
@@ -334,7 +351,8 @@ class LossScaling(Guard):
         trainer = self.trainer
         steps = trainer.args.gradient_accumulation_steps
         declared = trainer.loss_is_scaled_for_ga
-        if self._current is not None or steps == 1 or not self.session.options.enabled(self.name):
+        is_on = self.session.options.enabled(self.name) and self._may_rescale("training_step")
+        if self._current is not None or steps == 1 or not is_on:
             return backward(loss, **options)
         name = f"{type(trainer).__name__}.training_step"
         takes = parameters(type(trainer).training_step)[1:]

@@ -14,6 +14,7 @@ from ..formats import Part
 from ..session import Session
 from ..step.runner import REDO
 from ..step.shortage import Shortage, cannot_be_cut, single_row
+from ..task import OWN_LOSS
 from .base import Guard
 
 
@@ -29,12 +30,17 @@ class Memory(Guard):
         self._foreseen: formats.Shortage | None = None  # What ended an earlier attempt.
 
     def inactive_reason(self) -> str | None:
+        if not self.session.task.knows_loss:
+            return f"cutting batches, trim_padding and fast_steps are off, because {OWN_LOSS}"
         if self.trainer.args.auto_find_batch_size:
             return "auto_find_batch_size is on, so stock handles a shortage in training"
         return self.session.engine.why_not(Feature.PIECES) or self.session.task.why_not_summed(self.trainer)
 
     def on_start(self) -> None:
         session = self.session
+        for option in ("trim_padding", "fast_steps"):
+            if session.options.enabled(option) and not session.task.knows_loss:
+                self.events.once(option, f"{option} does nothing, because {OWN_LOSS}. Leave it off.")
         self._foreseen = session.ranks.first(session.status.fields["shortage"] if session.passes.recovers else None)
 
     def on_micro_batch(self) -> None:

@@ -7,6 +7,7 @@ from ..checkpoints import reloadable
 from ..errors import PreflightError, agreed
 from ..findings import UNCHECKED_PREFIX, Policy
 from ..preflight.result import PreflightResult
+from ..task import OWN_LOSS
 from .base import Guard
 
 
@@ -15,11 +16,17 @@ class Preflight(Guard):
 
     name = "preflight"
 
+    def inactive_reason(self) -> str | None:
+        if self.session.task.knows_loss:
+            return None
+        return f"the audit, the rehearsal of batches and the checks on labels are off, because {OWN_LOSS}"
+
     def before_train(self) -> None:
         session = self.session
         is_resumed = bool(session.start)  # Then the summary and the tips have been shown before.
         result = self._examine_and_cure()
-        self.events.say(result.text, logging.DEBUG if is_resumed else logging.INFO)
+        if session.task.checks:  # They are what fills the summary.
+            self.events.say(result.text, logging.DEBUG if is_resumed else logging.INFO)
         self.events.keep("preflight", result.text, logging.INFO, {"summary": result.summary})
         self.findings.extend(result.found, quiet_notes=is_resumed)
         self._run_own_checks()

@@ -49,6 +49,8 @@ class Rehearsal(FirstBatchGuard):
 
     def run_longest(self, inputs: Batch, evaluated_rows: int) -> None:
         """Each rank by itself. ``inputs`` is a batch of the run, to tell a row's fault from the rehearsal's own."""
+        if not self.session.task.knows_loss:  # The status says so.
+            return
         try:
             if why := self._why_no_passes(inputs):
                 raise CannotTry(why)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..formats import Part
 from ..session import Session
 from ..step.runner import Skip, StepStats
+from ..task import OWN_LOSS
 from .base import Guard
 from .steps import RECENT_STEPS, Steps
 
@@ -31,18 +32,28 @@ class Spikes(Guard):
         super().__init__(session)
         self._losses: Sequence[float] = ()
         self._norms: Sequence[float] = ()
+        self._highest_norm = 0.0  # Of the whole run.
+
+    def inactive_reason(self) -> str | None:
+        return None if self.session.task.knows_loss else f"only the gradient norm is judged, because {OWN_LOSS}"
 
     def _is_high(self, loss: float) -> bool:
-        usual = _high(self._losses)
+        usual = _high(self._losses) if self.session.task.knows_loss else None
         return usual is not None and loss - usual > max((_LOSS_FACTOR - 1) * abs(usual), _LOSS_MARGIN)
 
     def _describe(self, loss: float, norm: float | None) -> str | None:
         if self._is_high(loss):
             return f"the loss is {loss:.4g}, where recent steps stay under {_high(self._losses):.4g}"
-        usual = _high(self._norms)
+        usual = self._usual_norm()
         if usual and norm is not None and norm > _NORM_FACTOR * usual:
             return f"the gradient norm is {norm:.4g}, where recent steps stay under {usual:.4g}"
         return None
+
+    def _usual_norm(self) -> float | None:
+        """Once a classifier fits most rows its gradient all but vanishes, and each hard row would be a spike."""
+        if self.session.task.knows_loss:
+            return _high(self._norms)
+        return self._highest_norm if len(self._norms) >= WARM_UP else None
 
     def check_step(self, stats: StepStats) -> Skip | None:
         if not math.isfinite(stats.loss + stats.norm):
@@ -63,14 +74,16 @@ class Spikes(Guard):
             if steps := self.session.guard(Steps):
                 steps.note_applied_spike(stats.step)
         self._losses = [*self._losses, stats.loss][-RECENT_STEPS:]
-        if norm is not None:
+        if norm is not None and (norm or self.session.task.knows_loss):
             self._norms = [*self._norms, norm][-RECENT_STEPS:]
+            self._highest_norm = max(self._highest_norm, norm)
         return None
 
     def state_dict(self) -> Part:
-        return {"spikes": {"losses": self._losses, "norms": self._norms}}
+        return {"spikes": {"losses": self._losses, "norms": self._norms, "highest_norm": self._highest_norm}}
 
     def load_state_dict(self, saved: Part) -> None:
         if "spikes" in saved:
             self._losses = saved["spikes"]["losses"]
             self._norms = saved["spikes"]["norms"]
+            self._highest_norm = saved["spikes"].get("highest_norm", 0.0)

@@ -13,6 +13,9 @@ from .layer_names import meant_layer
 from .result import PreflightResult
 
 _TARGETS = ("target_modules", "target_parameters", "modules_to_save")
+# For these tasks peft adds every name that a head may have to modules_to_save.
+_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_HEADS = ("classifier", "score", "qa_outputs")
 
 
 def check_targets(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
@@ -27,6 +30,8 @@ def check_targets(result: PreflightResult, trainer: Trainer, model: PreTrainedMo
             targets = getattr(config, field, None)
             dot = "" if field == "modules_to_save" else "."
             listed = () if isinstance(targets, str) else targets or ()
+            if field == "modules_to_save" and config.task_type in _TASKS_WITH_A_HEAD:
+                listed = [target for target in listed if target not in _HEADS]
             if lost := sorted(target for target in listed if not any(name.endswith(dot + target) for name in names)):
                 layers = sorted(
                     {name.split(".")[-2] for name in names if name.endswith(".weight") and "lora" not in name}

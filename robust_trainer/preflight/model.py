@@ -107,6 +107,8 @@ def check_best_metric(result: PreflightResult, trainer: Trainer, model: PreTrain
     wanted = trainer.args.metric_for_best_model
     if wanted is None or not upstream.consults_best_metric(trainer) or trainer.compute_metrics is not None:
         return
+    if not upstream.has_only_built_in_metrics(trainer):
+        return
     if overrides(trainer, *_METRIC_SOURCES) or _callbacks_with(trainer, "on_evaluate", "on_log"):
         return
     if TrainerAdapter(trainer).collects_metrics and overrides(trainer, "compute_loss", "prediction_step"):

@@ -87,7 +87,8 @@ ROWS = [[*PROMPT, *range(200 + row, 220 + 3 * row)] for row in range(20)]
 )
 def test_which_rows_are_others(rows, stops):
     def described(rows):
-        return {"data": data_digests.describe(Dataset.from_dict({"input_ids": rows}), None, {1, 2}), "versions": {}}
+        table = Dataset.from_dict({"input_ids": rows})
+        return {"data": data_digests.describe(table, ["input_ids"], {1, 2}), "versions": {}}
 
     assert bool(other_run.other_data(described(ROWS), described(rows), Path("checkpoint-1"))) == stops
 

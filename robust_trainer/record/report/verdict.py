@@ -66,6 +66,8 @@ def is_it_sound(run: RunRecord) -> Answer:
     if (course := _course(run)) is None:
         return Answer("plain", "Not known", "Too few steps were recorded to tell whether the loss fell.")
     facts = [f"Loss went from {course[0]:.4g} to {course[1]:.4g}."]
+    if course[1] >= course[0]:  # Only a trainer's own loss gets here. GRPO's stays near 0 however much is learned.
+        return Answer("plain", "Not known", f"{facts[0]} This trainer's loss need not fall, so judge by its metrics.")
     evaluations = _evaluations(run)
     if curve := (evaluations.get("eval_token_loss") or evaluations.get("eval_loss", Curve())).finite():
         went = f"went from {curve.values[0]:.4g} to" if len(curve) > 1 else "is"
@@ -102,30 +104,40 @@ def _course(run: RunRecord) -> tuple[float, float] | None:
     return (float(loss.values[:count].mean()), float(loss.values[-count:].mean())) if len(loss) > 1 else None
 
 
-def _reasons_to_distrust(run: RunRecord) -> Iterator[str]:
-    loss = run.curve("loss").finite()
-    norm = run.curve("grad_norm")
-    if run.curve("loss") and not loss:
-        yield "Every logged step was skipped."
-    if loss and loss.values[-1] == 0:
-        yield "The last loss is exactly 0.0: a hidden NaN, or batches without a label."
-    if norm and not np.isfinite(norm.values[-1]) and norm.steps[-1] not in run.curve("skipped_steps").steps:
-        yield "The last gradient norm is not finite. Unless fp16 scaling skipped that step, it spoiled the weights."
+def _doubts_of_the_course(run: RunRecord) -> Iterator[str]:
     began, ended = _course(run) or (np.inf, -np.inf)
     if ended >= began:
         course = "rose" if ended > _RISE * began > 0 else "did not fall: it went"
         yield f"Loss {course} from about {began:.4g} to {ended:.4g}. Check the learning rate."
     elif ended > _GUESSING and not run.status.get("loss"):
         yield f"Loss ends at {ended:.4g}, worse than guessing, and the loss before the first update is not on record."
+
+
+def _doubts_of_an_evaluation(key: str, curve: Curve) -> Iterator[str]:
+    if curve.values[-1] > _RISE * curve.values.min() > 0:
+        step = curve.steps[curve.values.argmin()]
+        yield f"{key} rose to {curve.values[-1]:.4g} from {curve.values.min():.4g} at step {step:,.0f}."
+    elif len(curve) > 1 and curve.steps[0] == 0 and curve.values[-1] >= curve.values[0]:
+        yield f"{key} ends at {curve.values[-1]:.4g}, no better than the {curve.values[0]:.4g} before training."
+
+
+def _reasons_to_distrust(run: RunRecord) -> Iterator[str]:
+    loss = run.curve("loss").finite()
+    norm = run.curve("grad_norm")
+    if run.curve("loss") and not loss:
+        yield "Every logged step was skipped."
+    is_cross_entropy = not run.status.get("own_loss")
+    if is_cross_entropy and loss and loss.values[-1] == 0:
+        yield "The last loss is exactly 0.0: a hidden NaN, or batches without a label."
+    if norm and not np.isfinite(norm.values[-1]) and norm.steps[-1] not in run.curve("skipped_steps").steps:
+        yield "The last gradient norm is not finite. Unless fp16 scaling skipped that step, it spoiled the weights."
+    if is_cross_entropy:
+        yield from _doubts_of_the_course(run)
     for key, curve in _evaluations(run).items():
-        finite = curve.finite()
         if not np.isfinite(curve.values[-1]):
             yield f"The last {key} is not finite."
-        elif curve.values[-1] > _RISE * finite.values.min() > 0:
-            step = finite.steps[finite.values.argmin()]
-            yield f"{key} rose to {curve.values[-1]:.4g} from {finite.values.min():.4g} at step {step:,.0f}."
-        elif len(finite) > 1 and finite.steps[0] == 0 and finite.values[-1] >= finite.values[0]:
-            yield f"{key} ends at {finite.values[-1]:.4g}, no better than the {finite.values[0]:.4g} before training."
+        elif is_cross_entropy:
+            yield from _doubts_of_an_evaluation(key, curve.finite())
     if (own := run.own_checkpoints()) and own[-1]["verdict"] == "damaged":
         yield f"The newest checkpoint, {own[-1]['name']}, is damaged."
     for event in run.open_findings():
