@@ -71,7 +71,7 @@ class Mixture:
     def summary(self, processor: Any) -> str:
         """Each source's rows and tokens, by what becomes of them."""
         count_tokens = functools.partial(_count_tokens, processor, self._text_field)
-        lines = ["The mixture, before any row is cut"]
+        lines = ["The mixture, with the tokens of its text before any row is cut"]
         for share in self.shares:
             uses = {"used": share.copies > 0, "held out": share.is_held_out}
             uses["left out"] = ~(uses["used"] | uses["held out"])
@@ -92,9 +92,17 @@ def _count_tokens(processor: Any, text_field: str, row: Row) -> int:
         return len(row["input_ids"])
     tokenizer = getattr(processor, "tokenizer", processor)
     with contextlib.suppress(Exception):  # A template can raise anything. The trainer names the rows that it refuses.
-        text = whole_text(processor, row, text_field)
+        text = whole_text(processor, row, text_field, list if processor is tokenizer else _in_parts)
         return len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     return 0
+
+
+def _in_parts(turns: list[Row]) -> list[Row]:
+    """The template of a vision-language model reads only lists of parts."""
+    return [
+        {**turn, "content": [{"type": "text", "text": turn["content"]}]} if isinstance(turn["content"], str) else turn
+        for turn in turns
+    ]
 
 
 def _amount(rows: datasets.Dataset, indices: numpy.ndarray, count_tokens: Callable[[Row], int]) -> str:

@@ -9,13 +9,13 @@ import pytest
 
 from robust_trainer import ConfigError, DataError
 from robust_trainer.checkpoints import manifest
-from robust_trainer.cli import sft
+from robust_trainer.cli import main, sft
 from robust_trainer.cli.sources import DataOptions
 from robust_trainer.formats import MANIFEST_FILE
-from tests import faults
+from tests import faults, tiny
 from tests.data.samples import CHAT, TOOL_ROWS, turn
 
-from .test_sft import Steps, build, tokens, workplace  # noqa: F401
+from .test_sft import Steps, argv, build, tokens, workplace  # noqa: F401
 
 
 def write(name, rows):
@@ -106,3 +106,20 @@ def test_a_run_that_an_earlier_release_began_keeps_the_first_rows(tmp_path):
     assert faults.events(Path("elsewhere"), "fetched") and not faults.events(Path("elsewhere"), "setting_changed")
     assert tokens(build("--output_dir elsewhere", block).train_dataset) == head
     assert tokens(build("--output_dir elsewhere --overwrite_output_dir", block).train_dataset) == sample
+
+
+def test_check_passes_on_any_shapes_and_counts_each_source(caplog):
+    write("chats.jsonl", [{"messages": [turn("user", letter), CHAT[1]]} for letter in tiny.LETTERS[:20]])
+    write("alpaca.jsonl", [{"instruction": letter, "output": "e"} for letter in "abcd"])
+    write("pages.jsonl", [{"body": f"x {letter}"} for letter in "abcdefgh"])
+    block = """\
+datasets:
+- {path: chats.jsonl, fraction: 1}
+- {path: alpaca.jsonl, fraction: 1, repeat: 2}
+- {path: pages.jsonl, fraction: 1}
+"""
+    assert main(["check", *argv("--eval_fraction 0.2 --dataset_text_field body", block)]) == 0
+    assert "eval_overlap" not in caplog.text
+    assert "chats: used 7 rows (49 tokens); held out 1 rows (7 tokens); left out 12 rows (84 tokens)" in caplog.text
+    assert "alpaca: used 3 rows (18 tokens), repeated to 6 rows; held out 1 rows" in caplog.text
+    assert "source alpaca: 6 rows and 36 tokens; left out 0 rows and 0 tokens" in caplog.text

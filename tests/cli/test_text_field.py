@@ -67,7 +67,8 @@ def test_the_entries_of_a_datasets_block():
         {"path": write("c.parquet"), "columns": ["id", "Body"]},
         {"path": "folder", "columns": ["Body"]},
     ]
-    assert load(datasets=entries)[0].to_dict() == {"Body": TEXTS * 4}
+    sources = [name for name in ("a", "b", "c", "folder") for _ in TEXTS]
+    assert load(datasets=entries)[0].to_dict() == {"Body": TEXTS * 4, "source": sources}
     for path in ("a.jsonl", "folder"):
         with pytest.raises(DataError, match=f"{path}.*no column 'Body'"):
             load(datasets=[*entries, {"path": path, "columns": ["text"]}])

@@ -134,11 +134,6 @@ def test_a_stray_quote_is_named_when_the_last_column_is_empty(load, caplog):
     assert "A quote on line 2" in caplog.text
 
 
-def test_a_list_of_paths_is_refused():
-    with pytest.raises(DataError, match="folder or glob"):
-        load_sft_dataset(["a.jsonl", "b.jsonl"])
-
-
 def test_a_joined_table_with_its_columns_in_another_order_is_refused(load):
     with pytest.raises(DataError, match="line 302: this is a second header"):
         load(csv(PAIRS) + b"completion,prompt\nb,a\n", "data.csv")
