@@ -111,9 +111,10 @@ class RobustTrainerMixin(_Base):
         state = unhooked(self)
         session = self.__session
         del state[_SESSION]
-        handler = object.__new__(type(self.callback_handler))
-        state["callback_handler"] = handler
-        vars(handler).update(unhooked(self.callback_handler))
+        if "callback_handler" in state:  # trl sends a half-built trainer to the workers that prepare its data.
+            handler = object.__new__(type(self.callback_handler))
+            state["callback_handler"] = handler
+            vars(handler).update(unhooked(self.callback_handler))
         return state, (session.task, session.registered, session.own_checks)
 
     def __setstate__(self, saved: tuple[dict[str, Any], tuple[Any, ...]]) -> None:
@@ -121,7 +122,8 @@ class RobustTrainerMixin(_Base):
         self.__dict__.update(state)
         session = Session(self, task, GUARDS)
         self.__session = session
-        session.configure(self.args)
+        if "args" in state:
+            session.configure(self.args)
         session.registered = dict(registered)
         session.own_checks = list(own_checks)
         _keep_secrets_from_own_saves(session)

@@ -6,6 +6,7 @@ One is taken at every step, so that a failure at any later moment can still save
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import EarlyStoppingCallback, Trainer
 
@@ -57,6 +58,17 @@ def restore(adapter: TrainerAdapter, point: ResumePoint, load_parts: Callable[[d
     for stopper, counter in zip(early_stoppers(adapter.trainer), point["patience"], strict=False):
         stopper.early_stopping_patience_counter = counter
     load_parts(point["parts"])
+
+
+def make_metrics_loadable(point: ResumePoint) -> None:
+    """A team may add NumPy's numbers to trl's metrics, and a resume could not unpickle those."""
+    for moment in [moment for moment in (point, point["closed"]) if moment]:
+        lists = {name: list(map(_without_numpy, values)) for name, values in moment["metrics"]["lists"].items()}
+        moment["metrics"] = {**moment["metrics"], "lists": lists}
+
+
+def _without_numpy(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def read(checkpoint: Path, rank: int) -> ResumePoint | None:

@@ -14,7 +14,7 @@ from transformers import PretrainedConfig, Trainer
 from ..compat import versions
 from ..compat.adapter import TrainerAdapter
 from ..engines import Engine
-from ..engines.tensors import active_adapters, innermost, plain_name, uncompiled
+from ..engines.tensors import active_adapters, has_new_head, innermost, plain_name, uncompiled
 from ..errors import CheckpointError
 from ..formats import EDITION, EDITION_SETTING, Settings
 from ..record.events import Events
@@ -38,7 +38,8 @@ _HARMLESS = re.compile(
     r"(_|hub_|push_to_hub|log|save_|do_|trackio_|include_|per_(device|gpu)_eval_).*|output_dir|overwrite_output_dir|"
     r"report_to|run_name|project|disable_tqdm|resume_from_checkpoint|ignore_data_skip|local_rank|ddp_timeout|"
     r"dataset_num_proc|dataloader_(pin_memory|prefetch_factor)|skip_memory_metrics|eval_accumulation_steps|"
-    r"enable_jit_checkpoint|run_metadata|background_save|accept_findings|hang_timeout|plot_loss|checkpoint_mirror"
+    r"enable_jit_checkpoint|run_metadata|background_save|accept_findings|hang_timeout|plot_loss|checkpoint_mirror|"
+    r"sample_prompts"
 )
 # What loading, training or saving writes into a model's config.
 _BOOKKEEPING = re.compile(
@@ -132,6 +133,8 @@ def _describe_base(model: torch.nn.Module) -> Settings:
     is_adapter = isinstance(model, PeftModel)
     named = {plain_name(name): weight for name, weight in model.named_parameters() if not weight.is_meta}
     held = {name: weight for name, weight in named.items() if not (is_adapter and weight.requires_grad)}
+    if has_new_head(model):  # It is random in each launch, and only the adapter's copy of it is used.
+        held = {name: weight for name, weight in held.items() if "original_module" not in name.split(".")}
     # An adapter that is frozen is as random as a new one, and quantized values say little.
     adapters = set(model.peft_config) if isinstance(model, PeftModel) else set()
     telling = [name for name, weight in held.items() if _is_unquantized(weight) and not adapters & {*name.split(".")}]
@@ -245,7 +248,9 @@ def config_changes(was: Settings, now: Settings) -> list[Change]:
 
 def _other_changes(was: Settings, now: Settings) -> Iterator[Change]:
     for name, old in was.get("others", {}).items():
-        if (new := now["others"].get(name, old)) != old:
+        new = now["others"].get(name, old)
+        is_guessed = name.endswith(".problem_type") and None in (old, new)  # By a classifier's first pass.
+        if new != old and not is_guessed:
             yield Change(name, old, new, new)
 
 

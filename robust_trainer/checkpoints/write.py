@@ -15,7 +15,7 @@ from ..compat.overrides import overrides
 from ..engines.tensors import innermost, unwrapped
 from ..formats import Manifest, ResumePoint, Settings
 from ..storage.files import sizes
-from . import checks, own_base, reloadable, resume_files, verify, weights, whole_adapter
+from . import checks, own_base, reloadable, resume_files, resume_point, verify, weights, whole_adapter
 from .background import Snapshot
 from .base_model import altered_weights
 from .best import Best
@@ -163,6 +163,7 @@ class Writer:
     def resume_files(self, save: Save, point: ResumePoint) -> dict[str, bytes]:
         """Collective. Complete the point, and return the resume files for this rank's disk."""
         point = {**point, **save.probes, "last_scheduled": self._best.last_scheduled}
+        resume_point.make_metrics_loadable(point)
         for guard in self._session.guards:
             guard.before_commit(point)
         return resume_files.gather(self._ranks, point)

@@ -118,6 +118,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)
 
 
+def has_new_head(model: torch.nn.Module) -> bool:
+    """Whether it is an adapter for a classifier, whose head peft trains in a copy."""
+    configs = getattr(model, "peft_config", {}).values()
+    return any(config.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS") for config in configs)
+
+
 def active_adapters(model: Any) -> list[str]:
     """The names of a peft model's active adapters.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import transformers
 
 from ..record.messages import say
-from . import adapter, memory, models
+from . import adapter, heads, memory, models
 from .base import Loading
 from .choose import choose, unchanged
 from .comparison import Reference, mismatch
@@ -28,8 +28,9 @@ def export(request: Request) -> None:
         memory.give_back()
         model = adapter.reload(source, draft, loading) if source.stays_apart else models.reload(draft, source)
         say(reference.compare(model))
-        for text in samples.answers(model, draft):
-            say(text)
+        if heads.generates(model) and not heads.is_encoder_decoder(model.config):  # The prompts are a decoder's.
+            for text in samples.answers(model, draft):
+                say(text)
     say(f"\nExported to {request.target}")
 
 
@@ -58,7 +59,7 @@ def _write_model(source: Source, probe: list[int], draft: Path) -> tuple[Referen
         model = models.load_trained(source)
         loading = Loading(model.dtype)
     reference = Reference(model, probe, will_merge=request.merge and request.dtype is not None)
-    generation = source.generation_settings(model)
+    generation = source.generation_settings(model) if heads.generates(model) else None
     if not source.stays_apart:
         if source.adapter_config:
             model = adapter.merged(model, request.dtype)
@@ -69,5 +70,6 @@ def _write_model(source: Source, probe: list[int], draft: Path) -> tuple[Referen
             adapter.save(model, source, draft)
         else:
             models.save(model, draft)
-        (draft / transformers.utils.GENERATION_CONFIG_NAME).write_text(generation, encoding="utf-8")
+        if generation:
+            (draft / transformers.utils.GENERATION_CONFIG_NAME).write_text(generation, encoding="utf-8")
     return reference, loading

@@ -12,7 +12,7 @@ import transformers
 
 from ..engines.shards import LazyTensors
 from ..errors import ConfigError
-from . import configs, memory, models, tensors
+from . import configs, heads, memory, models, tensors
 from .comparison import mismatch
 from .source import Source
 
@@ -47,14 +47,18 @@ def load_base(source: Source, adapter: LazyTensors, loading: Loading) -> tuple[A
         elif quantization := source.recorded_config.get("quantization_config"):
             settings = transformers.quantizers.AutoQuantizationConfig.from_dict(quantization)
             options |= {"quantization_config": settings, "device_map": "cpu"}
-        kind = models.model_class(config, adapter)
+        kind = heads.base_class(config, adapter, source.adapter_config)
+        if heads.is_labelling_class(kind):
+            options["ignore_mismatched_sizes"] = True  # The adapter holds the head, whose labels may be new.
+            if getattr(config, "pad_token_id", None) is None:  # A decoder finds the end of a row by it.
+                config.pad_token_id = source.tokenizer.pad_token_id
         base, missing, _ = models.load(place, kind, dtype if quantization else "auto", **options)
         # A file stays mapped as a whole, beside the tensors that a conversion or DoRA's merge makes of it.
         if not quantization and (
             dtype not in ("auto", base.dtype) or getattr(source.adapter_config, "use_dora", False)
         ):
             kind = type(base)
-            generation = base.generation_config
+            generation = getattr(base, "generation_config", None)
             dtype = dtype if isinstance(dtype, torch.dtype) else base.dtype
             del base
             folder = Path(transformers.utils.cached_file(source.base, "config.json", revision=source.revision)).parent

@@ -7,6 +7,7 @@ import xxhash
 
 from ..errors import RobustTrainerError
 from ..record.messages import logger
+from . import heads
 
 # Rounding alone stays below these. Sums in another order differ by far more than float32's epsilon.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -17,11 +18,6 @@ def mismatch(cause: str, remedy: str = "") -> RobustTrainerError:
     return RobustTrainerError(
         f"The export would not be the trained model: {cause}. Nothing was written. {remedy}".strip()
     )
-
-
-def _outputs(model: Any, probe: torch.Tensor) -> torch.Tensor:
-    with torch.no_grad():
-        return model(input_ids=probe, attention_mask=torch.ones_like(probe)).logits[0]
 
 
 def _distance(expected: torch.Tensor, actual: torch.Tensor) -> float:
@@ -49,11 +45,12 @@ class Reference:
     """
 
     def __init__(self, model: Any, tokens: list[int], will_merge: bool) -> None:
+        heads.require_tokens(model)
         rows = model.get_input_embeddings().weight.shape[0]
         positions = getattr(model.config, "max_position_embeddings", None) or len(tokens)
         self.dtype: torch.dtype = model.dtype
         self._probe = torch.tensor([[token for token in tokens if token < rows][-positions:]])
-        self._logits = _outputs(model, self._probe)
+        self._logits = heads.outputs(model, self._probe)
         self._weights: dict[str, str] = {}
         self._adapters_effect = 0.0
         if not all(row.isfinite().all() for row in self._logits):
@@ -62,7 +59,7 @@ class Reference:
             )
         if will_merge and hasattr(model, "disable_adapter"):
             with model.disable_adapter():
-                self._adapters_effect = _distance(self._logits, _outputs(model, self._probe))
+                self._adapters_effect = _distance(self._logits, heads.outputs(model, self._probe))
 
     def note_weights(self, model: Any) -> None:
         """Notes the weights that are about to be saved.
@@ -77,7 +74,7 @@ class Reference:
         if changed := [name for name, digest in self._weights.items() if reloaded.get(name) != digest]:
             raise mismatch(f"{len(changed)} weights load with other values than were saved, among them {changed[0]}")
         tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in (torch.float32, self.dtype, model.dtype))
-        distance = _distance(self._logits, _outputs(model, self._probe))
+        distance = _distance(self._logits, heads.outputs(model, self._probe))
         is_rounded = tolerance > _TOLERANCES[torch.float32]
         if not distance <= tolerance:
             remedy = (

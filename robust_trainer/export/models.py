@@ -9,34 +9,28 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
+from accelerate.utils import set_module_tensor_to_device
 
 from ..compat.versions import DTYPE_RENAMED
 from ..engines.shards import LazyTensors
 from . import configs, memory, tensors
 from .comparison import mismatch
 from .draft import writing
+from .heads import model_class
 from .source import Source, reading
 
 _SHARD_BYTES = 500_000_000, 5_000_000_000
-
-
-def model_class(config: Any, names: Collection[str] = ()) -> Any:
-    """The class to load the model with.
-
-    The Auto class may give only the text part of a model that also sees, under other names than were saved.
-    """
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if is_causal and not any("language_model." in name for name in names):
-        return transformers.AutoModelForCausalLM
-    named = (config.architectures or [""])[0].removeprefix("FSDP")
-    return getattr(transformers, named, transformers.AutoModelForCausalLM)
 
 
 def load(name: str | Path, kind: Any, dtype: torch.dtype | str, **options: Any) -> tuple[Any, list[str], list[str]]:
     """The model, the weights that the files lack, and those in the files that it has no place for."""
     options["dtype" if DTYPE_RENAMED else "torch_dtype"] = dtype
     model, info = kind.from_pretrained(str(name), low_cpu_mem_usage=True, output_loading_info=True, **options)
-    return model.eval(), sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
+    # transformers 4.38 takes a missing weight for tied to any other of its size, and leaves it without values.
+    unfilled = {path: weight for path, weight in model.named_parameters() if weight.is_meta}
+    for path, weight in unfilled.items():
+        set_module_tensor_to_device(model, path, "cpu", torch.zeros_like(weight, device="cpu"))
+    return model.eval(), sorted({*info["missing_keys"], *unfilled}), sorted(info["unexpected_keys"])
 
 
 def load_rewritten(

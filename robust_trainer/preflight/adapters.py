@@ -8,14 +8,13 @@ from accelerate.utils import extract_model_from_parallel
 from peft import PeftModel
 from transformers import PreTrainedModel, Trainer
 
-from ..engines.tensors import active_adapters, uncompiled
+from ..engines.tensors import active_adapters, has_new_head, uncompiled
 from .layer_names import meant_layer
 from .result import PreflightResult
 
 _TARGETS = ("target_modules", "target_parameters", "modules_to_save")
-# For these tasks peft adds every name that a head may have to modules_to_save.
-_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
-_HEADS = ("classifier", "score", "qa_outputs")
+# For a classifier, peft adds every name that a head may have to modules_to_save.
+_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs")
 
 
 def check_targets(result: PreflightResult, trainer: Trainer, model: PreTrainedModel) -> None:
@@ -30,7 +29,7 @@ def check_targets(result: PreflightResult, trainer: Trainer, model: PreTrainedMo
             targets = getattr(config, field, None)
             dot = "" if field == "modules_to_save" else "."
             listed = () if isinstance(targets, str) else targets or ()
-            if field == "modules_to_save" and config.task_type in _TASKS_WITH_A_HEAD:
+            if field == "modules_to_save" and has_new_head(model):
                 listed = [target for target in listed if target not in _HEADS]
             if lost := sorted(target for target in listed if not any(name.endswith(dot + target) for name in names)):
                 layers = sorted(

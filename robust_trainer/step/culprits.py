@@ -1,7 +1,7 @@
 """Names the rows that caused a fault, as indices into the user's dataset and as text."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -66,7 +66,16 @@ class _Sequence:
         return self.inputs["input_ids"][0].tolist()
 
 
+def _under_plain_names(batch: Batch) -> Batch:
+    """A preference trainer's batch may have its tokens only under names like ``prompt_input_ids``."""
+    if not isinstance(batch, Mapping) or "input_ids" in batch:
+        return batch
+    name = next((name for name in batch if "input_ids" in str(name)), "input_ids")
+    return {"input_ids": batch.get(name), "attention_mask": batch.get(name.replace("input_ids", "attention_mask"))}
+
+
 def _sequences(batch: Batch) -> list[_Sequence]:
+    batch = _under_plain_names(batch)
     found = []
     for row, in_row in enumerate(sequences_by_row(batch)):
         padded = batch["input_ids"][row].tolist()

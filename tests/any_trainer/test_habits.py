@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -83,6 +84,25 @@ def test_an_own_constructor_and_loss_train_as_on_stock_and_a_declared_mean_count
         return Weighted.compute_loss(self, model, inputs)
 
     assert torch.allclose(tiny.weights(trained("old", Team, compute_loss=of_2024)), whole, atol=1e-6)
+
+
+@pytest.mark.versioned
+@pytest.mark.skipif(not hasattr(DPO.stock_config, "dataset_num_proc"), reason="this trl has no such setting")
+def test_a_half_built_trainer_goes_to_the_workers_that_prepare_its_data(tmp_path):
+    for build in (DPO.ours, tiny.ours):
+        assert list(build(tmp_path, dataset_num_proc=2).train_dataset) == list(build(tmp_path).train_dataset)
+
+
+def test_numpys_numbers_among_the_trainers_metrics_cost_no_resume(tmp_path):
+    class Noting(DPO.guarded):
+        def compute_loss(self, model, inputs, **options):
+            metrics = self._metrics if hasattr(self, "_metrics") else self._stored_metrics
+            metrics["train"]["step_before"].append(np.float32(self.state.global_step))
+            return super().compute_loss(model, inputs, **options)
+
+    DPO.build(Noting, tmp_path, save_steps=3, logging_steps=2, callbacks=pausing(3)).train()
+    ours = tiny.trained(DPO.build(Noting, tmp_path, save_steps=3, logging_steps=2), resume_from_checkpoint=True)
+    assert [row["step_before"] for row in history(ours)] == [0.5, 2.5, 4.5]
 
 
 def test_dpo_ranks_by_its_own_metric_and_says_that_the_speed_options_do_nothing(tmp_path):

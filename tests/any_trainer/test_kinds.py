@@ -9,7 +9,7 @@ import torch
 from robust_trainer import CheckpointError
 from robust_trainer.checkpoints import verify
 from tests import faults, tiny
-from tests.any_trainer.kinds import KINDS, alarms, history
+from tests.any_trainer.kinds import GRPO, KINDS, alarms, history
 
 pytestmark = [pytest.mark.versioned, pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)]
 
@@ -44,6 +44,7 @@ def test_bad_steps_are_skipped_and_rolled_back_and_reordered_rows_are_refused(tm
     ours = kind.ours(tmp_path, callbacks=[note], **settings)
     faults.poison_loss(ours, [4, 5]).train()
     assert [event["step"] for event in faults.events(tmp_path, "step_skipped")] == [4, 5]
+    assert kind is GRPO or faults.events(tmp_path, "step_skipped")[0]["texts"]
     assert torch.equal(seen[4], seen[3])
     assert torch.equal(seen[5], seen[2]) and not torch.equal(seen[3], seen[2])
     assert tiny.weights(ours).isfinite().all() and not torch.equal(tiny.weights(ours), seen[5])
