@@ -29,7 +29,8 @@ def precomputes_late(trainer: Trainer) -> bool:
 
 
 def precompute_for_training(adapter: Attacher) -> None:
-    adapter.base.get_train_dataloader(adapter.trainer)
+    if not adapter.trainer._precomputed_train_ref_log_probs:
+        adapter.base.get_train_dataloader(adapter.trainer)
 
 
 def precomputed_for_evaluation(trainer: Trainer) -> dict[str, torch.Tensor]:
