@@ -2,7 +2,9 @@
 
 import ast
 import re
+import sys
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,10 @@ PAGES = [page for page in [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example", "model": tiny.model(), "tokenizer": tiny.tokenizer(), "data": tiny.rows()}
+    script = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", script)  # Where a pickle of an example's config finds its class.
+    names = vars(script)
+    names.update(model=tiny.model(), tokenizer=tiny.tokenizer(), data=tiny.rows())
     for block in BLOCK.findall(page.read_text()):
         exec(compile(textwrap.dedent(block), page.name, "exec"), names)
 
