@@ -1,5 +1,6 @@
 """Loads the ``sft`` command's training and evaluation rows from files, folders and the hub."""
 
+import copy
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,11 +62,14 @@ def _rows_of_split(splits: dict[str, Any], split: str, path: str) -> Any:
     return datasets.concatenate_datasets([splits[span.splitname].select(range(span.from_, span.to)) for span in spans])
 
 
+def _columns_of(rows: Any) -> list[str]:
+    """A stream may not know its columns, and some releases of datasets use up the row that is looked at."""
+    return rows.column_names or list(next(iter(copy.deepcopy(rows)), {}))
+
+
 def _require_one_shape(entries: list[dict], parts: list[Any], text_field: str | None) -> None:
     shapes = ({text_field or "text"}, *_WITHOUT_TEXT)
-    known = [
-        (entry["path"], part.column_names) for entry, part in zip(entries, parts, strict=True) if part.column_names
-    ]
+    known = [(entry["path"], _columns_of(part)) for entry, part in zip(entries, parts, strict=True)]
     fits = [[shape <= set(columns) for _, columns in known] for shape in shapes]
     if any(map(any, fits)) and not any(map(all, fits)):
         listed = "; ".join(f"{path} has {', '.join(columns)}" for path, columns in known)

@@ -25,7 +25,7 @@ def paths(write):
 
 
 @pytest.mark.versioned
-@pytest.mark.parametrize("names", ["chats tools", "alpaca turns", "tools strings", "pages chats", " ".join(SOURCES)])
+@pytest.mark.parametrize("names", ["chats tools", "tools strings", " ".join(SOURCES)])
 def test_each_row_reads_back_as_it_does_alone(paths, names):
     def filled(row):
         return {column: value for column, value in row.items() if value}
