@@ -14,7 +14,8 @@ from .options import Options
 from .record.secrets import MASK, replacements
 
 # HfArgumentParser takes only simple types. Mappings are still welcome from Python and YAML.
-_FLAG_TYPES = {"run_metadata": str | None, "disabled_guards": list[str] | None, "accept_findings": list[str] | None}
+_LISTS = ("disabled_guards", "accept_findings", "sample_prompts")
+_FLAG_TYPES = {"run_metadata": str | None, **dict.fromkeys(_LISTS, list[str] | None)}
 
 
 def _option_fields() -> Iterator[tuple[str, object, object]]:

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from .errors import (
     CheckpointError,
     ConfigError,
+    DataError,
     DivergedError,
     MemoryExhaustedError,
     PreflightError,
@@ -83,6 +84,7 @@ FINDINGS = {
     "eval_overlap": _stop_if_severe("Evaluation rows are also trained on."),
     "answers_cut": _in_preflight(Policy.WARN, "Rows lose tokens to max_length."),
     "rows_uncut": _cured_at_the_start("Rows exceed max_length, which this trl doesn't apply.", "They are cut."),
+    "bad_rows": Finding(Policy.STOP, "steps", "Over 1% of the rows can't be read or collated.", error=DataError),
     "masks_lost": _cured_at_the_start(
         "Tokens are trained on that the rows' own labels or masks leave out.", "The masks are laid over the labels."
     ),

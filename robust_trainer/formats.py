@@ -14,6 +14,10 @@ UNSAVED_PART = "unsaved"  # Among a resume point's parts: why each registered st
 EDITION_SETTING = "edition"
 EDITION = 3
 SOURCE_COLUMN = "source"  # In a mixture: the name of the file or dataset that each row is from.
+# The kinds of the events that only the report and the export read.
+DESCRIPTION_EVENT = "description"
+SAMPLES_EVENT = "samples"
+WORST_ROWS_EVENT = "worst_rows"
 ELISION = " ... "  # Stands for text that is left out of the example in the ``preflight`` event.
 
 # Mappings whose keys upstream, a library or a guard chooses.

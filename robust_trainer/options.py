@@ -1,5 +1,6 @@
 """The options that this package adds to a config, and their validation. Imports no torch."""
 
+import contextlib
 import difflib
 import json
 import re
@@ -35,6 +36,7 @@ class Options:
         False, "Compute the same update from regrouped rows, shared prefixes and kept activations."
     )
     accept_findings: list[str] = _option(None, "Findings that are intended, and so neither warn nor stop.")
+    sample_prompts: list[str] = _option(None, "Texts or conversations to answer before, during and after training.")
 
     @classmethod
     def of(cls, args: object, guards: Sequence[str]) -> "Options":
@@ -53,6 +55,7 @@ class Options:
         self.run_metadata = _metadata(self.run_metadata)
         self.disabled_guards = names_in(self.disabled_guards)
         self.accept_findings = names_in(self.accept_findings)
+        self.sample_prompts = _prompts(self.sample_prompts)
         check_accepted(self.accept_findings, own_checks=None)
         for name, least in (("max_bad_steps", 1), ("max_rollbacks", 0)):
             value = getattr(self, name)
@@ -132,6 +135,27 @@ def _metadata(given: object) -> dict[str, object]:
     if given is not None and not isinstance(given, Mapping):
         raise ConfigError(f'run_metadata is a {type(given).__name__}. Give a mapping, like {{"team": "search"}}.')
     return {str(key): value for key, value in (given or {}).items()}
+
+
+def _prompts(given: Any) -> list[Any]:
+    """A list of texts and conversations. One of either may stand alone, and a conversation may be JSON text."""
+    is_alone = isinstance(given, str | Mapping) or _is_conversation(given) or not isinstance(given, Iterable | None)
+    prompts = [given] if is_alone else list(given or ())
+    for place, prompt in enumerate(prompts):
+        if isinstance(prompt, str) and re.match(r'\s*\[\s*\{\s*"', prompt):
+            with contextlib.suppress(ValueError):
+                prompts[place] = json.loads(prompt) if _is_conversation(json.loads(prompt)) else prompt
+        elif not (_is_conversation(prompt) or (isinstance(prompt, str) and prompt.strip())):
+            raise ConfigError(
+                f"sample_prompts has {repr(prompt)[:80]}. Give texts, or conversations like "
+                '[{"role": "user", "content": "Hello"}].'
+            )
+    return prompts
+
+
+def _is_conversation(given: object) -> bool:
+    is_list = isinstance(given, list | tuple) and len(given) > 0
+    return is_list and all(isinstance(turn, Mapping) and "role" in turn for turn in given)  # type: ignore[attr-defined]
 
 
 def names_in(given: object) -> list[str]:

@@ -13,6 +13,7 @@ from .record.findings import Findings
 
 if TYPE_CHECKING:
     from .preflight import Check, Cure
+    from .step.rows.table import RowTable
 
 OWN_LOSS = "this trainer has a loss of its own"
 
@@ -42,6 +43,14 @@ class Task:
     def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
         """The places of rows in the user's dataset. Each is given by its tokens, without and with its padding."""
         return None
+
+    def row_table(self, trainer: Trainer, dataset: object) -> "RowTable":
+        """The number and the source of each row of one of the trainer's datasets. Asked only if it ``knows_loss``."""
+        raise NotImplementedError
+
+    def given_dataset(self, trainer: Trainer) -> object:
+        """The training set as the user gave it."""
+        return trainer.train_dataset
 
     def why_not_by_rows(self, trainer: Trainer, inputs: Batch) -> str | None:
         """Why this batch can't be cut into its rows."""

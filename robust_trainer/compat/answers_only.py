@@ -12,6 +12,7 @@ import trl
 from .fields import FOREIGN
 
 TURN_COLUMNS = ("messages", "conversations", "prompt", "completion")
+ANSWER_ROLES = ("assistant", "model", "gpt", "bot")
 TRL_TAKES_MASKS = "assistant_only_loss" not in FOREIGN
 _WEIGHT_OF_ZERO = r'"weight": ?0(\.0)?[,}]'
 

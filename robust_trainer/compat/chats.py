@@ -34,6 +34,12 @@ def render(tokenizer: Any, messages: list[Row], variables: Row) -> str:
     return template.render({**tokenizer.special_tokens_map, **variables}, messages=messages)
 
 
+def in_parts(turn: Row) -> Row:
+    """The turn with its content as a list of parts, as the template of a processor wants it."""
+    content = turn.get("content")
+    return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
 @functools.cache
 def _takes_variables(kind: Any) -> bool:
     is_recent = not hasattr(kind, "_compile_jinja_template")

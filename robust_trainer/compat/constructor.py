@@ -18,7 +18,8 @@ from . import answers_only, arguments, formatting
 from .attacher import Attacher
 from .fields import FOREIGN, STOCK_CONFIG, STOCK_FIELDS, default, read
 from .hooks import Hook, Original
-from .older_runs import holds_older_run
+from .older_runs import began_before_0_3, holds_older_run
+from .split_answers import has_loaders_weights, split_by_answer
 from .versions import DTYPE_RENAMED
 
 TAKES = list(inspect.signature(trl.SFTTrainer.__init__).parameters)[1:]
@@ -71,6 +72,7 @@ def translate(args: tuple[object, ...], kwargs: dict[str, object]) -> Constructo
     call = _configured(given, overrides)
     _load_options(call)
     _missing_arguments(call)
+    _keep_split_answers(given, call.settings)
     formatter = formatting.Formatter(given, call.settings, TOKENIZER, overrides, from_2024)
     raw = given.get("train_dataset")
     evaluation = given.get("eval_dataset")
@@ -124,6 +126,13 @@ def adapted(adapter: Attacher, call: ConstructorArgs) -> Iterator[None]:
             # From transformers 5 the callback keeps the folder itself, even where the config still has the field.
             if isinstance(callback, transformers.integrations.TensorBoardCallback) and hasattr(callback, "logging_dir"):
                 callback.logging_dir = os.path.expanduser(folder)
+
+
+def _keep_split_answers(given: dict[str, Any], settings: transformers.TrainingArguments) -> None:
+    """A run that began with a row for each answer goes on with those."""
+    names = [name for name in ("train_dataset", "eval_dataset") if has_loaders_weights(given.get(name))]
+    if names and began_before_0_3(settings):
+        given.update({name: split_by_answer(given[name]) for name in names})
 
 
 def _by_name(args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:

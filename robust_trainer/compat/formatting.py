@@ -471,3 +471,9 @@ def _cut_row(length: int, row: Row) -> Row:
 def stocks_preparation(trainer: Any) -> Callable[..., Any]:
     """trl's own ``_prepare_dataset``, past any override."""
     return partial(trl.SFTTrainer._prepare_dataset, trainer)
+
+
+def unpacked(trainer: Any, data: Any, function: Callable[..., object] | None) -> Any:
+    """The rows that a trl which records their lengths has packed, each sequence by itself."""
+    with randomness.preserved():
+        return trainer._prepare_dataset(data, trainer.processing_class, trainer.args, False, function, "unpacked")

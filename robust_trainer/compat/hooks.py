@@ -7,6 +7,7 @@ that nothing checks that the change takes effect:
 - ``compat/tracker_runs.py`` stands in for a tracker's client while that opens its run.
 - ``compat/evaluation_scale.py`` adds a forward hook to see what an override passes to the model.
 - ``compat/masks.py`` wraps the trainer's collator.
+- ``step/rows/`` stands in for a loader's dataset and collator, and adds forward hooks to read each label's loss.
 - ``step/fast/memory_model.py`` adds forward hooks to measure a pass, and turns gradient checkpointing off.
 
 Plain values, such as a counter or a config's field, are also set without a row.
@@ -96,6 +97,7 @@ class Hook(Enum):
 
     # Evaluation and logging.
     EVALUATION = Owner.TRAINER, "evaluate"
+    EVALUATION_LOADER = Owner.TRAINER, "get_eval_dataloader", Due.NEVER, ("steps",)
     EVALUATION_LOOP = Owner.TRAINER, "evaluation_loop"
     PREDICTION_STEP = Owner.TRAINER, "prediction_step"
     COMPUTE_METRICS = Owner.TRAINER, "compute_metrics", Due.NEVER, ("values",)
@@ -127,7 +129,7 @@ class Hook(Enum):
     # The place in the data, and a resume.
     TRAINING_LOOP = Owner.TRAINER, "_inner_training_loop", Due.TRAIN_BEGIN
     LOADER = Owner.TRAINER, "get_train_dataloader", Due.TRAIN_BEGIN
-    PREPARE_LOADER = Owner.ACCELERATOR, "prepare_data_loader", Due.NEVER, _SAVES
+    PREPARE_LOADER = Owner.ACCELERATOR, "prepare_data_loader", Due.NEVER, ("steps", *_SAVES)
     PREPARE = Owner.ACCELERATOR, "prepare", Due.NEVER, _SAVES
     ZERO_LOAD = Owner.GIVEN, "load_checkpoint", Due.NEVER, _SAVES
     ZERO_IS_UNIVERSAL = Owner.GIVEN, "load_universal_checkpoint", Due.NEVER, _SAVES

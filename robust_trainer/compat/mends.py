@@ -41,6 +41,11 @@ def expanded(row: Row) -> list[Row]:
     return [*(_with_tokens(last, ids, mask) for ids, mask in zip(*parts, strict=True) if len(ids)), last]
 
 
+def count_sequences(row: Row) -> int:
+    earlier = row.get(EARLIER_LENGTHS)
+    return 1 if earlier is None else 1 + int(np.count_nonzero(earlier))
+
+
 def _with_tokens(row: Row, ids: np.ndarray, mask: np.ndarray) -> Row:
     columns = {"input_ids": ids, "labels": np.where(mask, ids, IGNORED), "attention_mask": np.ones_like(ids)}
     columns |= {"assistant_masks": mask, "completion_mask": mask}

@@ -17,7 +17,7 @@ from .lines import read_text
 from .meaning import ColumnWatch
 from .rows import BadFile, Block, Row, blamed_on
 from .shapes import NoRows, Shape, find_shape
-from .sift import NeedsSplitting, Sieve
+from .sift import Sieve
 from .tables import opens_with_a_header, read_table
 
 _QUIET_SECONDS = 2
@@ -33,7 +33,6 @@ class Summary:
 
     shape: str
     as_json: bool
-    by_answer: bool
     good: int
     bad: int
     warnings: list[list[str]]  # For each file.
@@ -57,18 +56,15 @@ def convert_files(files: list[DataFile], entry: Path) -> Summary:
     shape, warnings = _common_shape(files)
     entry.mkdir(exist_ok=True)
     as_json = False
-    by_answer = False
     while True:
         fresh = [
             replace(file, position=0, warnings={*file.warnings, *file_warnings})
             for file, file_warnings in zip(files, warnings, strict=True)
         ]
         try:
-            return _write(fresh, entry, shape, as_json, by_answer)
+            return _write(fresh, entry, shape, as_json)
         except NeedsJson:
             as_json = True
-        except NeedsSplitting:
-            by_answer = True
 
 
 def rows_of(file: DataFile) -> Iterator[Row]:
@@ -128,7 +124,7 @@ def _common_shape(files: list[DataFile]) -> tuple[Shape, list[list[str]]]:
     return first[0], warnings
 
 
-def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_answer: bool) -> Summary:
+def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool) -> Summary:
     import datasets
 
     from .storage import writing_rows
@@ -137,14 +133,14 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
     hidden = not datasets.is_progress_bar_enabled()
     with (
         replacing(entry / "rows.arrow") as arrow,
-        writing_rows(arrow, Shape("prompt/completion", True) if by_answer else shape, as_json) as writer,
+        writing_rows(arrow, shape, as_json) as writer,
         (entry / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
         tqdm(
             desc="Reading data", total=sum(sizes), unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=hidden
         ) as bar,
     ):
         watch = ColumnWatch(shape) if files[0].watches_columns else None
-        sieve = Sieve(shape, by_answer, writer, rejected, watch)
+        sieve = Sieve(shape, writer, rejected, watch)
         done = 0
         for shard, (file, size) in enumerate(zip(files, sizes, strict=True)):
             with blamed_on(file.path), contextlib.suppress(NoRows):
@@ -164,7 +160,6 @@ def _write(files: list[DataFile], entry: Path, shape: Shape, as_json: bool, by_a
     return Summary(
         shape=shape.name,
         as_json=as_json,
-        by_answer=by_answer,
         good=sieve.good,
         bad=sieve.bad,
         warnings=warnings,

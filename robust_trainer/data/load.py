@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -29,7 +30,6 @@ from .rows import MAX_BAD_PERCENT, BadFile, BadRow, blamed_on, column_name, prin
 from .shapes import VOTING_ROWS, NoRows, NoShape, NotText, convert, find_shape, named_fields
 from .shards import find_files, find_splits, shards_of
 from .source_names import source_names
-from .turn_weights import check_prompts_are_masked
 
 if TYPE_CHECKING:
     import datasets
@@ -176,15 +176,23 @@ def _load(source: Path, split: str, files: list[DataFile], output_dir: PathLike 
         entry, summary = _converted(files, xxhash.xxh32_hexdigest(json.dumps(folders_of(files)).encode()))
     if summary.image_folders:
         check_images_are_trained_on()
-    if summary.by_answer:
-        check_prompts_are_masked()
     beside = next(folder for folder in source.parents if not is_glob(str(folder))) if source.name else source
     # The digest keeps a/train.csv and b/train.csv apart, and the splits of one folder.
     digest = xxhash.xxh32_hexdigest(os.fsencode(source / split if source.is_dir() else source))
     name = re.sub(r"[*?]", "_", f"rejected_{source.name[:40]}_{digest}.jsonl")
     folders = (beside if output_dir is None else Path(output_dir).expanduser(), entry.parent)
     _report(source, files, [folder / OWN_FOLDER / name for folder in folders], entry, summary)
-    return open_rows(entry / "rows.arrow", summary.unused, summary.as_json, summary.digests[0][:16])
+    rows = open_rows(entry / "rows.arrow", summary.unused, summary.as_json, summary.digests[0][:16])
+    return _as_its_run_began(rows, output_dir) if summary.as_json and output_dir is not None else rows
+
+
+def _as_its_run_began(rows: "datasets.Dataset", output_dir: PathLike) -> "datasets.Dataset":
+    """The trainer would see to that too, but only after a script has shuffled or split the rows."""
+    from ..compat.older_runs import began_before_0_3
+    from ..compat.split_answers import has_loaders_weights, split_by_answer
+
+    run = SimpleNamespace(output_dir=Path(output_dir).expanduser(), resume_from_checkpoint=None)
+    return split_by_answer(rows) if has_loaders_weights(rows) and began_before_0_3(run) else rows
 
 
 def _converted(files: list[DataFile], suffix: str = "") -> tuple[Path, Summary]:

@@ -13,24 +13,17 @@ from .lost_rows import check_nothing_is_lost
 from .meaning import ColumnWatch
 from .rows import BadFile, BadRow, Block, Fields, Row, column_name, printable
 from .shapes import Example, Shape, convert, named_fields, unusual_roles
-from .turn_weights import answers_in, split_by_answer, take_weights
+from .turn_weights import settle_weights
 
 if TYPE_CHECKING:
     from .storage import RowWriter
 
 _MAX_NAMED = 20
-_SPLIT = (
-    "An answer has 'weight' 0 (line {}), so each answer to learn becomes a row, with the turns before it as its "
-    "prompt. To keep those out of the loss, leave completion_only_loss on, and pass no collator or formatting_func."
-)
+_SKIPS = "An answer has 'weight' 0, so RobustSFTTrainer trains only on the other answers. Stock ignores weights."
 _IDLE_WEIGHT = (
     "A turn that is not the assistant's has 'weight' 0 (line {}), which doesn't keep it out of the loss. "
     "Set assistant_only_loss for that."
 )
-
-
-class NeedsSplitting(Exception):
-    """Raised when an answer has weight 0, so that the data is read again with ``by_answer``."""
 
 
 @dataclass
@@ -38,7 +31,6 @@ class Sieve:
     """Hands the good rows to ``writer`` and the bad ones to ``rejected``, and counts both."""
 
     shape: Shape
-    by_answer: bool
     writer: "RowWriter"
     rejected: TextIO
     watch: ColumnWatch | None
@@ -47,13 +39,13 @@ class Sieve:
     ignored: set[str] = field(default_factory=set)
     roles: set[str] = field(default_factory=set)
     last_names: list[str] = field(default_factory=list)
-    has_weights: bool = False
+    has_weights: bool = False  # Whether one has been warned of, or noted.
 
     def take(self, item: Row | Block, file: DataFile, shard: int) -> None:
         if isinstance(item, Row):
             self._write(item, file, shard)
             return
-        if self.by_answer or self.writer.as_json or not (parsed := item.parse()):
+        if self.writer.as_json or not (parsed := item.parse()):
             for row in item.rows():
                 self._write(row, file, shard)
             return
@@ -85,7 +77,8 @@ class Sieve:
             if self.shape.chat:
                 example = self._with_images(example, fields, file)
             _check_characters(example)
-            examples = self._chats(example, file, row.line) if self.shape.chat else [example]
+            if self.shape.chat:
+                self._note_chat(example, file, row.line)
         except BadRow as problem:
             check_nothing_is_lost(row, problem, self.shape)
             self.bad += 1
@@ -96,27 +89,22 @@ class Sieve:
             problem.line = row.line
             raise
         self.good += 1
-        return examples
+        return [example]
 
     def _with_images(self, example: Example, fields: Fields, file: DataFile) -> Example:
         return with_images(example, fields if file.reads_images else {}, self.shape, file.path.parent)
 
-    def _chats(self, example: Example, file: DataFile, line: int) -> list[Example]:
-        turns = take_weights(example, self.shape)
-        skips_an_answer = any(turn["role"] == "assistant" and not trained for turn, trained in turns)
-        if skips_an_answer and not self.by_answer:
-            answers_in(example, turns)  # A bad row must not change the others.
-            raise NeedsSplitting
-        examples = split_by_answer(example, turns) if self.by_answer else [example]
-        is_idle = not (self.by_answer or all(trained for _, trained in turns[len(example.get("prompt", ())) :]))
-        if (skips_an_answer or is_idle) and not self.has_weights:
-            self.has_weights = True
-            file.warnings.add((_IDLE_WEIGHT if is_idle else _SPLIT).format(line))
+    def _note_chat(self, example: Example, file: DataFile, line: int) -> None:
+        weights = settle_weights(example, self.shape)
+        if weights.an_answer:
+            file.notes.add(_SKIPS)
+        elif weights.another_turn and not self.has_weights:
+            file.warnings.add(_IDLE_WEIGHT.format(line))
+        self.has_weights |= any(weights)
         if len(self.roles) < _MAX_NAMED and (new := unusual_roles(example, self.shape) - self.roles):
             self.roles |= new
             named = ", ".join(f"{role[:40]!r} (line {line})" for role in sorted(new)[:_MAX_NAMED])
             file.warnings.add(f"Roles kept as written: {named}. Rename them unless the chat template knows them.")
-        return examples
 
     def _note_columns(self, names: list[str]) -> None:
         if names == self.last_names:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
-from ..formats import ELISION, EVENTS_FILE
+from ..formats import ELISION, EVENTS_FILE, SAMPLES_EVENT
+from ..step.answers import MOST_TOKENS, greedy, stops_of
 from ..storage.rows import read_rows
 
 _QUESTIONS = ("What is the capital of Spain?", "Name three colours.", "Say hello in one sentence.")
@@ -26,15 +26,28 @@ def _example(run: Path) -> list[tuple[str, bool]]:
     return []
 
 
+def _sample_prompts(run: Path) -> list[tuple[str, list[int]]]:
+    """Those of the folder's latest run, each with the tokens that it was asked in."""
+    samples: Any = []
+    for row in read_rows(run / EVENTS_FILE):
+        if row.get("kind") == SAMPLES_EVENT or row.get("fresh"):
+            samples = row.get("texts", [])
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return [(str(sample["prompt"]), list(map(int, sample["ids"]))) for sample in samples]
+    return []
+
+
 class Samples:
     """The prompts that an export is tried on.
 
     They are that of a training row, where preflight has recorded it whole, and general questions.
+    A run's ``sample_prompts`` are answered in their place.
     """
 
     def __init__(self, run: Path, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._pieces = _example(run)
+        self._asked = _sample_prompts(run)
         prompt = self._trained_prompt()
         own = [(prompt, self._encode(prompt))] if prompt.strip() and ELISION not in prompt else []
         self._prompts = [*own, *((question, self._ask(question)) for question in _QUESTIONS)][: len(_QUESTIONS)]
@@ -78,21 +91,11 @@ class Samples:
 
     def answers(self, model: Any, folder: Path) -> Iterator[str]:
         """Greedy, and stopping as the exported generation config says. ``repr`` escapes control characters."""
-        stops = transformers.GenerationConfig.from_pretrained(str(folder)).eos_token_id
-        stops = [stops] if isinstance(stops, int) else stops or []
-        rows = model.get_input_embeddings().weight.shape[0]
-        positions = getattr(model.config, "max_position_embeddings", None)
-        for text, ids in self._prompts:
-            length = min(_ANSWER_TOKENS, positions - len(ids)) if positions else _ANSWER_TOKENS
-            if not ids or max(ids) >= rows or length < 1:
+        stops = stops_of(transformers.GenerationConfig.from_pretrained(str(folder)))
+        for text, ids in self._asked or self._prompts:
+            answer = greedy(model, self._tokenizer, ids, stops, MOST_TOKENS if self._asked else _ANSWER_TOKENS)
+            if answer is None:
                 continue
-            prompt = torch.tensor([ids])
-            settings = {"do_sample": False, "max_new_tokens": length, "pad_token_id": (stops or [0])[0]}
-            answer = model.generate(
-                input_ids=prompt, attention_mask=torch.ones_like(prompt), eos_token_id=stops or None, **settings
-            )[0, len(ids) :].tolist()
-            has_stopped = answer[-1] in stops
-            ending = f"stopped after {len(answer)} tokens" if has_stopped else f"did not stop in {len(answer)} tokens"
-            known = [token for token in answer[: -1 if has_stopped else None] if token < len(self._tokenizer)]
+            ending = f"{'stopped after' if answer.has_stopped else 'did not stop in'} {answer.tokens} tokens"
             shown = text if len(text) <= _SHOWN_CHARACTERS else ELISION + text[-_SHOWN_CHARACTERS:]
-            yield f"\nPrompt: {shown!r}\nAnswer: {self._tokenizer.decode(known)!r} ({ending})"
+            yield f"\nPrompt: {shown!r}\nAnswer: {answer.text!r} ({ending})"

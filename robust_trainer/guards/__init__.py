@@ -9,6 +9,8 @@ from .best_direction import BestDirection
 from .checkpoints import Checkpoints
 from .console import Console
 from .dealing import Dealing
+from .description import Description
+from .evaluated_rows import EvaluatedRows
 from .evaluation import EvaluationLoss, EvaluationMemory
 from .fast import FastSteps
 from .learning import Learning
@@ -25,6 +27,8 @@ from .rehearsal import Rehearsal
 from .replay import Replay
 from .rollbacks import Rollbacks
 from .rounding import Rounding
+from .row_losses import RowLosses
+from .samples import Samples
 from .signals import Signals
 from .spikes import Spikes
 from .stalls import Stalls
@@ -33,6 +37,7 @@ from .stops import Stops
 from .token_loss import TokenLoss
 from .trackers import Trackers
 from .values import Values
+from .watched_rows import WatchedRows
 
 GUARDS: tuple[type[Guard], ...] = (
     Preflight,
@@ -48,6 +53,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Memory,
     EvaluationLoss,
     EvaluationMemory,
+    EvaluatedRows,
     TokenLoss,  # An evaluation that is begun again is counted afresh.
     Steps,  # A step that is not finite is no spike.
     Spikes,
@@ -62,6 +68,10 @@ GUARDS: tuple[type[Guard], ...] = (
     Rollbacks,  # Diverge, then save, then stop: bad weights are never saved, and a stop always is.
     Checkpoints,
     Dealing,  # After the checkpoint is chosen, and inside the loader that keeps the place.
+    WatchedRows,  # It must reach the plain loader before that is dealt out.
+    RowLosses,
+    Description,  # It reads the table of the watched rows.
+    Samples,
     FixedReference,
     MovingReference,
     Generations,

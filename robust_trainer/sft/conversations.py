@@ -8,13 +8,13 @@ import traceback
 
 from jinja2 import TemplateError
 
+from ..compat.answers_only import ANSWER_ROLES
 from ..compat.preparation import Preparation, Row
 from ..preflight.result import CannotJudge, PreflightResult
 from .examined import Examined
 from .sample import draw, is_stored_table
 
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
-ANSWER_ROLES = ("assistant", "model", "gpt", "bot")
 TEXT_COLUMNS = {"messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs"}
 
 

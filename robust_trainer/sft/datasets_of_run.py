@@ -14,7 +14,8 @@ from ..compat.masks import mending_of, pass_columns
 from ..compat.preparation import Preparation, evaluation_sets
 from ..record.events import Events
 from ..record.findings import Findings
-from ..step.bad_rows import described
+from ..record.messages import logger
+from ..step.rows.bad import described
 from .preparer import MENDED, SERVED, Prepared, Preparer, Request, request_of
 from .served.rows import count_earlier
 from .source import Source
@@ -44,13 +45,14 @@ class DatasetsOfRun:
 
     def _note(self, record: Prepared, is_trained: bool) -> None:
         source = self._source
-        if record.refused:
-            share = f"{len(record.refused):,} of {len(record.request.dataset):,}"
-            kind = "training" if is_trained else "evaluation"
-            message = f"{share} {kind} rows can't be tokenized, and are left out: {described(record.refused)}"
-            source.left_out.append((message, [bad.number for bad in record.refused]))
+        share = f"{len(record.refused):,} {'training' if is_trained else 'evaluation'} rows"
+        message = f"{share} can't be tokenized, and are left out: {described(record.refused)} Mend or remove them."
         if not self._is_constructing:
+            if record.refused:
+                logger.warning(message)
             return
+        if record.refused:
+            source.left_out.append((message, [bad.number for bad in record.refused]))
         source.care = source.care or record.care
         source.sequencer = source.sequencer or record.sequencer
         if record.refused and source.dataset is record.request.dataset:
@@ -69,6 +71,9 @@ class DatasetsOfRun:
         self._constructed = _datasets_of(trainer)
         self._expand_rows(trainer)
 
+    def has_made(self, dataset: object) -> bool:
+        return any(dataset is constructed for constructed in self._constructed)
+
     def begin(self, trainer: Trainer, findings: Findings, events: Events) -> None:
         """Before a ``train()``. A run goes on with the rows that it began with."""
         cures = self._preparer.cures
@@ -79,7 +84,7 @@ class DatasetsOfRun:
             findings.keep_cure(name)
         self._expand_rows(trainer)  # The script may have replaced the collator.
         for message, numbers in self._source.left_out:
-            events.report("bad_rows", message, rows=numbers)
+            events.report("row_left_out", message, rows=numbers)
         if isinstance(rows := trainer.train_dataset, datasets.Dataset) and (earlier := count_earlier(rows)):
             message = (
                 f"The chat template rewrites the history, so {rows.data.num_rows:,} conversations are trained as "

@@ -22,7 +22,7 @@ from ..compat.tool_calls import CallCare, may_need_care, with_care
 from ..errors import DataError
 from ..findings import is_accepted
 from ..options import names_in
-from ..step.bad_rows import BadRow
+from ..step.rows.bad import BadRow
 from .refused_rows import refused_rows
 from .served.marks import intent_of
 from .served.rows import ServedRows
@@ -30,6 +30,7 @@ from .served.sequences import Sequencer
 
 SERVED = "not_as_served"
 MENDED = "calls_garbled"
+_MOST_CHARACTERS_A_TOKEN = 100  # On average over a prompt, with room to spare.
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,8 @@ class Preparer:
                 trainer.chat_template = trainer.chat_template or answers_only.trls_template(request.processor)
             return request.to(stock, dataset, with_care(request.processor, care) if care else request.processor)
         keeps_end = "truncation_mode" in STOCK_FIELDS and self._settings.truncation_mode == "keep_end"
+        if self._limit and not (keeps_end or request.arguments.get("packing")):
+            sequencer.longest_prompt = self._limit * _MOST_CHARACTERS_A_TOKEN
         release = versions.stack_versions().get("robust_trainer", "")
         served = ServedRows(sequencer, mends.kept_part(self._limit, keeps_end), release)
         keeps_rows = is_trained and not request.arguments.get("packing") and self._may_grow_batches(dataset)

@@ -6,7 +6,7 @@ import datasets
 
 from ..compat.chats import Row
 from ..errors import DataError
-from ..step.bad_rows import BadRow, allowance, described
+from ..step.rows.bad import BadRow, allowance, described
 
 
 def refused_rows(dataset: datasets.Dataset, read: Callable[[Row], object]) -> list[BadRow]:

@@ -18,6 +18,7 @@ from ..compat.adapter import TrainerAdapter, row_order
 from ..compat.mixtures import as_alone
 from ..compat.preparation import ROWS, Preparation, stream_sources
 from ..preflight.result import CannotJudge
+from ..step.rows.bad import allowance
 
 # Long rows, images or a slow collator end the sample early.
 _MOST_VALUES = 1_000_000
@@ -104,12 +105,10 @@ def collate(trainer: Trainer, preparation: Preparation, pad_id: int | None, indi
     sample = Sample()
     values = 0
     dataset, collator = TrainerAdapter(trainer).without_unused_columns(preparation.dataset)
-    rows = draw(dataset, indices, preparation.sample_rows)
     deadline = None
-    while group := list(itertools.islice(rows, preparation.batch_size)):
+    for group, batch in _batches(dataset, collator, indices, preparation):
         if sample.rows and len(group) < preparation.batch_size and trainer.args.dataloader_drop_last:
             break
-        batch = collator(group)
         sample.add(batch, pad_id)
         sample.rows += len(group)
         values += sum(value.numel() for value in batch.values() if torch.is_tensor(value))
@@ -117,6 +116,31 @@ def collate(trainer: Trainer, preparation: Preparation, pad_id: int | None, indi
         if values > _MOST_VALUES * preparation.sample_rows / ROWS or time.monotonic() > deadline:
             break
     return sample
+
+
+def _batches(
+    dataset: Any, collator: Callable, indices: list[int] | None, preparation: Preparation
+) -> Iterator[tuple[list[Any], Any]]:
+    """Groups of rows, each with its batch. A group with a bad row is passed over while a run would leave that out."""
+    total = size(dataset)
+    if total is None:
+        rows = draw(dataset, None, preparation.sample_rows)
+        while group := list(itertools.islice(rows, preparation.batch_size)):
+            yield group, collator(group)
+        return
+    places = pick(range(total), preparation.sample_rows) if indices is None else indices
+    starts = range(0, len(places), preparation.batch_size)
+    failures = 0
+    for start in starts:
+        try:
+            group = [dataset[place] for place in places[start : start + preparation.batch_size]]
+            batch = collator(group)
+        except Exception:
+            failures += 1
+            if failures > min(allowance(total), len(starts) // 2):
+                raise
+        else:
+            yield group, batch
 
 
 def scan(dataset: Any, column: str, test: Callable[..., np.ndarray]) -> tuple[np.ndarray, bool]:

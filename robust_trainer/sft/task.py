@@ -1,6 +1,7 @@
 """``SFTTask``: what is particular to supervised fine-tuning."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 
@@ -10,16 +11,18 @@ from transformers import Trainer
 from ..compat import constructor
 from ..compat.adapter import Batch, TrainerAdapter
 from ..compat.masks import MendingCollator, keep_masks
-from ..compat.preparation import Preparation, masks_by_position, uses_flash_attention
+from ..compat.preparation import Preparation, evaluation_sets, masks_by_position, uses_flash_attention
 from ..engines.tensors import uncompiled
 from ..record.events import Events
 from ..record.findings import Findings
 from ..step.pieces import BOUNDS, IGNORED, is_joined
+from ..step.rows.table import RowTable
 from ..task import Task
 from . import loss_rules
 from .checks import check_data
 from .cures import CURES
 from .datasets_of_run import DatasetsOfRun
+from .row_tables import table_of
 from .source import RowFinder, Source
 
 _ROW_WISE = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "completion_mask", "seq_idx"}
@@ -54,6 +57,19 @@ class SFTTask(Task):
         self.datasets.begin(trainer, findings, events)
         if trainer.train_dataset is not constructed:
             self._finder = RowFinder(self._source, trainer.train_dataset)
+
+    def row_table(self, trainer: Trainer, dataset: object) -> RowTable:
+        source = self._source
+        if not self.datasets.has_made(dataset):  # It was assigned later, or given to evaluate().
+            return table_of(trainer, Source(settings=source.settings), dataset)
+        for name, prepared in evaluation_sets(trainer.eval_dataset).items():
+            if prepared is dataset and dataset is not trainer.train_dataset:
+                given = dataclasses.replace(source, dataset=evaluation_sets(source.evaluation).get(name), numbers=None)
+                return table_of(trainer, given, dataset, name)
+        return table_of(trainer, source, dataset)
+
+    def given_dataset(self, trainer: Trainer) -> object:
+        return self._source.dataset if self.datasets.has_made(trainer.train_dataset) else trainer.train_dataset
 
     def indices_of(self, trainer: Trainer, rows: list[list[list[int]]]) -> list[int] | None:
         collator = trainer.data_collator

@@ -8,11 +8,11 @@ from typing import Any
 import datasets
 import numpy as np
 
+from ..compat.answers_only import ANSWER_ROLES
 from ..compat.masks import as_collated
 from ..compat.overrides import overrides
 from ..compat.preparation import Preparation, Row, trained_tokens
 from ..preflight.result import PreflightResult
-from .conversations import ANSWER_ROLES
 from .examined import Examined
 from .sample import Sample, as_python, draw, pick
 from .served.checks import check_reasoning

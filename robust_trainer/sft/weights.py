@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 
 from ..compat import mends
-from ..compat.answers_only import TURN_COLUMNS
+from ..compat.answers_only import ANSWER_ROLES, TURN_COLUMNS
 from ..compat.preparation import Preparation, Row
 from ..errors import DataError
-from .conversations import ANSWER_ROLES
 from .digests import digest
 
 _MARK = "§"

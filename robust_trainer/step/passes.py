@@ -15,7 +15,8 @@ import torch
 from accelerate.utils import release_memory
 
 from ..compat.adapter import Batch
-from ..compat.hooks import Hook, Original
+from ..compat.attacher import assigned
+from ..compat.hooks import Hook, Original, ignore
 from ..compat.token_counts import Gathers
 from ..engines import Engine, Feature
 from ..engines.tensors import is_out_of_memory
@@ -23,6 +24,7 @@ from ..ranks import Ranks
 from .culprits import RowNamer
 from .fast.regroup import Group
 from .pieces import Piece, PiecePlanner, count_sequences, two_tokens_of
+from .rows.label_losses import Reading
 from .shortage import Shortage, cannot_be_cut, left_for_the_relaunch
 
 TrainingStep = Callable[[Batch, float], torch.Tensor]  # Upstream's, given a batch and its share of the labels.
@@ -50,6 +52,7 @@ class Plan:
     passes: Sequence[Pass]
     token_pass: Callable[[], Pass]  # Over almost nothing, to complete the collectives of a pass that didn't fit.
     afterwards: Callable[[], None] | None = None  # Called on every rank, whether or not its passes fitted.
+    readings: Sequence[Reading] = ()  # Of the rows' losses, which its passes add if they compute the loss themselves.
 
 
 class PassRunner:
@@ -71,6 +74,8 @@ class PassRunner:
         self.planner = planner
         self.recovers = recovers  # Or a shortage comes out as it would in stock.
         self.shortage: Shortage | None = None  # This rank's first in the step.
+        self.is_idle = False  # Whether the pass that is running is.
+        self.on_reading: Callable[[Reading], object] = ignore  # Is given the rows' losses of a regrouped pass.
 
     def plan(self, inputs: Batch, adjust: Callable[[Pass], Pass] = lambda planned: planned) -> Plan:
         """Collective under a sharded engine. The micro-batch whole, or in pieces if it is trimmed or too large."""
@@ -90,6 +95,8 @@ class PassRunner:
     def run(self, training_step: TrainingStep, plan: Plan) -> torch.Tensor:
         """Returns what the micro-batch adds to the step's loss. Only the last pass synchronises the gradient."""
         losses = self._losses(training_step, plan) if plan.passes else []
+        for reading in plan.readings:
+            self.on_reading(reading)
         if plan.afterwards:
             plan.afterwards()
         if len(losses) == 1:
@@ -106,6 +113,7 @@ class PassRunner:
         def run(planned: Pass, is_last: bool) -> torch.Tensor:
             with contextlib.ExitStack() as stack:
                 if planned.is_idle:
+                    stack.enter_context(assigned(self, "is_idle", True))
                     stack.enter_context(self._engine.adapter.attach(Hook.BACKWARD, _without_gradient))
                 if planned.is_idle or others_wait or not planned.is_whole:  # Or nobody could tell it from stock's.
                     its_gathers = Gathers(self._engine.adapter) if planned.is_idle else gathers

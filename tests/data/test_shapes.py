@@ -152,9 +152,3 @@ def test_weights_that_skip_no_answer_leave_the_rows_whole(load, caplog):
     assert "WARNING" not in caplog.text
     assert load([{"messages": [{**CHAT[0], "weight": 0.0}, CHAT[1]]}]) == [{"messages": CHAT}]
     assert "not the assistant's has 'weight' 0 (line 1)" in caplog.text
-
-
-def test_splitting_by_weight_cannot_blow_a_row_up(load, monkeypatch):
-    monkeypatch.setattr("robust_trainer.data.load.check_prompts_are_masked", lambda: None)
-    with pytest.raises(DataError, match="'weight' makes a row of each answer, and these come to over"):
-        load([{"messages": [CHAT[0], {**CHAT[1], "weight": 0}, *CHAT * 1000]}])

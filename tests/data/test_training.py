@@ -1,6 +1,7 @@
 import pytest
+from datasets import Dataset
 
-from robust_trainer import DataError, load_sft_dataset
+from robust_trainer import load_sft_dataset
 from robust_trainer.compat.fields import FOREIGN
 from tests import tiny
 
@@ -61,19 +62,28 @@ def test_the_template_sees_tool_calls_as_they_were_written(write, tmp_path, pair
     assert trained_tokens(trainer) == expected
 
 
-def test_an_answer_of_weight_zero_is_no_label_or_is_refused(write, tmp_path, caplog):
+def test_an_answer_of_weight_zero_is_no_label(write, tmp_path, caplog):
     skipped = [turn("user", "e"), turn("assistant", "f", weight=0)]
     last = [turn("user", "g"), turn("assistant", "h", weight=1)]
     path = write([{"messages": CHAT}, {"messages": [*CHAT, *skipped, *last, *skipped]}])
-    if "completion_only_loss" in FOREIGN:
-        with pytest.raises(DataError, match="'weight' 0, and this trl would train on it"):
-            load_sft_dataset(path)
-        return
     trainer = tiny.ours(tmp_path / "run", train_dataset=load_sft_dataset(path))
     rows = [
         row for batch in trainer.get_train_dataloader() for row in zip(batch["input_ids"], batch["labels"], strict=True)
     ]
     labels = sorted(tiny.tokenizer().decode(labels[labels >= 0], skip_special_tokens=True) for _, labels in rows)
-    assert labels == ["c d", "c d", "h"]
+    assert labels == ["c d", "c d h"]
     assert sum("f" in tiny.tokenizer().convert_ids_to_tokens(ids) for ids, _ in rows) == 1
-    assert "An answer has 'weight' 0 (line 2)" in caplog.text
+    assert "An answer has 'weight' 0, so" in caplog.text
+
+
+@pytest.mark.skipif("completion_only_loss" in FOREIGN, reason="the earlier loader refused weights on this trl")
+def test_a_run_that_began_with_a_row_for_each_answer_keeps_those_rows(write, tmp_path):
+    turns = [*CHAT, turn("user", "e"), turn("assistant", "f"), turn("user", "g"), turn("assistant", "h")]
+    split = Dataset.from_list([{"prompt": turns[:at], "completion": [turns[at]]} for at in (1, 5)] * 3)
+    options = {"max_steps": 2, "save_steps": 1}
+    unbroken = tiny.trained(tiny.stock(tmp_path / "run", train_dataset=split, **options))
+    path = write([{"messages": [*turns[:3], turn("assistant", "f", weight=0), *turns[4:]]}] * 3)
+    assert len(load_sft_dataset(path)) == 3
+    assert list(load_sft_dataset(path, output_dir=tmp_path / "run")) == list(split)
+    resumed = tiny.ours(tmp_path / "run", train_dataset=load_sft_dataset(path), **options)
+    assert tiny.same_weights(tiny.trained(resumed, resume_from_checkpoint=f"{tmp_path}/run/checkpoint-1"), unbroken)

@@ -9,7 +9,8 @@ from robust_trainer.guards.learning import UPDATES
 from tests import faults, tiny
 from tests.guards.test_loss_scaling import DividesByTheCount
 
-READS = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"}
+# numpy() can't wait, as it refuses a tensor on a device. test_stand_in.py counts the copy that has to come first.
+READS = {"item", "tolist", "cpu", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"}
 
 
 class HostReads(TorchFunctionMode):

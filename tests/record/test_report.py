@@ -71,8 +71,8 @@ def drawn(run, key):
 @pytest.mark.parametrize(
     ("status", "headline", "command"),
     [
-        ({"state": "finished", "step": 20}, "Yes", ["robust-trainer", "verify"]),
-        ({"state": "finished", "stopped_early": True}, "Yes, early", ["robust-trainer", "verify"]),
+        ({"state": "finished", "step": 20}, "Yes", ["robust-trainer", "export"]),
+        ({"state": "finished", "stopped_early": True}, "Yes, early", ["robust-trainer", "export"]),
         ({"state": "running"}, "Still running", ["robust-trainer", "status"]),
         ({"state": "interrupted", "signal": "SIGTERM"}, "No, it was interrupted", COMMAND),
         ({"state": "failed", "error": {"type": "KeyError"}}, "No, it failed", COMMAND),
@@ -82,7 +82,15 @@ def test_each_ending_has_its_answer_and_a_quoted_command(tmp_path, status, headl
     folder = our_run(tmp_path / "it's a $run", steps=12, **status)
     run = read_run(folder, [checkpoint(8)])
     assert did_it_finish(run).headline == headline
-    assert shlex.split(what_next(run).command) == (command if command is COMMAND else [*command, str(folder)])
+    target = ["--to", str(folder / "export")] if "export" in command else []
+    assert shlex.split(what_next(run).command) == (command if command is COMMAND else [*command, str(folder), *target])
+
+
+def test_the_next_step_after_an_open_finding_is_its_remedy(tmp_path):
+    event(our_run(tmp_path), "preflight_finding", finding="answers_cut", message="Raise max_length.")
+    answer = what_next(read_run(tmp_path, [checkpoint(20)]))
+    assert (answer.headline, answer.command) == ("Mend answers_cut, and train again", "")
+    assert answer.detail.startswith("Raise max_length.")
 
 
 def test_a_killed_run_resumes_from_its_last_usable_checkpoint(tmp_path):
@@ -338,26 +346,48 @@ with pytest.raises(report.ConfigError, match="plot extra"):
     assert "pip install matplotlib" in page and "Did the run finish?" in page and "<img" not in page
 
 
-def test_a_real_browser_draws_the_curves_and_keeps_text_as_text(tmp_path):
+def in_a_browser(page, tmp_path, size):
+    """The document that Chromium makes of a page, and the pixels of its window."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser:
         (pytest.fail if os.environ.get("ROBUST_TRAINER_REQUIRE_BROWSER") else pytest.skip)("chromium is not on PATH")
-    error = {"type": "ValueError", "message": MARKUP, "traceback": MARKUP}
-    folder = our_run(tmp_path / "<b id=leak>", state="failed", error=error, command=["python", MARKUP])
-    event(folder, "spike", 5, message=MARKUP)
-    event(folder, "preflight", summary={"example": [[MARKUP, True]]})
-    event(folder, "setting_changed", setting="run_name", was=MARKUP)
-    report = write_report(folder, [checkpoint(8, "damaged", None, [MARKUP])], tmp_path / "report.html")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     command = [browser, *flags.split(), "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         command.append("--no-sandbox")  # Chromium won't start as root without it.
     command += [f"--user-data-dir={tmp_path / 'profile'}", f"--screenshot={tmp_path / 'seen.png'}", "--dump-dom"]
     done = subprocess.run(
-        [*command, "--window-size=1200,1400", report.as_uri()], capture_output=True, check=True, timeout=120
+        [*command, f"--window-size={size}", page.as_uri()], capture_output=True, check=True, timeout=120
     )
-    document = done.stdout.decode()
-    assert 'id="leak"' not in document and document.count(html.escape(MARKUP, quote=False)) == 7
-    pixels = np.asarray(Image.open(tmp_path / "seen.png").convert("RGB"), int)
+    return done.stdout.decode(), np.asarray(Image.open(tmp_path / "seen.png").convert("RGB"), int)
+
+
+# The page allows no script, so a copy is measured in a frame, which can be narrower than Chromium's window.
+ON_A_PHONE = """<iframe width=360 srcdoc="{}" onload="
+const page = this.contentDocument, box = element => element.getBoundingClientRect();
+const parts = [page.documentElement, ...page.querySelectorAll('#samples, #sources, #worst, #changed')];
+const [before, after] = [...page.querySelectorAll('.said')].map(box);
+const overflows = parts.filter(part => part.scrollWidth > part.clientWidth).length;
+document.title = `${{parts.length}} parts, ${{overflows}} too wide, stacked ${{after.top >= before.bottom}}`
+"></iframe>"""
+
+
+def test_a_real_browser_draws_the_curves_keeps_text_as_text_and_fits_a_phone(tmp_path):
+    error = {"type": "ValueError", "message": MARKUP, "traceback": MARKUP}
+    folder = our_run(tmp_path / "<b id=leak>", state="failed", error=error, command=["python", MARKUP])
+    event(folder, "spike", 5, message=MARKUP)
+    event(folder, "preflight", summary={"example": [[MARKUP, True]]})
+    event(folder, "setting_changed", setting="run_name", was=MARKUP)
+    event(folder, "description", model={"name": MARKUP}, data={"rows": 3, "name": MARKUP}, settings={"optim": MARKUP})
+    for step, answer in ((0, MARKUP), (20, "w" * 500)):
+        event(folder, "samples", step, texts=[{"prompt": MARKUP, "answer": answer, "tokens": 9, "stopped": False}])
+    event(folder, "worst_rows", numbers=[7], losses=[9.5], steps=[3], sources=["web"], texts=[MARKUP])
+    log(folder, 20, **{"loss/web": 2.5, "eval_loss/web": 1.5})
+    report = write_report(folder, [checkpoint(8, "damaged", None, [MARKUP])], tmp_path / "report.html")
+    document, pixels = in_a_browser(report, tmp_path, "1200,1800")
+    assert 'id="leak"' not in document and document.count(html.escape(MARKUP, quote=False)) == 13
+    assert all(words in document for words in ("Row 7", "did not stop in 9 tokens", "Before training", "After step 20"))
     curve_blue = np.abs(pixels - (0x25, 0x63, 0xEB)).sum(axis=2) < 30
     assert curve_blue.any(axis=0).sum() > 600  # Across both columns of charts.
+    (tmp_path / "phone.html").write_text(ON_A_PHONE.format(html.escape(report.read_text())), encoding="utf-8")
+    assert "<title>5 parts, 0 too wide, stacked true" in in_a_browser(tmp_path / "phone.html", tmp_path, "600,800")[0]

@@ -151,3 +151,11 @@ def test_a_row_that_the_template_refuses_is_left_out_and_named(tmp_path, caplog,
     assert "row 7 (TemplateError: No sevens)" in caplog.text
     with pytest.raises(DataError, match=r"Over 1% of the 99 rows .* row 7 "):
         tiny.ours(tmp_path, **chats.options(template, rows[:99], **settings))
+
+
+@needs("assistant_only_loss")
+def test_an_accepted_finding_leaves_the_rows_to_trl(tmp_path):
+    template = MARKED.replace("{% generation %}", "{% generation %}{% if loop.last %}!{% endif %}")
+    assert len(chats.batches(served(tmp_path, template, [reasoned(0)], accept_findings=["not_as_served"]))[0]) == 1
+    options = chats.options(PLAIN, [[user("?"), call('{"x": 1}')]], accept_findings=["calls_garbled"])
+    assert "\\" in chats.batches(tiny.ours(tmp_path, **options))[0][0]

@@ -1,7 +1,9 @@
 """Words the answers at the top of the report: whether the run finished, what happened, and what to do next."""
 
 import shlex
+from pathlib import Path
 
+from ...findings import line_to_accept
 from ..command_line import is_our_command, with_known_values
 from ..events import INTERVENTIONS
 from ..secrets import MASK
@@ -84,10 +86,7 @@ def what_next(run: RunRecord) -> Answer:
     if run.state == "running":
         return Answer("plain", "Wait", "To see how far it has got:", ours("status"))
     if run.state == "finished":
-        if not run.checkpoints:
-            return Answer("plain", "Nothing", "Training is done. This folder has no checkpoint to verify.")
-        best = f"{name} scored best. " if (name := run.status.get("best_checkpoint")) else ""
-        return Answer("plain", "Nothing more to train", f"{best}To check the files again after a copy:", ours("verify"))
+        return _after_training(run)
 
     headline = f"Resume from {good[-1]['name']}" if good else "Start again, as no checkpoint is usable"
     if run.state == "failed":
@@ -101,6 +100,24 @@ def what_next(run: RunRecord) -> Answer:
             words += ["--resume_from_checkpoint", "true"]
         return _again(run, headline, "", words)
     return _again(run, headline, "The script must call train(resume_from_checkpoint=True). " if good else "", words)
+
+
+def _after_training(run: RunRecord) -> Answer:
+    """The remedy for an open finding, which its message has, or else the export."""
+    if findings := run.open_findings():
+        name = str(findings[0].get("finding"))
+        others = f" Then see to the {_counted(len(findings) - 1, 'other finding')} below." if findings[1:] else ""
+        way_out = f"If it is intended, set {line_to_accept([name])}."
+        return Answer("warning", f"Mend {name}, and train again", f"{findings[0].get('message')} {way_out}{others}")
+    if not (usable(run) or any(run.folder.glob("*.safetensors"))):
+        return Answer("plain", "Nothing", "Training is done. This folder has no checkpoint or model to export.")
+    best = f"{winner} scored best. " if (winner := run.status.get("best_checkpoint")) else ""
+    first = "Download it from the mirror. " if run.url else ""
+    folder = Path(run.url.rstrip("/").rpartition("/")[2]) if run.url else run.folder
+    command = shlex.join(["robust-trainer", "export", str(folder), "--to", str(folder / "export")])
+    return Answer(
+        "plain", "Export it", f"{best}{first}This writes one model that any server loads, and checks it:", command
+    )
 
 
 def _again(run: RunRecord, headline: str, advice: str, words: list[str]) -> Answer:

@@ -73,7 +73,7 @@ def _by_arrow(block: bytes, null_is_nan: bool) -> dict[str, Curve] | None:
     # Arrow can't tell null from absent, so null travels as a number that no float32 can be.
     text = block.replace(b'": null', b'": 1e308') if null_is_nan else block
     try:
-        keys = {*_KEYS, *map(json.loads, set(re.findall(rb'"eval_[^"]*loss"', text)))}
+        keys = {*_KEYS, *map(json.loads, set(re.findall(rb'"(?:eval_[^"]*loss|(?:eval_)?loss/[^"]+)"', text)))}
         schema = pa.schema([(key, pa.float64()) for key in (*keys, "current_steps")])
         options = pa_json.ParseOptions(schema, unexpected_field_behavior="ignore")
         table = pa_json.read_json(pa.BufferReader(text), pa_json.ReadOptions(False, len(text) + 1), options)
@@ -98,7 +98,11 @@ def _rows(block: bytes) -> list[dict[str, object]]:
 def _by_row(rows: list[dict[str, object]], step_key: str, null_is_nan: bool) -> dict[str, Curve]:
     curves = {}
     for key in set().union(*rows):
-        if key in _KEYS or (key.startswith("eval_") and key.endswith("loss")):
+        if (
+            key in _KEYS
+            or key.startswith(("loss/", "eval_loss/"))
+            or (key.startswith("eval_") and key.endswith("loss"))
+        ):
             having_key = [row for row in rows if key in row and (null_is_nan or row[key] is not None)]
             steps = _floats([row.get(step_key) for row in having_key])
             curves[key] = Curve(steps, _floats([row[key] for row in having_key]))

@@ -9,9 +9,10 @@ from typing import TypeVar
 import jinja2
 import numpy as np
 
+from ...formats import DESCRIPTION_EVENT, SAMPLES_EVENT, WORST_ROWS_EVENT
 from ..events import INTERVENTIONS
 from ..secrets import masked
-from . import answers
+from . import answers, quality
 from .curves import number
 from .run import RunRecord, listed, mapping
 from .verdict import is_it_sound
@@ -37,7 +38,15 @@ _FIGURES = {
     "padding_share": "Padding",
 }
 _COSTS = INTERVENTIONS | {"saved": "saving (no fault)"}
-_SHOWN_ELSEWHERE = ("saved", "preflight", "setting_changed", "speed")
+_SHOWN_ELSEWHERE = (
+    "saved",
+    "preflight",
+    "setting_changed",
+    "speed",
+    DESCRIPTION_EVENT,
+    SAMPLES_EVENT,
+    WORST_ROWS_EVENT,
+)
 _LISTED = (*INTERVENTIONS, "started", "interrupted", "failed", "finished")
 
 
@@ -66,6 +75,11 @@ def render(run: RunRecord, charts: dict[str, str | None] | None) -> str:
             "What happened?": answers.what_happened(run),
             "What do I run next?": answers.what_next(run),
         },
+        subject=quality.subject(run),
+        changed=quality.changed_settings(run),
+        sources=quality.sources(run),
+        samples=quality.answers(run),
+        worst=quality.worst_rows(run),
         charts=charts,
         legend=[mark for kind, mark in MARKS.items() if kind in marked],
         costs={name: events for kind, name in _COSTS.items() if (events := run.of_kind(kind))},

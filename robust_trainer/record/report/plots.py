@@ -42,7 +42,11 @@ def _panels(run: RunRecord) -> dict[str, dict[str, Curve]]:
         "Gradient norm": ["grad_norm"],
         "Learning rate": ["learning_rate"],
     }
-    return {title: {key: run.curves[key] for key in wanted if key in run.curves} for title, wanted in keys.items()}
+    panels = {title: {key: run.curves[key] for key in wanted if key in run.curves} for title, wanted in keys.items()}
+    for title, loss in (("Loss by source", "loss"), ("Evaluation loss by source", "eval_loss")):
+        if len(curves := run.of_sources(loss)) > 1:
+            panels[title] = dict(list(curves.items())[: len(_COLOURS)])
+    return panels
 
 
 def _saved(figure: Figure, kind: str) -> bytes:

@@ -52,7 +52,12 @@ class RunRecord:
         """The evaluation loss, or one for each named set. Beside ``eval_loss``, such a name is an auxiliary loss."""
         prefix = "eval_loss" if "eval_loss" in self.curves else "eval_"
         per_token = {token_loss_beside(key) for key in self.curves}
-        return {key: curve for key, curve in self.curves.items() if key.startswith(prefix) and key not in per_token}
+        keys = [key for key in self.curves if key.startswith(prefix) and key not in per_token]
+        return {key: self.curves[key] for key in keys if "loss/" not in key}
+
+    def of_sources(self, loss: str) -> dict[str, Curve]:
+        """The curves of ``loss`` or ``eval_loss`` by source."""
+        return {key.partition("/")[2]: curve for key, curve in self.curves.items() if key.startswith(f"{loss}/")}
 
     def own_checkpoints(self) -> list[Checkpoint]:
         """Without those that an earlier run left in the folder."""

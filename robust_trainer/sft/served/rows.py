@@ -13,7 +13,7 @@ from ...compat.completions import IGNORED
 from ...compat.mends import EARLIER_COLUMNS, EARLIER_IDS, EARLIER_LENGTHS, EARLIER_MASK
 from .sequences import Sequencer, Tokens
 
-_ROWS_AT_ONCE = 64  # The prompts of a long conversation are many times its length.
+_ROWS_AT_ONCE = 128
 _READ_COLUMNS = (*TURN_COLUMNS, "tools", "chat_template_kwargs")
 
 
@@ -40,7 +40,7 @@ class ServedRows:
     def _sequences(self, batch: Row) -> list[list[Tokens]]:
         columns = {name: batch[name] for name in _READ_COLUMNS if name in batch}
         rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        return self.sequencer.sequences([self.sequencer.chat(row) for row in rows])
+        return self.sequencer.sequences(map(self.sequencer.chat, rows))
 
     def _cut(self, tokens: Tokens) -> Tokens:
         """A sequence that is left without a label becomes empty."""

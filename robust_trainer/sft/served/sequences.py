@@ -1,17 +1,19 @@
 """Turns conversations into sequences of tokens, in which each answer follows exactly its served prompt."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...compat.answers_only import ANSWER_ROLES
 from ...compat.chats import Row
 from ...compat.tool_calls import CallCare
 from ...errors import DataError
-from ..conversations import ANSWER_ROLES
 from .encoder import Encoder
 from .template import Exchange, Template
 
+_CHARACTERS_AT_ONCE = 4_000_000
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -64,6 +66,7 @@ class Sequencer:
     def __init__(self, processor: Any, care: CallCare, trains_prompts: bool, trains_last_space: bool) -> None:
         self.template = Template(processor)
         self._encoder = Encoder(getattr(processor, "tokenizer", processor), self.template.markers)
+        self.longest_prompt = math.inf  # In characters. Later answers would be cut off, and so are not rendered.
         self._care = care
         self._trains_prompts = trains_prompts
         self._trains_last_space = trains_last_space
@@ -84,7 +87,11 @@ class Sequencer:
         variables = self.variables(row)
         first = 1 if self._trains_prompts else max(prompt_turns, 1)
         places = [place for place in range(first, len(turns)) if _is_learned(turns[place])]
-        exchanges = [exchange for place in places for exchange in self._exchanges_at(place, turns, variables)]
+        exchanges: list[Exchange] = []
+        for place in places:
+            exchanges += self._exchanges_at(place, turns, variables)
+            if exchanges and len(exchanges[-1].prompt) > self.longest_prompt:
+                break
         if not exchanges:
             raise DataError("The row has no assistant turn to learn from, after a prompt and without weight 0.")
         is_all_said = places[-1] == len(turns) - 1 and not self.template.ending.surplus and self._trains_last_space
@@ -98,10 +105,12 @@ class Sequencer:
             return [exchange if self._trains_last_space else exchange._replace(answer=exchange.answer.rstrip())]
         return []
 
-    def sequences(self, chats: Sequence[Chat]) -> list[list[Tokens]]:
+    def sequences(self, chats: Iterable[Chat]) -> list[list[Tokens]]:
         """Those of each chat."""
-        self._encoder.learn(text for chat in chats for text in chat.texts())
-        found = [self._sequences_of(chat) for chat in chats]
+        found = []
+        for group in _in_groups(chats):
+            self._encoder.learn(text for chat in group for text in chat.texts())
+            found += [self._sequences_of(chat) for chat in group]
         self._encoder.learn([])
         return found
 
@@ -124,6 +133,20 @@ class Sequencer:
         joined = self._encoder.ids(exchange.prompt + exchange.answer)
         is_apart = joined[: len(prompt)] == prompt
         return joined[len(prompt) :] if is_apart else self._encoder.continuation(exchange.answer)
+
+
+def _in_groups(chats: Iterable[Chat]) -> Iterator[list[Chat]]:
+    """The prompts of a long conversation are many times its length, so few of those are held at once."""
+    group = []
+    characters = 0
+    for chat in chats:
+        group.append(chat)
+        characters += sum(len(exchange.prompt) for exchange in chat.exchanges)
+        if characters > _CHARACTERS_AT_ONCE:
+            yield group
+            group = []
+            characters = 0
+    yield group
 
 
 def _is_learned(turn: Row) -> bool:

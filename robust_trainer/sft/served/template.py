@@ -63,7 +63,7 @@ class Template:
 
     def render(self, turns: list[Row], variables: Row, as_prompt: bool = False) -> str:
         if self._wants_parts:
-            turns = [_in_parts(turn) for turn in turns]
+            turns = [chats.in_parts(turn) for turn in turns]
         return chats.render(self._processor, turns, {**variables, "add_generation_prompt": as_prompt})
 
     def exchange(self, history: list[Row], answer: Row, variables: Row, is_last: bool) -> Exchange:
@@ -169,11 +169,6 @@ def _shared_length(text: str, other: str) -> int:
 
 def _holds(text: str, part: str) -> bool:
     return part in text or "".join(part.split()) in "".join(text.split())
-
-
-def _in_parts(turn: Row) -> Row:
-    content = turn.get("content")
-    return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
 def _with_text(turn: Row, text: str) -> Row:

@@ -15,6 +15,7 @@ from ...engines import Engine
 from ...ranks import Ranks
 from ..passes import Context, Pass, Plan
 from ..pieces import IGNORED, PiecePlanner, pass_cost, width_multiple
+from ..rows.label_losses import Reading, of_rows
 from .check import TrialResult
 from .memory_model import Budget, BytesPerPosition, keeping_activations
 from .regroup import Costs, Group, Row, regroup
@@ -56,18 +57,21 @@ class RegroupedStep:
         self._checkpointed = budget.checkpointed
         self.planned = planned
         self._handed_out = 0
+        self._readings: list[Reading] = []  # Of the latest micro-batch's passes.
         self._weights = weights  # What a label counts for in the loss, by micro-batch.
         self._tally = weights.new_zeros(len(weights), len(Tally))
 
     def plan_for(self, inputs: Batch, is_last: bool) -> Plan:
         # DeepSpeed counts the micro-batches by their backward passes, so there each runs at least one.
         end = len(self.planned) if is_last else self._handed_out + int(self._engine.updates_in_backward)
+        self._readings = []
         passes = [self._pass(planned, inputs) for planned in self.planned[self._handed_out : end]]
         self._handed_out = end
         return Plan(
             passes,
             token_pass=lambda: self._pass(_idle(self.planned[0].group.rows, keeps_activations=False), inputs),
             afterwards=self._log_metrics if is_last else None,
+            readings=self._readings,
         )
 
     def _pass(self, planned: Planned, inputs: Batch) -> Pass:
@@ -77,6 +81,7 @@ class RegroupedStep:
             scores = self._scorer(model, planned.group, len(self._weights))
             if not planned.is_idle:
                 self._tally += scores.tally.to(self._tally.device)
+                self._readings.append(of_rows(planned.group.rows, scores.losses, self._weights.device))
             weights = self._weights.to(scores.losses.device)[scores.slots]
             return (scores.losses * weights).sum().to(self._weights.device)
 

@@ -8,7 +8,7 @@ _LONGEST_REASON = 300
 
 
 class BadRow(NamedTuple):
-    """Its index in the user's dataset, if it has one, and the error that it gave."""
+    """A row that failed: its index in the user's dataset, if it has one, and its error."""
 
     number: int | None
     reason: str

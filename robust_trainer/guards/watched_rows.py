@@ -1,0 +1,111 @@
+"""The guards that follow each row through a loader, and leave out one that can't be read or collated."""
+
+import contextlib
+import math
+
+from ..compat.adapter import Batch
+from ..compat.hooks import Handler, Hook, Original
+from ..findings import is_accepted
+from ..formats import Part
+from ..session import Session
+from ..step.rows.bad import BadRow, allowance, described
+from ..step.rows.notes import Notes
+from ..step.rows.table import RowTable
+from ..step.rows.watched import watch
+from ..step.runner import Skip, StepStats
+from .base import Guard
+
+BAD_ROWS = "bad_rows"
+
+
+def watched_loader(session: Session, build: Original, table: RowTable, tolerates: bool) -> tuple[Batch, Notes | None]:
+    """Has the trainer build a loader, and steps in before accelerate takes that apart."""
+    found: list[Notes | None] = []
+
+    def prepare(stock: Original, plain: object, /, *args: object, **kwargs: object) -> object:
+        found.append(watch(plain, table, tolerates))
+        return stock(plain, *args, **kwargs)
+
+    with session.adapter.attach(Hook.PREPARE_LOADER, prepare):
+        loader = build()
+    return loader, found[-1] if found else watch(loader, table, tolerates)
+
+
+def allowance_of(session: Session, rows: int) -> float:
+    return math.inf if is_accepted(BAD_ROWS, session.options.accept_findings) else allowance(rows)
+
+
+class WatchedRows(Guard):
+    """Watches the training loader. It names each row that was left out, and stops the run once they are over 1%."""
+
+    name = "steps"
+    part = "bad_rows"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.table = RowTable()
+        self.notes = Notes(has_workers=False)
+        self._has_begun = False
+        self._new: list[BadRow] = []
+        self._numbers: tuple[int, ...] = ()  # Of the rows that this run has left out.
+        self._unnumbered = 0
+
+    def hooks(self) -> dict[Hook, Handler]:
+        return {Hook.LOADER: self._loader, Hook.TRAINING_LOOP: self._loop} if self.session.task.knows_loss else {}
+
+    def state_dict(self) -> Part:
+        return {"numbers": self._numbers, "unnumbered": self._unnumbered} if self._count else {}
+
+    def load_state_dict(self, saved: Part) -> None:
+        self._numbers = tuple(saved.get("numbers", ()))
+        self._unnumbered = saved.get("unnumbered", 0)
+
+    @property
+    def _count(self) -> int:
+        return len(self._numbers) + self._unnumbered
+
+    @property
+    def _rows(self) -> int:
+        """Those of the dataset, or those that the run takes of a stream."""
+        args = self.trainer.args
+        with contextlib.suppress(TypeError):
+            return len(self.trainer.train_dataset)
+        return args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+    def _loop(self, training_loop: Original, /, *args: object, **kwargs: object) -> object:
+        self._has_begun = False  # auto_find_batch_size begins more than once.
+        return training_loop(*args, **kwargs)
+
+    def on_train_begin(self) -> None:
+        self._has_begun = True
+
+    def _loader(self, get_train_dataloader: Original) -> object:
+        if self._has_begun:  # A callback's own.
+            return get_train_dataloader()
+        self.table = self.session.task.row_table(self.trainer, self.trainer.train_dataset)
+        tolerates = allowance_of(self.session, self._rows) > 0
+        loader, notes = watched_loader(self.session, get_train_dataloader, self.table, tolerates)
+        self.notes = notes or self.notes
+        return loader
+
+    def flags(self) -> dict[str, bool]:
+        self.notes.collect()
+        self._new += [row for row in self.notes.take_bad() if row.number not in self._numbers]
+        return {BAD_ROWS: bool(self._new)}
+
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        if not stats.flags[BAD_ROWS]:
+            return
+        bad = list(dict.fromkeys(row for theirs in self.session.ranks.gather(self._new) for row in theirs))
+        self._new = []
+        numbers = [row.number for row in bad if row.number is not None]
+        self._numbers = (*self._numbers, *numbers)
+        self._unnumbered += len(bad) - len(numbers)
+        message = f"Left out of training, as it can't be read or collated: {described(bad)} Mend or remove it."
+        self.events.report("row_left_out", message, rows=numbers)
+        if self._count > allowance_of(self.session, self._rows):
+            message = (
+                f"{self._count:,} of {self._rows:,} rows can't be read or collated, which is over 1%. The latest: "
+                f"{described(bad)} Mend them, and resume."
+            )
+            self.findings.add("bad_rows", message)

@@ -1,0 +1,73 @@
+"""Makes the ``RowTable`` of a dataset that trl has prepared."""
+
+import functools
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from transformers import Trainer
+
+from ..compat import formatting
+from ..compat.adapter import row_order
+from ..compat.preparation import Preparation
+from ..formats import SOURCE_COLUMN
+from ..step.rows.sequences import digest_of
+from ..step.rows.table import RowTable, source_name
+from .digests import stores_tokens
+from .source import Source, origins
+
+
+def table_of(trainer: Trainer, source: Source, prepared: Any, evaluation_set: str | None = None) -> RowTable:
+    """``source.dataset`` is what ``prepared`` was made of, if that is known."""
+    preparation = Preparation(trainer, source.settings, evaluation_set)
+    preparation.dataset = prepared
+    if "seq_lengths" in (getattr(prepared, "column_names", None) or ()) and _has_sources(source.dataset):
+        return _of_packed(trainer, source, preparation)
+    return _of_rows(source, preparation)
+
+
+def _of_rows(source: Source, preparation: Preparation) -> RowTable:
+    prepared = preparation.dataset
+    places = origins(source.dataset, preparation)
+    table = RowTable(places if places is None or source.numbers is None else source.numbers[places])
+    if stores_tokens(prepared) and not preparation.packs:
+        table.tokens_at = functools.partial(_tokens_at, prepared)
+    if _has_sources(prepared):
+        table.codes, table.names = _coded(prepared)
+    elif _has_sources(source.dataset) and places is not None:  # An old trl removes the column.
+        codes, table.names = _coded(source.dataset)
+        table.codes = codes[places]
+    return table
+
+
+def _of_packed(trainer: Trainer, source: Source, preparation: Preparation) -> RowTable:
+    """Packing keeps nothing but the tokens, so the rows are prepared once more without it."""
+    rows = formatting.unpacked(trainer, source.dataset, source.formatting_func)
+    preparation.dataset = rows
+    preparation.packs = False
+    table = _of_rows(source, preparation)
+    batches = rows.select_columns(["input_ids"]).with_format("numpy").iter(1000)
+    digests = (digest_of(ids[: preparation.limit]) for batch in batches for ids in batch["input_ids"])
+    table.places = {digest: place for place, digest in enumerate(digests)}
+    return table
+
+
+def _tokens_at(dataset: datasets.Dataset, place: int) -> list[int]:
+    return dataset.with_format(None, columns=["input_ids"])[place]["input_ids"]
+
+
+def _has_sources(dataset: object) -> bool:
+    if not (isinstance(dataset, datasets.Dataset) and SOURCE_COLUMN in dataset.column_names):
+        return False
+    kind = dataset.data.column(SOURCE_COLUMN).type
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind)
+
+
+def _coded(dataset: datasets.Dataset) -> tuple[np.ndarray, list[str | None]]:
+    column = dataset.data.column(SOURCE_COLUMN)
+    values = pc.unique(column)
+    codes = pc.index_in(column, values).to_numpy()[row_order(dataset)]
+    labels = dict(enumerate(getattr(dataset.features[SOURCE_COLUMN], "names", ())))  # Those of a ClassLabel.
+    return codes, [source_name(labels.get(value, value)) for value in values.to_pylist()]

@@ -1,0 +1,168 @@
+"""Reads the loss of each label off a forward pass that is made anyway, without changing it."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...compat.adapter import Batch
+from ...compat.completions import IGNORED
+from .sequences import places_in, token_columns
+
+_POSITIONS_AT_ONCE = 256
+_MOST_NODES = 64  # Of the graph, from the loss back.
+
+
+class Scored(NamedTuple):
+    """One sequence, the sum of its labels' losses, and their number."""
+
+    ids: np.ndarray
+    loss: float
+    labels: int
+
+
+#: Gives a pass's sequences. Its tensors may still be on their way, so it is called after the next wait for the device.
+Reading = Callable[[], list[Scored]]
+
+
+def to_host(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Starts a copy that nothing waits for. It goes by way of the device that the step will wait for."""
+    return tensor.detach().to(device, non_blocking=True).to("cpu", non_blocking=True)
+
+
+class _Chunks(TorchFunctionMode):
+    """Sees the chunks of trl's ``chunked_nll``, which has the labels in their order, and never the whole logits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.losses: list[torch.Tensor] = []
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if function is torch.nn.functional.nll_loss and len(args) >= 2:
+            self.losses.append(_picked(args[0].detach(), args[1]))
+        return function(*args, **(kwargs or {}))
+
+
+class ForwardWatch:
+    """Watches the model while one loss is computed, and takes the losses from the first call that has the batch."""
+
+    def __init__(self, inputs: Batch, needs_gradient: bool) -> None:
+        self._columns: Any = {} if "shift_labels" in inputs else token_columns(inputs)
+        self._needs_gradient = needs_gradient
+        self._output: Any = None
+        self._chunks = _Chunks()
+        self._in_head = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def watching(self, model: torch.nn.Module, backbone: torch.nn.Module | None) -> Iterator[None]:
+        """``backbone`` is given where the loss is computed in chunks after it."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._in_head.close)
+            stack.enter_context(model.register_forward_hook(self._note_output))
+            if backbone is not None:
+                stack.enter_context(backbone.register_forward_hook(self._enter_head))
+            yield
+
+    def _is_wanted(self) -> bool:
+        return self._output is None and (torch.is_grad_enabled() or not self._needs_gradient)
+
+    def _enter_head(self, *_: object) -> None:
+        if self._is_wanted():
+            self._in_head.close()
+            self._in_head.enter_context(self._chunks)
+
+    def _note_output(self, _model: object, _inputs: object, output: object) -> None:
+        self._in_head.close()
+        if self._is_wanted() and isinstance(output, Mapping):
+            self._output = output
+
+    def reading(self, loss: object, device: torch.device) -> Reading | None:
+        """None if the pass shows no losses. ``loss`` is given if its graph may be looked into."""
+        output = self._output
+        self._output = None  # The logits must be free to go before the backward pass.
+        if not self._columns or output is None:
+            return None
+        with torch.no_grad():
+            losses = self._losses(output, loss)
+        if losses is None:
+            return None
+        columns = {name: to_host(column, device) for name, column in self._columns.items()}
+        on_host = to_host(losses.float(), device)
+        return lambda: _by_sequence({name: _array(column) for name, column in columns.items()}, on_host.numpy())
+
+    def _losses(self, output: Mapping[str, Any], loss: object) -> torch.Tensor | None:
+        """In the shape of the labels without their first column, or in one line for those that aren't ignored."""
+        targets = self._columns["labels"][:, 1:]
+        rows, width = targets.shape
+        # A learned prompt adds positions at the start.
+        if _covers(chances := output.get("log_probs"), 2, rows, width):
+            return -chances[:, chances.shape[1] - width :]
+        if self._chunks.losses:
+            return torch.cat(self._chunks.losses)
+        if not _covers(logits := output.get("logits"), 3, rows, width + 1):
+            return None
+        targets = targets.to(logits.device)
+        for chances in _log_probabilities_behind(loss):
+            if chances.shape in ((rows * width, logits.shape[2]), (rows * (width + 1), logits.shape[2])):
+                return _picked(chances.view(rows, -1, logits.shape[2])[:, :width], targets)
+        predicting = logits[:, -width - 1 : -1]
+        columns = max(_POSITIONS_AT_ONCE // rows, 1)
+        parts = zip(predicting.split(columns, 1), targets.split(columns, 1), strict=True)
+        return torch.cat([_picked(part.log_softmax(-1, dtype=torch.float32), labels) for part, labels in parts], 1)
+
+
+def _array(column: torch.Tensor) -> np.ndarray:
+    return (column.float() if column.is_floating_point() else column).numpy()
+
+
+def _covers(tensor: Any, dimensions: int, rows: int, width: int) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.ndim == dimensions
+    return is_plain and tensor.shape[0] == rows and tensor.shape[1] >= width > 0
+
+
+def _picked(log_probabilities: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    places = targets.clamp(0, log_probabilities.shape[-1] - 1).long()
+    return -log_probabilities.gather(-1, places[..., None])[..., 0]
+
+
+def _log_probabilities_behind(loss: object) -> Iterator[torch.Tensor]:
+    """Those that a cross-entropy has saved for its backward pass, which are there for nothing."""
+    waiting = deque([getattr(loss, "grad_fn", None)])
+    for _ in range(_MOST_NODES):
+        node = waiting.popleft() if waiting else None
+        if type(node).__name__ == "NllLossBackward0":
+            with contextlib.suppress(RuntimeError):  # The user's code has run the backward pass.
+                yield node._saved_self  # type: ignore[union-attr]
+        elif node is not None:
+            waiting.extend(parent for parent, _ in node.next_functions if parent is not None)
+
+
+def _by_sequence(columns: dict[str, np.ndarray], losses: np.ndarray) -> list[Scored]:
+    is_label = columns["labels"] != IGNORED
+    is_label[:, 0] = False
+    by_token = np.zeros(is_label.shape)
+    if losses.ndim == 2:
+        by_token[:, 1:] = np.where(is_label[:, 1:], losses, 0)
+    elif len(losses) >= (count := is_label.sum()):
+        by_token[is_label] = losses[:count]
+    else:
+        return []
+    places = places_in(columns)
+    return [Scored(columns["input_ids"][at], float(by_token[at].sum()), int(is_label[at].sum())) for at in places]
+
+
+def of_rows(rows: Sequence[Any], losses: torch.Tensor, device: torch.device) -> Reading:
+    """For a pass of ``fast_steps``, which has the loss of each label of its rows, in their order."""
+    on_host = to_host(losses, device)
+
+    def read() -> list[Scored]:
+        counts = [int((row.labels[1:] != IGNORED).sum()) for row in rows]
+        parts = np.split(on_host.numpy(), list(itertools.accumulate(counts))[:-1])
+        return [Scored(row.ids, float(part.sum()), len(part)) for row, part in zip(rows, parts, strict=True)]
+
+    return read

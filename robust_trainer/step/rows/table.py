@@ -1,0 +1,43 @@
+"""The number and the source of each row of a prepared dataset."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .notes import Origin
+
+_NOT_IN_A_KEY = re.compile(r"[^\w .\-/]")  # MLflow refuses these.
+_LONGEST_NAME = 100
+
+
+@dataclass
+class RowTable:
+    """What is known of a dataset's rows, by their places in it. Packed sequences are found by their digests."""
+
+    numbers: np.ndarray | None = None  # In the dataset that the user gave.
+    codes: np.ndarray | None = None  # Into ``names``.
+    names: list[str | None] = field(default_factory=list)
+    places: Mapping[int, int] | None = None
+    tokens_at: Callable[[int], list[int]] | None = None
+
+    def number(self, place: int | None) -> int | None:
+        is_known = place is not None and self.numbers is not None and place < len(self.numbers)
+        return int(self.numbers[place]) if is_known else None  # type: ignore[index]
+
+    def rows_by_source(self) -> dict[str, int]:
+        counts = [] if self.codes is None else np.bincount(self.codes, minlength=len(self.names)).tolist()
+        return {name: count for name, count in zip(self.names, counts, strict=False) if name and count}
+
+    def source(self, origin: Origin) -> str | None:
+        if origin.place is None or self.codes is None or origin.place >= len(self.codes):
+            return origin.source
+        return self.names[self.codes[origin.place]]
+
+
+def source_name(value: object) -> str | None:
+    """A value of the ``source`` column, as every tracker takes it in a key."""
+    if not isinstance(value, str | int) or value == "":
+        return None
+    return _NOT_IN_A_KEY.sub("_", str(value)).replace("..", "_").strip("/")[:_LONGEST_NAME] or "_"

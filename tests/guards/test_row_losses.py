@@ -1,0 +1,106 @@
+import json
+
+import pytest
+import torch
+from datasets import Dataset
+
+from robust_trainer import RobustSFTTrainer
+from robust_trainer.step.rows.ranking import Ranked, Ranking
+from tests import tiny
+from tests.preflight.cases import needs
+
+GARBAGE = "q e z b w k m c y h <eos>"
+FROZEN = {"learning_rate": 0.0, "max_steps": 1, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+
+
+def mixed():
+    return Dataset.from_dict({"text": tiny.texts(6), "source": ["web", "faq", "web", "web", "faq", "web"]})
+
+
+def by_source(prefix):
+    """The mean over each source's labels, with every row computed alone."""
+    net, words = tiny.model(), tiny.tokenizer()
+    losses = {}
+    for row in mixed():
+        ids = words(row["text"], return_tensors="pt")["input_ids"]
+        each = torch.nn.functional.cross_entropy(net(ids).logits[0, :-1], ids[0, 1:], reduction="none")
+        losses.setdefault(f"{prefix}/{row['source']}", []).extend(each.tolist())
+    return pytest.approx({name: sum(values) / len(values) for name, values in losses.items()}, rel=1e-5)
+
+
+def logged(trainer, prefix):
+    return {
+        key: value for row in trainer.state.log_history for key, value in row.items() if key.startswith(f"{prefix}/")
+    }
+
+
+class OwnLoss(RobustSFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        chances = outputs.logits[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None].clamp(min=0))[..., 0]
+        loss = -chances[labels[:, 1:] >= 0].mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.versioned
+@pytest.mark.contract
+def test_each_sources_loss_is_logged_without_another_forward_pass(tmp_path):
+    options = {"train_dataset": mixed(), "eval_dataset": mixed(), "eval_strategy": "steps", "eval_steps": 1}
+    trainer = tiny.ours(tmp_path, disabled_guards=["preflight", "loss_scaling"], **options, **FROZEN)
+    calls = []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    trainer.train()
+    assert logged(trainer, "loss") == by_source("loss")
+    assert logged(trainer, "eval_loss") == by_source("eval_loss")
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fast_steps": True},
+        {"trim_padding": True, "dataloader_num_workers": 1},
+        {"trainer_class": OwnLoss},
+        {"train_dataset": mixed().to_iterable_dataset(), "peft_config": tiny.lora(target_modules=["q_proj"])},
+        pytest.param({"packing": True, "max_length": 24}, marks=needs("packing_strategy")),
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_sources_losses_are_the_same_however_the_step_is_made(tmp_path, options):
+    options = {"trainer_class": RobustSFTTrainer, "train_dataset": mixed(), **FROZEN, **options}
+    assert logged(tiny.trained(tiny.build(output_dir=tmp_path, **options)), "loss") == by_source("loss")
+
+
+def test_a_column_of_addresses_is_not_logged(tmp_path, caplog):
+    rows = Dataset.from_dict({"text": tiny.texts(101), "source": [f"page {number}" for number in range(101)]})
+    assert not logged(tiny.trained(tiny.ours(tmp_path, train_dataset=rows, max_steps=1)), "loss")
+
+
+def worst(folder):
+    rows = map(json.loads, (folder / "_robust/events.jsonl").read_text().splitlines())
+    return [row for row in rows if row["kind"] == "worst_rows"][-1]
+
+
+def test_a_planted_row_is_the_worst_and_a_resume_gives_the_same_list_and_logs(tmp_path):
+    texts = [*tiny.texts(17), GARBAGE, *tiny.texts(40)[17:]]
+    rows = Dataset.from_dict({"text": texts, "source": ["a", "b"] * 20 + ["a"]}).shuffle(seed=0)
+    options = {"train_dataset": rows, "max_steps": 22, "per_device_train_batch_size": 8, "learning_rate": 3e-2}
+    options |= {"save_steps": 20, "logging_steps": 7}
+    unbroken = tiny.trained(tiny.ours(tmp_path, **options))
+    found = worst(tmp_path)
+    assert len(found["numbers"]) == 20
+    assert rows[found["numbers"][0]]["text"] == found["texts"][0] == GARBAGE
+    assert min(found["steps"]) > 12
+    resumed = tiny.trained(tiny.ours(tmp_path / "again", **options), resume_from_checkpoint=f"{tmp_path}/checkpoint-20")
+    assert logged(resumed, "loss") == logged(unbroken, "loss")
+    assert all(worst(tmp_path / "again")[name] == found[name] for name in ("numbers", "losses", "steps", "texts"))
+
+
+def test_the_high_losses_of_an_earlier_epoch_crowd_out_no_row():
+    ranks = [Ranking(), Ranking()]
+    for epoch, scale in enumerate((100, 1)):
+        for key in range(1000):
+            ranks[(key + epoch) % 2].add(Ranked(scale * (key * (epoch * 6 + 1) % 1000), epoch, key, None, None))
+        ranks = [Ranking.merged(ranks), Ranking.merged(ranks)]
+    assert [row.loss for row in ranks[0].earlier.values()][:3] == [999, 998, 997]
