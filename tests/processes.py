@@ -13,8 +13,8 @@ import traceback
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["tests.conftest", "robust_trainer.trainer", "robust_trainer.config", "tests.tiny", "tests.faults", "peft.tuners"]
-    + ["transformers.models.llama.modeling_llama", "torch._dynamo", "torch.distributed.fsdp"]
-    + (["deepspeed"] if importlib.util.find_spec("deepspeed") else [])
+    + ["transformers.models.llama.modeling_llama", "torch._dynamo", "torch.distributed.fsdp", "hypothesis"]
+    + (["tests.deepspeed_ready"] if importlib.util.find_spec("deepspeed") else [])
 )
 
 
@@ -73,8 +73,8 @@ def start_ranks(function, *args, ranks=2, nodes=1, **kwargs):
     return [start(function, *args, environment={k: str(v) for k, v in place.items()}, **kwargs) for place in places]
 
 
-def run_ranks(function, *args, **kwargs):
-    return finish(*start_ranks(function, *args, **kwargs))
+def run_ranks(function, *args, timeout=90, **kwargs):
+    return finish(*start_ranks(function, *args, **kwargs), timeout=timeout)
 
 
 def wait_for(condition, timeout=120):

@@ -76,9 +76,8 @@ def _fsdp(version, sharded, lora, offload):
 
 
 def _zero(stage, offload):
-    import deepspeed
+    from tests.deepspeed_ready import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile C++.
     if not hasattr(PartialState, "_prepare_backend"):
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     elif not hasattr(PartialState, "any_backend"):  # use_cpu turns DeepSpeed off, and without it gloo isn't chosen.

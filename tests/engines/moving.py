@@ -1,7 +1,11 @@
-"""Runs that move between numbers of ranks, beside stock's unbroken run. One launch takes a leg of several cases."""
+"""Runs that move between numbers of ranks, beside stock's unbroken run. One launch takes a leg of several cases.
+
+A case is a function that returns the trainer's options. By default a step is 2 ranks x 2 micro-batches x 2 rows.
+"""
 
 import functools
 import json
+import os
 from collections import defaultdict
 
 import datasets
@@ -13,7 +17,7 @@ from tests import faults, processes, tiny
 from tests.engines.engine import build, rank
 
 STEPS = 8
-WIDTH = 14
+_WIDTH = 14
 
 
 def tokens(count, padded=False):
@@ -21,7 +25,7 @@ def tokens(count, padded=False):
     found = []
     for row in range(count):
         ids = [6 + (row + place * (1 + row // 26)) % 26 for place in range(3 + row * 5 % 9)] + [1]
-        found.append({"input_ids": ids + [0] * (WIDTH - len(ids)) * padded})
+        found.append({"input_ids": ids + [0] * (_WIDTH - len(ids)) * padded})
     return found
 
 
@@ -45,63 +49,76 @@ class Stream(torch.utils.data.IterableDataset):
         self.rows = self.rows[1:] + self.rows[:1]
 
 
-def dealing(**options):
-    return {"accelerator_config": options}
-
-
-def files(count):
-    stream = datasets.Dataset.from_list(tokens(count)).to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=5)
-    return {"train_dataset": stream, **dealing(dispatch_batches=False)}
-
-
 def trainer_for(kind, engine, folder, case, **more):
-    options = {"model": tiny.model(), "data_collator": collate, "max_steps": STEPS, "save_steps": STEPS}
-    options |= {"weight_decay": 0.5, "adam_epsilon": 1e-4, "warmup_steps": 1, **case(), **more}
-    own_class = options.pop("classes", {}).get(kind)
+    """``kinds`` among a case's options has what builds its trainers instead, and ``ours`` has our own options."""
+    options = {"data_collator": collate, "max_steps": STEPS, "save_steps": STEPS, "warmup_steps": 1}
+    options |= {"model": tiny.model(), "weight_decay": 0.5, "adam_epsilon": 1e-4, **case(), **more}
+    own_options = options.pop("ours", {})
+    options |= own_options if kind is tiny.ours else {}
     if "lora" in engine:
-        kind = functools.partial(with_plain_adapter, kind)
+        options["peft_config"] = tiny.lora(lora_dropout=0.0)
+    if kind is tiny.stock:  # Under ZeRO, old stock can't save a logged norm.
+        options["callbacks"] = [faults.At("on_log", range(STEPS + 1), _forget_norm)]
     data = options.pop("train_dataset")  # Not every trl takes every kind.
-    trainer = build(functools.partial(tiny.build, own_class) if own_class else kind, engine, folder, **options)
+    trainer = build(options.pop("kinds", {}).get(kind, kind), engine, folder, **options)
     trainer.train_dataset = data
     return trainer
 
 
-def with_plain_adapter(kind, folder, **options):
-    return kind(folder, **{**options, "peft_config": tiny.lora(lora_dropout=0.0)})
+def _forget_norm(state, **_):
+    state.log_history[-1].pop("grad_norm", None)
+
+
+def of_class(trainer_class):
+    return functools.partial(tiny.build, trainer_class)
 
 
 def train_noting_rows(trainer, folder, **options):
-    seen = []
-
     def note(module, args, kwargs):
         if module.training:  # Or it is a trial.
             ids = kwargs.get("input_ids", args[0] if args else None)
-            seen.append((trainer.state.global_step + 1, [[token for token in row if token] for row in ids.tolist()]))
+            rows = [[token for token in row if token] for row in ids.tolist()]
+            with (folder / f"rows-{rank()}.jsonl").open("a") as file:
+                print(json.dumps([trainer.state.global_step + 1, rows]), file=file)
 
+    folder.mkdir(parents=True, exist_ok=True)
     body = next(module for module in trainer.model.modules() if type(module).__name__ == "LlamaModel")
     body.register_forward_pre_hook(note, with_kwargs=True)
     trainer.train(**options)
-    with (folder / f"rows-{rank()}.jsonl").open("a") as file:
-        file.writelines(json.dumps(batch) + "\n" for batch in seen)
 
 
-def leg(engine, folder, cases, until, with_control):
-    for name, case in cases.items():
+def go_on(engine, folder, case, until):
+    pause = faults.At("on_step_end", until, faults.pause)
+    trainer = trainer_for(tiny.ours, engine, folder, case, callbacks=[pause] * (until < STEPS))
+    args = trainer.args
+    asked = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
+    train_noting_rows(trainer, folder, resume_from_checkpoint=True)
+    assert trainer.state.global_step == until, folder
+    assert (args.per_device_train_batch_size, args.gradient_accumulation_steps) == asked
+
+
+def leg(engine, folder, cases, stops, with_control, afterwards):
+    os.chdir(folder)
+    for case in cases:
         if with_control:
-            control = folder / name / "stock"
+            control = folder / case.__name__ / "stock"
             train_noting_rows(trainer_for(tiny.stock, engine, control, case), control)
-        pause = faults.At("on_step_end", until, faults.pause)
-        trainer = trainer_for(tiny.ours, engine, folder / name / "ours", case, callbacks=[pause] * (until < STEPS))
-        sizes = (trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps)
-        train_noting_rows(trainer, folder / name / "ours", resume_from_checkpoint=True)
-        assert trainer.state.global_step == until, name
-        assert sizes == (trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps)
+        for until in stops:
+            go_on(engine, folder / case.__name__ / "ours", case, until)
+    if afterwards:
+        afterwards(engine, folder)
 
 
-def move(engine, folder, cases, legs):
-    """``legs`` has each launch's ranks and its last step. The first also runs stock from start to end."""
-    for number, (ranks, until) in enumerate(legs):
-        assert processes.run_ranks(leg, engine, folder, cases, until, number == 0, ranks=ranks) == [0] * ranks
+def move(engine, folder, cases, legs, afterwards=None):
+    """Each leg is a number of ranks and the steps at which they stop. The first also runs stock from start to end.
+
+    The ranks of each leg then call ``afterwards``.
+    """
+    for number, (ranks, *stops) in enumerate(legs):
+        codes = processes.run_ranks(
+            leg, engine, folder, cases, stops, number == 0, afterwards, ranks=ranks, timeout=300
+        )
+        assert codes == [0] * ranks
 
 
 def rows_by_step(folder):
@@ -123,14 +140,15 @@ def losses_in(checkpoint):
     return [entry["loss"] for entry in history if "loss" in entry]
 
 
-def assert_same_run(folder):
-    """One step moves a weight by about 1e-3, and another row in it or another weighting by about 1e-4."""
-    ours, stock = (folder / name / f"checkpoint-{STEPS}" for name in ("ours", "stock"))
-    assert rows_by_step(folder / "ours") == rows_by_step(folder / "stock"), folder.name
-    assert (gap := (weights_in(ours) - weights_in(stock)).abs().max()) < 1e-6, (folder.name, gap)
-    torch.testing.assert_close(losses_in(ours), losses_in(stock), rtol=0, atol=2e-3, msg=folder.name)
+def assert_same_run(ours, stock, by_rows=True):
+    """Another row in one step, or another weighting of its rows, moves some weight by 1e-4 or more."""
+    assert not by_rows or rows_by_step(ours) == rows_by_step(stock) != {}
+    ends = [folder / f"checkpoint-{STEPS}" for folder in (ours, stock)]
+    torch.testing.assert_close(*map(weights_in, ends), rtol=0, atol=1e-6)
+    torch.testing.assert_close(*map(losses_in, ends), rtol=0, atol=2e-3)
 
 
 def choices(folder):
-    events = faults.events(folder / "ours", "ranks_changed")
+    """The ranks, the micro-batch and the accumulation of each launch that has logged them."""
+    events = faults.events(folder, "ranks_changed")
     return [(event["world_size"], event["batch_size"], event["accumulation"]) for event in events]

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,13 +100,14 @@ def test_sigterm_to_one_rank(engine, unbroken, tmp_path):
     assert_resumes_exactly(engine, tmp_path, unbroken, 3)
 
 
-def launch(function, *args, restarts=0):
-    """torchrun's own agent, with forked workers."""
+def launch(function, *args, restarts=0, nodes=(1, 1), ranks=2, port=None, **rendezvous):
+    """torchrun's own agent, with forked workers. ``nodes`` has the fewest and the most."""
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     os.environ.update(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", LOCAL_SIZE="2")
-    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{processes.free_port()}", "local_addr": "127.0.0.1"}
-    config = LaunchConfig(1, 1, 2, run_id="test", max_restarts=restarts, start_method="fork", **meeting)
+    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{port or processes.free_port()}"}
+    meeting |= {"local_addr": "127.0.0.1", "rdzv_configs": rendezvous}
+    config = LaunchConfig(*nodes, ranks, run_id="test", max_restarts=restarts, start_method="fork", **meeting)
     elastic_launch(config, function)(*args)
 
 
@@ -166,19 +168,26 @@ def test_failed_saves_and_a_damaged_shard(engine, unbroken, tmp_path):
     assert_resumes_exactly(engine, tmp_path, unbroken, 4)
 
 
-def test_an_exception_on_one_rank_ends_the_job(engine, tmp_path):
-    assert processes.run_ranks(break_off, engine, tmp_path, faults.boom, save_steps=1) == [1, 1]
-    status = faults.status(tmp_path)
+def assert_an_exception_ends_the_job(engine, folder):
+    assert processes.run_ranks(break_off, engine, folder, faults.boom, save_steps=1) == [1, 1]
+    status = faults.status(folder)
     assert (status["state"], status["error"]["rank"], status["error"]["type"]) == ("failed", 1, "Boom")
-    assert [row["verdict"] for row in verify.survey(tmp_path)] == ["verified"] * 2
+    assert [row["verdict"] for row in verify.survey(folder)] == ["verified"] * 2
 
 
-def stuck_here(**_):
+def stuck_here(args, **_):
+    Path(args.output_dir, "stuck").touch()
     time.sleep(600)
 
 
-def test_a_hang_on_one_rank(engine, tmp_path):
-    assert processes.run_ranks(break_off, engine, tmp_path, stuck_here, hang_timeout=4) == [1, 1]
+def test_a_hang_and_an_exception_on_one_rank(engine, tmp_path, tmp_path_factory):
+    """These are two jobs. The second runs while the first waits for its timeout."""
+    hanging = processes.start_ranks(break_off, engine, tmp_path, stuck_here, hang_timeout=4)
+    try:
+        processes.wait_for(lambda: (tmp_path / "stuck").exists() or not hanging[1].is_alive())
+        assert_an_exception_ends_the_job(engine, tmp_path_factory.mktemp("exception"))
+    finally:
+        assert processes.finish(*hanging) == [1, 1]
     assert [event["behind"] for event in faults.events(tmp_path, "stall")] == [[1]]
     assert (faults.status(tmp_path)["error"]["type"], faults.status(tmp_path)["error"]["rank"]) == ("Hang", 1)
     stacks = [(tmp_path / f"_robust/stacks-rank{number}.txt").read_text() for number in range(2)]

@@ -49,12 +49,17 @@ def train_in_pieces(engine, folder, **options):
             assert entry[name] == pytest.approx(expected[name], rel=2e-4), name
 
 
+def with_and_without_accumulation(engine, folder):
+    for accumulation in (1, 2):
+        train_in_pieces(engine, folder / str(accumulation), gradient_accumulation_steps=accumulation)
+
+
 @each_sharded_engine
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_trim_padding_gives_stocks_update(tmp_path, engine, accumulation):
-    assert processes.run_ranks(train_in_pieces, engine, tmp_path, gradient_accumulation_steps=accumulation) == [0, 0]
-    assert_same_update(tmp_path, "ours")
-    assert not faults.events(tmp_path / "ours", "trim_padding")
+def test_trim_padding_gives_stocks_update(tmp_path, engine):
+    assert processes.run_ranks(with_and_without_accumulation, engine, tmp_path) == [0, 0]
+    for folder in (tmp_path / "1", tmp_path / "2"):
+        assert_same_update(folder, "ours")
+        assert not faults.events(folder / "ours", "trim_padding")
 
 
 @pytest.mark.skipif(HAS_DEEPSPEED or not SHARDED, reason="runs on another stack")
@@ -95,6 +100,7 @@ def roll_back(engine, folder):
     trainer = build(tiny.ours, engine, folder, **EIGHT_STEPS, **options)
     keep(tiny.trained(faults.poison_loss(trainer, [4, 5]) if rank() == 1 else trainer), folder, "whole")
     assert torch.equal(after[5], after[2]) and not torch.equal(after[3], after[2])
+    skip_instead(engine, folder)
 
 
 def skip_instead(engine, folder):
@@ -106,7 +112,6 @@ def skip_instead(engine, folder):
 @pytest.mark.parametrize("engine", [name for name in ENGINES if not name.startswith("ddp")])
 def test_a_rollback_equals_never_having_taken_those_steps(tmp_path, engine):
     assert processes.run_ranks(roll_back, engine, tmp_path) == [0, 0]
-    assert processes.run_ranks(skip_instead, engine, tmp_path) == [0, 0]
     assert faults.events(tmp_path, "rollback")[0]["checkpoint"] == "checkpoint-2"
     assert same(kept(tmp_path, "whole"), kept(tmp_path, "skips"))
 

@@ -1,11 +1,9 @@
-"""Several ranks: separate disks, another world size, memory and trimming under DDP, and the count of collectives."""
+"""Several ranks: separate disks, memory and trimming under DDP, and the count of collectives."""
 
 import contextlib
 import functools
 import json
 import math
-import os
-from collections import Counter
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ from robust_trainer import PreflightError
 from robust_trainer.checkpoints import commit, manifest
 from tests import faults, processes, tiny
 from tests.checkpoints.test_exact_resume import NoisyCollator
-from tests.checkpoints.test_resume import rows_seen
 from tests.engines.engine import ENGINES, build, forget, keep, kept, needs, rank, same
 from tests.engines.test_engines import meet_nans
 from tests.guards.test_loss_scaling import OldMean
@@ -80,27 +77,6 @@ def test_a_later_epoch_with_a_random_collator_and_background_saves(tmp_path):
     forget(tmp_path / "ours", 7)
     assert processes.run_ranks(train_noisily, tiny.ours, tmp_path, "resumed", True) == [0, 0]
     assert same(kept(tmp_path, "resumed"), kept(tmp_path, "stock"))
-
-
-def note_rows(kind, engine, folder, name, stop, resume):
-    seen, world = [], int(os.environ["WORLD_SIZE"])
-    options = {"per_device_train_batch_size": 4 // world, "save_steps": 1, "train_dataset": tiny.rows(24)}
-    # No dropout: accelerate 0.27 shuffles from each rank's global generator, which dropout would drive apart.
-    options["model"] = tiny.model()
-    trainer = build(
-        kind, engine, folder / kind.__name__, callbacks=[faults.At("on_step_end", stop, faults.pause)], **options
-    )
-    rows_seen(trainer, seen).train(resume_from_checkpoint=resume)
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} <= {trainer.state.global_step}
-    (folder / f"{name}-{rank()}.json").write_text(json.dumps(seen))
-
-
-@pytest.mark.parametrize("engine", [name for name in ENGINES if name in ("ddp", "fsdp2", "fsdp2-sharded")])
-def test_from_two_ranks_to_four_at_the_right_row(tmp_path, engine):
-    assert processes.run_ranks(note_rows, tiny.ours, engine, tmp_path, "first", 4, None) == [0, 0]
-    assert processes.run_ranks(note_rows, tiny.ours, engine, tmp_path, "second", 6, True, ranks=4) == [0] * 4
-    seen = Counter(row for path in tmp_path.glob("*.json") for row in json.loads(path.read_text()))
-    assert sorted(seen.values()) == [2] * 24
 
 
 def count_collectives(folder):
