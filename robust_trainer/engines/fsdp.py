@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ..compat.adapter import TrainerAdapter
 from ..compat.hooks import Hook, Original
+from ..formats import Settings
 from .base import Block, Feature, ShardedEngine
 from .tensors import innermost, is_flattened
 
@@ -108,6 +109,13 @@ class Fsdp(ShardedEngine):
     @property
     def name(self) -> str:  # type: ignore[override]
         return "fsdp-sharded" if "SHARDED" in str(self._plugin.state_dict_type) else "fsdp"
+
+    def why_not_load(self, saved: Settings) -> str | None:
+        is_left_alone = self.trainer.args.world_size == 1 < saved["world_size"]
+        is_fsdp1 = getattr(self._plugin, "fsdp_version", 1) == 1
+        if is_left_alone and is_fsdp1 and isinstance(self.trainer.model, PeftModel):
+            return "FSDP1 can't save an adapter on a lone rank, so the run needs two or more"
+        return super().why_not_load(saved)
 
     def rejoin_save(self, error: BaseException, args: tuple[object, ...]) -> None:
         # Upstream would have gone on to gather the optimizer, and the other ranks do.

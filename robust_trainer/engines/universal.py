@@ -1,18 +1,17 @@
 """Loads a ZeRO checkpoint that another number of ranks wrote, through DeepSpeed's universal checkpoints.
 
 Its converter and its loader have known faults, which differ by release. So what they get wrong is put right where that
-is simple, and the optimizer's state is compared with the shards afterwards.
+is simple, and the weights and the optimizer's state are compared with the saved ones afterwards.
 """
 
 import argparse
 import contextlib
 import inspect
-import io
 import math
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -62,23 +61,25 @@ class UniversalLoad:
             saved_sums = self._convert_on_owners()
             with self._failure_shared():
                 self._load_untrained(is_strict=bool(options.get("load_module_strict", True)))
-                with self._adapter.attach(Hook.ZERO_IS_UNIVERSAL, lambda _: True, self._engine):
+                with self._adapter.attach(Hook.ZERO_IS_UNIVERSAL, lambda _: True, self._engine), self._links_kept():
                     result = load_checkpoint(str(self._scratch), tag=self._shards.name, **options)
                 self._mend_groups()
         finally:
             if self._ranks.is_owner:
                 shutil.rmtree(self._scratch, ignore_errors=True)
-        own_sums = self._ranks.gather(_moment_sums(self._engine.optimizer.state_dict()))
+        shard = self._engine.optimizer.state_dict()
+        weights = shard.get("single_partition_of_fp32_groups") or shard["fp32_flat_groups"]
+        own_sums = self._ranks.gather([_magnitude(weights), *_moment_sums(shard)])
         sums = map(math.fsum, zip(*own_sums, strict=True))
         if not all(math.isclose(one, other, rel_tol=1e-9) for one, other in zip(sums, saved_sums, strict=True)):
-            raise self._refusal("the optimizer's state differs from the saved one after the load")
+            raise self._refusal("after the load, the weights or the optimizer's state differ from the saved ones")
         return result
 
     def _refusal(self, why: str) -> CheckpointError:
         message = (
             f"{self._checkpoint.name} can't be taken from {self._saved_ranks} ranks to {self._ranks.size} through the "
             f"universal checkpoints of DeepSpeed {versions.installed('deepspeed')}: {why}. Resume on "
-            f"{self._saved_ranks} ranks, or with a later DeepSpeed."
+            f"{self._saved_ranks} ranks, or try a later DeepSpeed."
         )
         return agreed(CheckpointError(message))
 
@@ -94,7 +95,7 @@ class UniversalLoad:
             raise self._refusal(why) from failure
 
     def _convert_on_owners(self) -> list[float]:
-        """Collective. Returns the sums of the saved moments. It may take longer than a collective would wait."""
+        """Collective. Returns the magnitudes of the saved weights and moments. It may outlast a collective's wait."""
         ranks = self._ranks
         key = f"universal/{ranks.first(uuid.uuid4().hex)}"
         sums = None
@@ -124,9 +125,21 @@ class UniversalLoad:
             strict=True,
             inject_missing_state=True,
         )
-        with contextlib.redirect_stdout(io.StringIO()):
-            ds_to_universal.main(arguments)
-        return [math.fsum(column) for column in zip(*sums, strict=True)]
+        ds_to_universal.main(arguments)
+        # The shards' weights may have any values as padding, and the converted ones have none.
+        trained = (self._scratch / self._shards.name).glob("zero/*/exp_avg.pt")
+        stored = (_read(file.with_name("fp32.pt")) for file in trained)
+        weights = (one["param"] if isinstance(one, dict) else one for one in stored)
+        return [_magnitude(weights), *(math.fsum(column) for column in zip(*sums, strict=True))]
+
+    @contextlib.contextmanager
+    def _links_kept(self) -> Iterator[None]:
+        """0.15.4 links each parameter to a moment instead of its master weight, which a second load then misses."""
+        mappings = [vars(parameter).get("_hp_mapping") for parameter in self._engine.module.parameters()]
+        links = [(mapping, mapping.hp_fragment) for mapping in mappings if mapping is not None]
+        yield
+        for mapping, fragment in links:
+            mapping.hp_fragment = fragment
 
     def _load_untrained(self, is_strict: bool) -> None:
         """Load frozen weights and buffers. The universal format has only what the optimizer holds."""
@@ -157,20 +170,22 @@ class UniversalLoad:
                 state["step"] = state["step"].clone()
 
 
-def _read(file: Path) -> Part:
+def _read(file: Path) -> Any:
     """DeepSpeed's own loader unpickles the same files."""
     mapped: dict[str, Any] = {"mmap": True} if "mmap" in inspect.signature(torch.load).parameters else {}
     return torch.load(file, "cpu", weights_only=False, **mapped)
 
 
 def _moment_sums(shard: Part) -> list[float]:
-    """The sum of the magnitudes of each of Adam's moments in one rank's state, which no other split changes."""
+    """The magnitude of each of Adam's moments in one rank's state."""
     inner = shard.get("base_optimizer_state") or shard["optimizer_state_dict"]
     states = list(inner["state"].values())
     if not states or any(state.keys() - {"step"} != set(_MOMENTS) for state in states):
-        raise ValueError("they hold Adam's state, and no other optimizer's")
-    sums = []
-    for name in _MOMENTS:
-        parts = [part for state in states for part in state[name].flatten().split(_SUMMED_AT_ONCE)]
-        sums.append(math.fsum(float(part.double().abs().sum()) for part in parts))
-    return sums
+        raise ValueError("only Adam's state can be converted")
+    return [_magnitude(state[name] for state in states) for name in _MOMENTS]
+
+
+def _magnitude(tensors: Iterable[torch.Tensor]) -> float:
+    """The sum of the values' magnitudes, which is the same however they are split."""
+    parts = (part for tensor in tensors for part in tensor.detach().flatten().split(_SUMMED_AT_ONCE))
+    return math.fsum(float(part.double().abs().sum()) for part in parts)

@@ -121,12 +121,12 @@ class Dealing(Guard):
         first = self._deal.first
         now = self._deal.now
         message = (
-            f"On {now.world_size} ranks the run goes on with per_device_train_batch_size={now.batch_size} and "
-            f"gradient_accumulation_steps={now.accumulation}. Each step has the {first.rows} rows that it would "
-            f"have had on the {first.world_size} that the run began with. There is nothing to change in the command."
+            f"The world size was {first.world_size} when the run began, and is now {now.world_size}. It goes on with "
+            f"per_device_train_batch_size={now.batch_size} and gradient_accumulation_steps={now.accumulation}, and "
+            f"each step has the {first.rows} rows that it would have had. Keep the command as it is."
         )
-        if self._deal.pieces > 1 and self.session.task.why_not_summed(self.trainer):
-            message += " The micro-batches are smaller, which changes a loss that is no mean over rows or over labels."
+        if self.session.task.why_not_summed(self.trainer):
+            message += " Its update is the same too, if your loss is a mean over rows or labels that compares no rows."
         self.events.report("ranks_changed", message, logging.INFO, **now._asdict())
 
     def _note_uneven_end(self) -> None:

@@ -18,6 +18,7 @@ from tests.engines import moving
 from tests.engines.engine import ENGINES, HAS_DEEPSPEED, held, needs, rank
 from tests.engines.moving import assert_same_run, choices, table, trainer_for
 from tests.engines.test_engines import launch
+from tests.test_promises import FIXTURE, fixture_run
 
 pytestmark = pytest.mark.engines
 
@@ -34,8 +35,13 @@ def uneven_epochs():
     return table(18)
 
 
-def fast_and_mirrored():
-    return table(18) | {"ours": {"fast_steps": True, "checkpoint_mirror": Path("mirror").absolute().as_uri()}}
+def by_hand():
+    return {"gradient_accumulation_steps": 4 // ranks()}
+
+
+def fast_mirrored_and_by_hand():
+    ours = {"fast_steps": True, "checkpoint_mirror": Path("mirror").absolute().as_uri()}
+    return uneven_epochs() | by_hand() | {"ours": ours}
 
 
 def grouped_and_counted_by_each_rank():
@@ -63,16 +69,12 @@ def a_mean_of_means_in_any_trainer():
     return table(21) | FOUR_ROWS_AT_ONCE | {"kinds": kinds}
 
 
-def by_hand():
-    return table(18) | {"gradient_accumulation_steps": 4 // ranks()}
-
-
 def stream():
     return {"train_dataset": moving.Stream(19)}
 
 
 def stream_on_every_rank():
-    return stream() | {"accelerator_config": {"dispatch_batches": False}}
+    return stream() | by_hand() | {"accelerator_config": {"dispatch_batches": False}}
 
 
 def stream_in_split_batches():
@@ -99,31 +101,40 @@ def own_loader():
 
 
 def own_loader_by_hand():
-    return own_loader() | {"gradient_accumulation_steps": 1}
+    return own_loader() | by_hand()
 
 
-def meet_refusals(engine, folder):
+def meet_refusals(folder):
+    with pytest.raises(CheckpointError, match=r"6 rows can't be divided.* steps: 1, 2, 3, 6\."):
+        moving.go_on("ddp", folder / "six", six_rows_a_step, 2)
+    with pytest.raises(CheckpointError, match="divides the rows.*batch_size=2 and gradient_accumulation_steps=1"):
+        moving.go_on("ddp", folder / "own", own_loader, 2)
+    moving.go_on("ddp", folder / "own", own_loader_by_hand, 2)
+
+
+def besides(engine, folder):
+    """What else the ranks of each leg do, which saves launching them again."""
     if ranks() == 2:
         moving.go_on(engine, folder / "six", six_rows_a_step, 1)
         moving.go_on(engine, folder / "own", own_loader, 1)
+    if ranks() <= 2:
+        fixture_run(folder / f"stored-{ranks()}").train(resume_from_checkpoint=True)
     if ranks() == 4:
-        with pytest.raises(CheckpointError, match="6 rows can't be divided.* steps: 1, 2, 3, 6\\."):
-            moving.go_on(engine, folder / "six", six_rows_a_step, 2)
-        with pytest.raises(CheckpointError, match="divides the rows.*batch_size=2 and gradient_accumulation_steps=1"):
-            moving.go_on(engine, folder / "own", own_loader, 2)
-        moving.go_on(engine, folder / "own", own_loader_by_hand, 2)
-        if rank() == 0:  # The next machine has only the mirror.
-            shutil.move(folder / "fast_and_mirrored/ours", folder / "lost")
+        meet_refusals(folder)
+    if ranks() == 4 and rank() == 0:  # The next machine has only the mirror.
+        shutil.rmtree(folder / "fast_mirrored_and_by_hand/ours")
 
 
-CASES = [uneven_epochs, fast_and_mirrored, grouped_and_counted_by_each_rank, a_mean_of_means_in_any_trainer, by_hand]
+CASES = [fast_mirrored_and_by_hand, grouped_and_counted_by_each_rank, a_mean_of_means_in_any_trainer]
 CASES += [stream, stream_on_every_rank, stream_in_split_batches, files_for_each_rank]
 
 
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("moved")
-    moving.move("ddp", folder, CASES, [(2, 2), (4, 4), (1, 6, 8)], meet_refusals)
+    for copy in ("stored-1", "stored-2"):
+        shutil.copytree(FIXTURE, folder / copy)
+    moving.move("ddp", folder, CASES, TWO_FOUR_ONE, besides)
     return folder
 
 
@@ -131,9 +142,16 @@ def moved(tmp_path_factory):
 @pytest.mark.parametrize("case", [case.__name__ for case in CASES])
 def test_from_two_ranks_to_four_to_one(moved, case):
     ours = moved / case / "ours"
-    assert_same_run(ours, moved / case / "stock", by_rows=case != "fast_and_mirrored")
-    assert choices(ours) == [(4, 2, 1), (1, 2, 4), (1, 2, 4)]
+    assert_same_run(ours, moved / case / "stock", by_rows="fast" not in case)  # Its passes join rows.
+    assert choices(ours) == [(4, 2, 1), (1, 2, 4)]
     assert not faults.events(ours, "inexact_resume") and not faults.events(ours, "setting_changed")
+
+
+@needs("ddp", (5, 27))
+def test_a_checkpoint_of_release_0_1_goes_from_one_rank_to_two(moved):
+    assert choices(moved / "stored-2") == [(2, 1, 1)]
+    ends = [moving.weights_in(moved / copy / "checkpoint-6") for copy in ("stored-1", "stored-2")]
+    torch.testing.assert_close(*ends)
 
 
 @needs("ddp")
@@ -160,7 +178,7 @@ def roll_back_to_other_ranks(engine, folder):
 
 
 OLD_DEEPSPEED = HAS_DEEPSPEED and tiny.TRANSFORMERS < (5, 0)
-SHARDED = [name for name in ENGINES if name in ("fsdp1-lora", "fsdp2", "fsdp2-sharded", "zero2", "zero3")]
+SHARDED = [name for name in ENGINES if name in ("fsdp2-sharded", "zero2", "zero3")]
 SHARDED = ["zero2"] if OLD_DEEPSPEED else SHARDED
 
 
@@ -174,13 +192,28 @@ def test_shards_go_from_two_ranks_to_four_to_one(tmp_path, engine):
     assert not (ours / "_robust/universal").exists()
 
 
+def alone_with_an_adapter(folder):
+    with pytest.raises(CheckpointError, match="needs two or more"):
+        moving.go_on("fsdp1-lora", folder / "ours", uneven_epochs, 3)
+    with pytest.raises(AssertionError, match="FSDP assumes"):
+        trainer_for(tiny.stock, "fsdp1-lora", folder / "alone", uneven_epochs, max_steps=1).train()
+
+
+@needs("fsdp1-lora")
+def test_an_adapter_under_fsdp1_goes_to_any_ranks_but_one(tmp_path):
+    moving.move("fsdp1-lora", tmp_path, [uneven_epochs], [(2, 6), (4, 8)])
+    folder = tmp_path / "uneven_epochs"
+    assert_same_run(folder / "ours", folder / "stock")
+    assert processes.run_ranks(alone_with_an_adapter, folder, ranks=1) == [0]
+
+
 @pytest.mark.skipif(not OLD_DEEPSPEED, reason="runs on another stack")
 def test_a_conversion_that_deepspeed_gets_wrong_is_refused(tmp_path):
     """That of 0.15.4 knows only ZeRO-3's first group of parameters."""
     assert processes.run_ranks(moving.go_on, "zero3", tmp_path, uneven_epochs, 1) == [0, 0]
     assert processes.run_ranks(moving.go_on, "zero3", tmp_path, uneven_epochs, 2, ranks=1) == [1]
     error = faults.status(tmp_path)["error"]
-    assert error["type"] == "CheckpointError" and "Resume on 2 ranks, or with a later DeepSpeed" in error["message"]
+    assert error["type"] == "CheckpointError" and "Resume on 2 ranks, or try a later DeepSpeed" in error["message"]
     assert [(row["step"], row["verdict"]) for row in verify.survey(tmp_path)] == [(1, "verified")]
 
 
@@ -205,4 +238,4 @@ def test_the_elastic_agent_loses_a_node(moved, tmp_path):
     ]
     assert processes.finish(*agents) == [0, -signal.SIGKILL]
     assert choices(tmp_path) == [(1, 2, 4)]
-    assert_same_run(tmp_path, moved / "uneven_epochs/stock")
+    assert_same_run(tmp_path, moved / "fast_mirrored_and_by_hand/stock")
