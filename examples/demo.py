@@ -66,7 +66,7 @@ def demo():
 
     base, *_, tuned = held_out_losses()
     print(f"Held-out loss: {base:.2f} for the base model, {tuned:.2f} with the adapter")
-    print(f"Report: {OUTPUT / 'report.html'}")
+    print(f"Report, with both models' answers: {OUTPUT / 'report.html'}")
     sys.exit(0 if tuned < base else "The adapter is no better than the base model.")
 
 

@@ -27,7 +27,8 @@ def chat_text(tokenizer: Any, row: Row, add_generation_prompt: bool = False, men
 
 def render(tokenizer: Any, messages: list[Row], variables: Row) -> str:
     """The text that the chat template makes of these messages, given these variables."""
-    if variables.keys() <= {"add_generation_prompt"} or _takes_variables(type(tokenizer)):
+    kind: Any = type(tokenizer)
+    if variables.keys() <= {"add_generation_prompt"} or _takes_variables(kind):
         return tokenizer.apply_chat_template(messages, tokenize=False, **variables)
     # transformers 4.38 has no way to hand a variable to the template.
     template = tokenizer._compile_jinja_template(tokenizer.chat_template or tokenizer.default_chat_template)

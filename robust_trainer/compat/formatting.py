@@ -1,5 +1,6 @@
 """Gets a constructor's datasets to the installed trl as the text, or the tokens, that its caller meant."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import trl
 
 from .. import randomness
 from ..errors import ConfigError
+from ..options import names_in
 from ..record.messages import logger
 from . import answers_only
 from .arguments import unsupported
@@ -21,7 +23,7 @@ from .chats import chat_text as _chat_text  # Pickled streams know it under this
 from .completions import PaddingCollator, labelled_completion
 from .fields import FOREIGN, STOCK_FIELDS, default, read
 from .mixtures import PLAIN_PAIR, as_alone, is_mixed, whole_text
-from .older_runs import holds_older_run
+from .older_runs import began_before_0_3, holds_older_run
 from .preparation import MASK_COLUMNS, evaluation_sets
 from .tool_calls import CallCare, may_need_care
 from .versions import (
@@ -32,6 +34,7 @@ from .versions import (
     STREAMS_NOT_TOKENIZED,
     TOOLS_COLUMN_IGNORED,
 )
+from .vision import WHY_NO_IMAGES
 
 # Up to 0.14 trl tokenises batches of text and appends no EOS. Up to 0.8 it has no config either.
 BATCHED_TRL = hasattr(trl.SFTTrainer, "_prepare_non_packed_dataloader")
@@ -39,6 +42,8 @@ OLDEST_TRL = "dataset_text_field" in FOREIGN
 # Up to 0.11 the text field has no default, and wins over a formatting function.
 FIELD_HAS_NO_DEFAULT = OLDEST_TRL or default("dataset_text_field") is None
 PADDING_FREE_REFUSES_A_LIMIT = "`max_length` is not enforced" in str(trl.SFTTrainer.__init__.__code__.co_consts)
+_IMAGE_COLUMNS = ("image", "images")
+_FIRST_ROWS = 8
 
 
 @dataclass
@@ -84,6 +89,7 @@ class Formatter:
         if self.packing and self.masks_prompts and not type(self.collator).__module__.startswith("trl."):
             raise ConfigError("DataCollatorForCompletionOnlyLM needs one example a row. Set packing=False.")
         self._set_special_tokens()
+        self._hide_damaged_first_rows()
         skip = self.options.get("skip_prepare_dataset")
         if OLDEST_TRL:
             self.options.pop("skip_prepare_dataset", None)
@@ -124,6 +130,21 @@ class Formatter:
         if FIELD_HAS_NO_DEFAULT and (self.field_wins or not has_format):
             self.given["dataset_text_field"] = self.text_field
 
+    def _hide_damaged_first_rows(self) -> None:
+        """trl's constructor looks at the first row of a dataset of images, and does nothing else with it."""
+        data = self.given.get("train_dataset")
+        has_images = isinstance(data, datasets.Dataset) and any(name in data.column_names for name in _IMAGE_COLUMNS)
+        if not has_images or data.format["type"] == "custom" or WHY_NO_IMAGES:
+            return
+        for first in range(min(len(data), _FIRST_ROWS)):
+            with contextlib.suppress(Exception):
+                data[first]
+                if first:
+                    self.data = data.select(range(first, len(data)))
+                    self.given["train_dataset"] = self.data
+                    self.attributes["train_dataset"] = data
+                return
+
     def _set_special_tokens(self) -> None:
         for name in ("eos_token", "pad_token"):
             # A team's own field of that name is its own business.
@@ -140,7 +161,8 @@ class Formatter:
         if not answers_only.may_hold_conversations(self.data):
             return False
         if is_asked:
-            return not {"image", "images", "input_ids"} & set(_columns(self.data))
+            columns = set(_columns(self.data))
+            return "input_ids" not in columns and not (self.collator and columns & set(_IMAGE_COLUMNS))
         is_own = self.function or self.collator or (self._joins_rows() and not answers_only.TRL_TAKES_MASKS)
         return not is_own and answers_only.skips_a_turn(self.data)  # Or else the cure of weight_ignored masks it.
 
@@ -274,9 +296,8 @@ class Formatter:
 
     def _mend(self) -> Mend:
         """What gives the tool calls of a conversation that we render the arguments that the template reads."""
-        is_wanted = may_need_care(self.data) and "calls_garbled" not in str(
-            getattr(self.settings, "accept_findings", "")
-        )
+        is_accepted = "calls_garbled" in names_in(getattr(self.settings, "accept_findings", None))
+        is_wanted = may_need_care(self.data) and not is_accepted and not began_before_0_3(self.settings)
         return CallCare.of(None, self._tokenizer()).turns if is_wanted else list
 
     def _for_current_trl(self) -> None:

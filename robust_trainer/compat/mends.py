@@ -49,7 +49,7 @@ def count_sequences(row: Row) -> int:
 def _with_tokens(row: Row, ids: np.ndarray, mask: np.ndarray) -> Row:
     columns = {"input_ids": ids, "labels": np.where(mask, ids, IGNORED), "attention_mask": np.ones_like(ids)}
     columns |= {"assistant_masks": mask, "completion_mask": mask}
-    as_in_row = torch.tensor if torch.is_tensor(row["input_ids"]) else np.ndarray.tolist
+    as_in_row: Any = torch.tensor if torch.is_tensor(row["input_ids"]) else np.ndarray.tolist
     return {**row, **{name: as_in_row(values) for name, values in columns.items() if name in row}}
 
 

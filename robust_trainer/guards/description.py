@@ -56,7 +56,7 @@ class Description(Guard):
         """Those that differ from their defaults. A team's own fields may hold anything, and are left out."""
         args = self.trainer.args
         known = {*STOCK_FIELDS, *Options.__dataclass_fields__} - _UNSHOWN
-        changed = {}
+        changed: dict[str, object] = {}
         for field in dataclasses.fields(args):
             if field.name not in known or field.name.endswith("_token") or not field.init:
                 continue

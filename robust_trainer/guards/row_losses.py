@@ -32,7 +32,7 @@ _MOST_TEXTS = 2000
 
 def watched_loss(session: Session, compute_loss: Original, call: Call, keep: Callable[[Reading], None]) -> object:
     """Computes a loss as it would be, and hands ``keep`` the reading of its rows' losses if the pass shows them."""
-    model = call.values.get("model")
+    model: Any = call.values.get("model")
     inputs = call.values.get("inputs")
     # A hook inside a compiled call would have it compiled again.
     is_open = isinstance(model, torch.nn.Module) and not getattr(model, "_compiled_call_impl", None)

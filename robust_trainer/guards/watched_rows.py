@@ -5,6 +5,7 @@ import math
 
 from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
+from ..compat.mends import EARLIER_COLUMNS, EARLIER_IDS
 from ..findings import is_accepted
 from ..formats import Part
 from ..session import Session
@@ -86,6 +87,15 @@ class WatchedRows(Guard):
         tolerates = allowance_of(self.session, self._rows) > 0
         loader, notes = watched_loader(self.session, get_train_dataloader, self.table, tolerates)
         self.notes = notes or self.notes
+        stored = getattr(self.trainer.train_dataset, "column_names", None) or ()
+        loaded = getattr(getattr(loader, "dataset", None), "column_names", None) or stored
+        if EARLIER_IDS in stored and EARLIER_IDS not in loaded:
+            message = (
+                f"Your loader drops the columns {', '.join(EARLIER_COLUMNS)}, so only the last answer of a "
+                "conversation would be trained on. Keep them."
+            )
+            self.findings.add("not_as_served", message)
+            self.findings.enforce(self.session.ranks)
         return loader
 
     def flags(self) -> dict[str, bool]:

@@ -8,16 +8,20 @@ import datasets
 from transformers import Trainer
 
 from ..compat import formatting, mends
-from ..compat.answers_only import TRL_TAKES_MASKS
+from ..compat.adapter import TrainerAdapter
+from ..compat.answers_only import TRL_TAKES_MASKS, trls_template
 from ..compat.constructor import ConstructorArgs
 from ..compat.masks import mending_of, pass_columns
 from ..compat.preparation import Preparation, evaluation_sets
+from ..compat.tool_calls import CallCare
+from ..errors import ConfigError
 from ..record.events import Events
 from ..record.findings import Findings
 from ..record.messages import logger
 from ..step.rows.bad import described
 from .preparer import MENDED, SERVED, Prepared, Preparer, Request, request_of
 from .served.rows import count_earlier
+from .served.vision import ServedVisionCollator
 from .source import Source
 
 
@@ -27,6 +31,7 @@ class DatasetsOfRun:
     def __init__(self, given: ConstructorArgs, source: Source) -> None:
         self._preparer = Preparer(given)
         self._source = source
+        self._serves = given.answers_only
         self._cut_to = given.cut_to
         self._is_constructing = True
         self._requests: list[Request] = []  # The constructor's: the training set's, then the evaluation sets'.
@@ -70,6 +75,27 @@ class DatasetsOfRun:
         self._is_constructing = False
         self._constructed = _datasets_of(trainer)
         self._expand_rows(trainer)
+        self._choose_vision_collator(trainer)
+
+    def _choose_vision_collator(self, trainer: Trainer) -> None:
+        """Rows with images are tokenized in the collator. trl's was built without ``assistant_only_loss``."""
+        adapter = TrainerAdapter(trainer)
+        collator = getattr(trainer.data_collator, "stocks", trainer.data_collator)
+        if not (self._serves and adapter.prepares_in_collator and type(collator).__module__.startswith("trl.")):
+            return
+        processor = trainer.processing_class
+        self._source.sequencer = self._preparer.sequencer(processor, CallCare.of(trainer.train_dataset, processor))
+        if self._source.sequencer:
+            trainer.data_collator = ServedVisionCollator(collator, self._source.sequencer)
+            adapter.keep_columns(["tools", "chat_template_kwargs"])
+        elif hasattr(collator, "assistant_only_loss"):
+            collator.assistant_only_loss = trainer.args.assistant_only_loss
+            collator.chat_template = trls_template(processor)
+            trainer.data_collator = collator
+        elif trainer.args.assistant_only_loss:
+            raise ConfigError("This trl can't apply assistant_only_loss to images. Don't accept not_as_served.")
+        else:
+            trainer.data_collator = collator
 
     def has_made(self, dataset: object) -> bool:
         return any(dataset is constructed for constructed in self._constructed)
@@ -80,6 +106,7 @@ class DatasetsOfRun:
         if withheld := [name for name in self._applied() if not findings.may_cure(name)]:
             self._preparer.cures = [name for name in cures if name not in withheld]
             self._prepare_again(trainer)
+            self._choose_vision_collator(trainer)
         for name in self._applied():
             findings.keep_cure(name)
         self._expand_rows(trainer)  # The script may have replaced the collator.

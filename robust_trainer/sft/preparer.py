@@ -69,7 +69,7 @@ class Prepared:
     @property
     def numbers(self) -> np.ndarray:
         """The place of each of ``rows`` in the dataset that was given."""
-        return np.delete(np.arange(len(self.request.dataset)), [bad.number for bad in self.refused])
+        return np.delete(np.arange(len(self.request.dataset)), np.array([bad.number for bad in self.refused], int))
 
 
 class Preparer:
@@ -126,7 +126,7 @@ class Preparer:
         if not answers_only.may_hold_conversations(dataset):
             return request.to(stock, dataset, request.processor), None
         care = CallCare.of(dataset, request.processor) if MENDED in self.cures and may_need_care(dataset) else None
-        sequencer = self._sequencer(request.processor, care)
+        sequencer = self.sequencer(request.processor, care)
         make = functools.partial(self._made, trainer, stock, request, care, sequencer, is_trained)
         refused = []
         # trl's ranks take turns, and would lose step with each other if one of them failed and began again.
@@ -145,7 +145,7 @@ class Preparer:
         prepared.rows = dataset.select(prepared.numbers) if refused else dataset
         return make(prepared.rows), prepared
 
-    def _sequencer(self, processor: Any, care: CallCare | None) -> Sequencer | None:
+    def sequencer(self, processor: Any, care: CallCare | None) -> Sequencer | None:
         if SERVED not in self.cures or (intent := intent_of(processor)).leaves_answers_out:
             return None
         trains_prompts = read(self._settings, "completion_only_loss") is False

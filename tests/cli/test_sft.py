@@ -255,9 +255,10 @@ def test_check_judges_the_run_and_trains_nothing():
 
 
 def test_the_example_builds():
-    files = ["--dataset_name", str(EXAMPLES / "chat_train.jsonl"), "--eval_file", str(EXAMPLES / "chat_eval.jsonl")]
-    trainer = sft.build_trainer(["--config", str(EXAMPLES / "sft.yaml"), "--model_name_or_path", "base", *files])
-    assert (len(trainer.train_dataset), len(trainer.eval_dataset), trainer.args.eval_strategy) == (100, 20, "steps")
+    Path("examples").symlink_to(EXAMPLES)
+    trainer = sft.build_trainer(["--config", "examples/sft.yaml", "--model_name_or_path", "base"])
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset), trainer.args.eval_strategy) == (119, 21, "steps")
+    assert set(trainer.eval_dataset["source"]) == {"chat_train", "alpaca_train"}
 
 
 def test_help_lists_the_options(capsys):

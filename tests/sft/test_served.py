@@ -159,3 +159,24 @@ def test_an_accepted_finding_leaves_the_rows_to_trl(tmp_path):
     assert len(chats.batches(served(tmp_path, template, [reasoned(0)], accept_findings=["not_as_served"]))[0]) == 1
     options = chats.options(PLAIN, [[user("?"), call('{"x": 1}')]], accept_findings=["calls_garbled"])
     assert "\\" in chats.batches(tiny.ours(tmp_path, **options))[0][0]
+
+
+def test_a_loader_of_the_users_gets_every_sequence_or_the_run_stops(tmp_path):
+    class Team(RobustSFTTrainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset.remove_columns(self.dropped), collate_fn=self.collate)
+
+        def collate(self, rows):
+            sizes.append(len(rows))
+            return self.data_collator.collator(rows)
+
+    sizes = []
+    trainer = tiny.build(
+        Team, tmp_path, **chats.options(FORGETFUL, [reasoned(0)], assistant_only_loss=True, max_steps=1)
+    )
+    trainer.dropped = []
+    trainer.train()
+    assert sizes == [2]
+    trainer.dropped = ["earlier_ids"]
+    with pytest.raises(PreflightError, match="Your loader drops the columns"):
+        trainer.train()

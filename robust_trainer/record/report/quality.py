@@ -64,7 +64,7 @@ def answers(run: RunRecord) -> tuple[list[Compared], float, float]:
         return [], 0, 0
     first, *later = events
     before = {str(sample.get("prompt")): sample for sample in _samples(first)}
-    latest = _samples(later[-1]) if later else [{"prompt": prompt} for prompt in before]
+    latest = _samples(later[-1]) if later else [mapping({"prompt": prompt}) for prompt in before]
     compared = [Compared(sample.get("prompt"), before.get(str(sample.get("prompt")), {}), sample) for sample in latest]
     return compared[:_MOST_PROMPTS], first["step"], events[-1]["step"]
 

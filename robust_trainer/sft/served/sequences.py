@@ -23,6 +23,10 @@ class Tokens:
 
     ids: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
+    # The prompt of its last answer, with the number of tokens and of turns in that.
+    prompt: str = ""
+    prompt_tokens: int = 0
+    turns_before: int = 0
 
     def extend(self, ids: list[int], is_trained: bool) -> None:
         self.ids += ids
@@ -121,6 +125,9 @@ class Sequencer:
             if not sequences[-1].leads_to(prompt):
                 sequences.append(Tokens())
             current = sequences[-1]
+            current.prompt = exchange.prompt
+            current.prompt_tokens = len(prompt)
+            current.turns_before = exchange.turns_before
             current.extend(prompt[len(current.ids) :], is_trained=False)
             current.extend(self._answer_ids(exchange, prompt), is_trained=True)
         # trl keeps what follows the last answer. The same shapes give the same bits.

@@ -30,6 +30,7 @@ class Exchange(NamedTuple):
 
     prompt: str
     answer: str
+    turns_before: int
     reasoning: str  # That the data has for it.
     loses_reasoning: bool  # Whether that can't follow this prompt.
 
@@ -77,7 +78,8 @@ class Template:
             recovered = self._with_reasoning(prompt, history, answer, variables)
             text = recovered or text
             is_lost = not recovered
-        return Exchange(prompt, self._ended(self._closed(prompt, text), answer, is_last), reasoning, is_lost)
+        text = self._ended(self._closed(prompt, text), answer, is_last)
+        return Exchange(prompt, text, len(history), reasoning, is_lost)
 
     def _continuation(self, prompt: str, history: list[Row], answer: Row, variables: Row) -> tuple[str, bool]:
         """The answer's text after the prompt, and whether the prompt has closed a reasoning that the answer opens."""

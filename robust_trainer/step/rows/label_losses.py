@@ -95,7 +95,7 @@ class ForwardWatch:
         on_host = to_host(losses.float(), device)
         return lambda: _by_sequence({name: _array(column) for name, column in columns.items()}, on_host.numpy())
 
-    def _losses(self, output: Mapping[str, Any], loss: object) -> torch.Tensor | None:
+    def _losses(self, output: Any, loss: object) -> torch.Tensor | None:
         """In the shape of the labels without their first column, or in one line for those that aren't ignored."""
         targets = self._columns["labels"][:, 1:]
         rows, width = targets.shape

@@ -9,7 +9,7 @@ Place = tuple[int, slice]  # A row of a batch, and the part of it that one seque
 
 
 def digest_of(ids: object) -> int:
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(ids, np.int64)) >> 1  # It has to fit an int64.
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(ids, np.int64).data) >> 1  # It has to fit an int64.
 
 
 def places_in(batch: Mapping[str, np.ndarray]) -> list[Place]:

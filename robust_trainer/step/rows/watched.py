@@ -4,7 +4,6 @@ A healthy batch is read and collated by exactly the calls that stock makes. An e
 every row causes, is not a row's fault, and comes out unchanged.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -113,9 +112,13 @@ def _placed(row: Any, place: Any) -> Any:
     return placed
 
 
-def _plain(row: Any) -> Any:
-    """A copy, since a collator may take things out of its rows before it fails."""
-    return dict(row) if type(row) in (dict, _Placed) else row
+def _plain(rows: list[Any]) -> list[Any]:
+    """Copies, since a collator may take things out of its rows before it fails.
+
+    Conversations are unfolded here too, for a loader with a collator of its own.
+    """
+    copies = [dict(row) if type(row) in (dict, _Placed) else row for row in rows]
+    return [sequence for row in copies for sequence in mends.expanded(row)]
 
 
 class WatchedCollator(_StandIn):
@@ -139,7 +142,7 @@ class WatchedCollator(_StandIn):
         failure = next((row.error for row in rows if isinstance(row, _Unread)), None)
         if failure is None:
             try:
-                batch = self._inner(list(map(_plain, rows)))
+                batch = self._inner(_plain(rows))
             except Exception as error:
                 failure = error
             else:
@@ -158,7 +161,7 @@ class WatchedCollator(_StandIn):
             raise failure
         numbers = [self._numbers.number(getattr(row, "place", None)) for row in rows]
         bad = [BadRow.of(number, error) for number, error in zip(numbers, errors, strict=True) if error]
-        batch = self._inner(list(map(_plain, kept)))
+        batch = self._inner(_plain(kept))
         can_go_on = self._tolerates and (sound or _without_labels(batch))
         if not (can_go_on and self.notes.write(_origins(sound, batch), bad)):
             _name(bad, failure)
@@ -169,7 +172,7 @@ class WatchedCollator(_StandIn):
         if isinstance(row, _Unread):
             return row.error
         try:
-            self._inner([_plain(row)])
+            self._inner(_plain([row]))
         except Exception as error:
             return error
         return None
@@ -197,8 +200,7 @@ def _without_labels(batch: Batch) -> bool:
 def _name(bad: list[BadRow], error: Exception) -> None:
     message = f"{', '.join(map(str, bad))} can't be read or collated, and the data is too small to leave rows out."
     logger.error(f"The dataset's {message}")
-    with contextlib.suppress(AttributeError):  # Python 3.10 has no notes.
-        error.add_note(f"The dataset's {message}")  # type: ignore[attr-defined]
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"The dataset's {message}"]  # Shown from Python 3.11.
 
 
 def _origins(rows: list[Any], batch: Batch) -> list[tuple[int, Origin]]:
