@@ -4,7 +4,7 @@ Each ``other_`` function takes the settings of then and of now, and returns why 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -66,7 +66,7 @@ def _weights_differ(was: Settings, now: Settings, checkpoint: Path) -> bool:
     return any(values_differ(old["values"][name], new["values"][name], are_both_rounded) for name in names)
 
 
-def values_differ(was: list[float | None], now: list[float | None], are_both_rounded: bool) -> bool:
+def values_differ(was: Sequence[float | None], now: Sequence[float | None], are_both_rounded: bool) -> bool:
     if len(was) != len(now) or None in was or None in now:  # Another shard, or not finite.
         return False
     old = torch.tensor(was)

@@ -28,7 +28,7 @@ def export(request: Request) -> None:
         memory.give_back()
         model = adapter.reload(source, draft, loading) if source.stays_apart else models.reload(draft, source)
         say(reference.compare(model))
-        if heads.generates(model) and not heads.is_encoder_decoder(model.config):  # The prompts are a decoder's.
+        if heads.generates(model):
             for text in samples.answers(model, draft):
                 say(text)
     say(f"\nExported to {request.target}")

@@ -48,7 +48,7 @@ class FixedReference(Guard):
         if not any(self.session.ranks.gather(self._differs_from(parts.get(self.part, {})))):
             return
         message = (
-            f"The reference model has other weights than {Path(self.session.start).name} was trained against. Give "
+            f"The reference model has other weights than {_start_of(self.session).name} was trained against. Give "
             "the same ref_model, or with none the model that the run began from."
         )
         self.findings.add("base_changed", message)
@@ -74,7 +74,7 @@ class MovingReference(Guard):
     def before_train(self) -> None:
         if not (self._first_update and self.session.start):
             return
-        checkpoint = Path(self.session.start)
+        checkpoint = _start_of(self.session)
         has_moved = (step_of(checkpoint.name) or self._first_update) >= self._first_update
         if has_moved and not (checkpoint / REFERENCE_FILE).is_file():
             message = (
@@ -101,7 +101,7 @@ class MovingReference(Guard):
 
     def on_train_begin(self) -> None:
         if self._first_update and self.session.start:
-            self._load(Path(self.session.start))
+            self._load(_start_of(self.session))
 
     def on_rollback(self, parts: dict[str, Part]) -> None:
         if self._first_update and self.part in parts:
@@ -116,7 +116,7 @@ class MovingReference(Guard):
                 weight.copy_(saved[name])
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        return _weights_of(alignment.reference_model(self.trainer))
+        return _weights_of(self.trainer.ref_model)
 
 
 class PrecomputedReference(Guard):
@@ -172,6 +172,11 @@ class Generations(Guard):
                 f"gradient_accumulation_steps a multiple of {together}."
             )
             self.events.once("inexact_resume", message)
+
+
+def _start_of(session: Session) -> Path:
+    """The checkpoint that the run resumes from."""
+    return Path(str(session.start))
 
 
 def _weights_of(reference: torch.nn.Module) -> dict[str, torch.Tensor]:

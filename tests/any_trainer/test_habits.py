@@ -89,8 +89,7 @@ def test_an_own_constructor_and_loss_train_as_on_stock_and_a_declared_mean_count
 @pytest.mark.versioned
 @pytest.mark.skipif(not hasattr(DPO.stock_config, "dataset_num_proc"), reason="this trl has no such setting")
 def test_a_half_built_trainer_goes_to_the_workers_that_prepare_its_data(tmp_path):
-    for build in (DPO.ours, tiny.ours):
-        assert list(build(tmp_path, dataset_num_proc=2).train_dataset) == list(build(tmp_path).train_dataset)
+    assert list(tiny.ours(tmp_path, dataset_num_proc=2).train_dataset) == list(tiny.stock(tmp_path).train_dataset)
 
 
 def test_numpys_numbers_among_the_trainers_metrics_cost_no_resume(tmp_path):

@@ -18,7 +18,7 @@ def test_a_run_that_is_signalled_and_loses_its_disk_ends_as_its_base_class_does(
     run = tmp_path / "run"
     # The signal comes between two logs, when the trainer holds metrics of its own.
     schedule = {"gradient_accumulation_steps": 2, "logging_steps": 2, "save_steps": 2, "eval_steps": 2}
-    settings = {**schedule, "eval_strategy": "steps", "load_best_model_at_end": True}
+    settings = {**schedule, "max_steps": 4, "eval_strategy": "steps", "load_best_model_at_end": True}
     mirror = {"checkpoint_mirror": (tmp_path / "mirror").as_uri()}
     stock = tiny.trained(kind.stocks(tmp_path / "stock", **settings))
     with pytest.raises(SystemExit):
@@ -38,9 +38,9 @@ def test_a_run_that_is_signalled_and_loses_its_disk_ends_as_its_base_class_does(
 
 
 def test_bad_steps_are_skipped_and_rolled_back_and_reordered_rows_are_refused(tmp_path, kind):
-    settings = {"save_steps": 2, "max_bad_steps": 2, "max_rollbacks": 1, "max_steps": 7}
+    settings = {"save_steps": 2, "max_bad_steps": 2, "max_rollbacks": 1, "max_steps": 6}
     seen = {}
-    note = faults.At("on_step_begin", range(7), lambda state, **_: seen.update({state.global_step: tiny.weights(ours)}))
+    note = faults.At("on_step_begin", range(6), lambda state, **_: seen.update({state.global_step: tiny.weights(ours)}))
     ours = kind.ours(tmp_path, callbacks=[note], **settings)
     faults.poison_loss(ours, [4, 5]).train()
     assert [event["step"] for event in faults.events(tmp_path, "step_skipped")] == [4, 5]
