@@ -42,8 +42,11 @@ def test_an_encoder_decoder_is_written_as_its_own_class(tmp_path, is_adapted):
     assert len(exported.generate(TOKENS, max_new_tokens=2)) == len(TOKENS)
 
 
-@pytest.mark.versioned
-@pytest.mark.parametrize(("kind", "labels"), [(CLASSIFIER, LABELS), (REWARD, {0: "score"})], ids=["classes", "score"])
+@pytest.mark.parametrize(
+    ("kind", "labels"),
+    [(CLASSIFIER, LABELS), pytest.param(REWARD, {0: "score"}, marks=pytest.mark.versioned)],
+    ids=["classes", "score"],
+)
 def test_an_adapter_with_a_new_head_resumes_and_is_merged_with_its_labels(tmp_path, kind, labels):
     def build(seed, **options):
         torch.manual_seed(seed)  # The new head is random in each launch.

@@ -29,7 +29,10 @@ def test_a_run_that_is_signalled_and_loses_its_disk_ends_as_its_base_class_does(
     ours = tiny.trained(kind.ours(run, **settings, **mirror), resume_from_checkpoint=True)
     assert faults.events(run, "resumed")[-1]["checkpoint"] == "checkpoint-3"
     assert tiny.same_weights(ours, stock)
-    assert history(ours) == history(stock)
+    for row, stocks_row in zip(history(ours), history(stock), strict=True):
+        # A mean over steps of two attempts is summed in float64, and stock's in float32.
+        assert row.pop("loss", 0) == pytest.approx(stocks_row.pop("loss", 0), rel=1e-6)
+        assert row == stocks_row
     assert alarms(run) == []
     guards = faults.status(run)["guards"]
     assert guards["checkpoints"] == guards["steps"] == "active"

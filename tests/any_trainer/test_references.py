@@ -31,8 +31,10 @@ def from_an_adapter(trainer_class, folder, **options):
     return DPO.build(trainer_class, folder, model=adapted, ref_model=None, save_steps=3, **options)
 
 
-@pytest.mark.versioned
-@pytest.mark.parametrize("build", [precomputing, pytest.param(syncing, marks=needs_sync), from_an_adapter])
+@pytest.mark.parametrize(
+    "build",
+    [pytest.param(precomputing, marks=pytest.mark.versioned), pytest.param(syncing, marks=needs_sync), from_an_adapter],
+)
 def test_a_resume_has_the_unbroken_runs_reference(tmp_path, build):
     unbroken = tiny.trained(build(DPO.stock, tmp_path / "stock"))
     ours = resumed(DPO.guarded, tmp_path / "run", build)
