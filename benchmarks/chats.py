@@ -1,7 +1,7 @@
 """What training on served answers, and noting each row's loss, cost.
 
 ``preparation`` times the constructor on chats of one to four answers with reasoning, under Qwen3's template and
-SmolLM2's tokenizer, with ``assistant_only_loss``. Each contender has a process of its own, and they take turns. The rows
+SmolLM2's tokenizer, with ``assistant_only_loss``. Each contender has a process of its own, in turn. The rows
 are memory-mapped, so memory is the peak of what the process holds beside mapped files, over what it held before.
 
 ``rows`` adds up the CPU time of our code for bad rows, sources and the worst rows, as a share of the steps' own.

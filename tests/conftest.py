@@ -1,4 +1,6 @@
+import functools
 import gc
+import importlib.metadata
 import os
 
 os.environ.update(
@@ -13,6 +15,10 @@ os.environ.update(
 )
 
 import pytest
+
+# accelerate and trl read the same packages' metadata for each trainer and each save, a tenth of a small run's time.
+importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
+importlib.metadata.version = functools.cache(importlib.metadata.version)
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,12 @@ import sys
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import trl
 
+from .adapter import row_order
 from .fields import FOREIGN
 
 TURN_COLUMNS = ("messages", "conversations", "prompt", "completion")
@@ -33,23 +35,32 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def skips_a_turn(dataset: Any) -> bool:
-    """Whether a turn has ``weight: 0``. Of a stream, whether its turns are known to have weights."""
-    if isinstance(dataset, datasets.IterableDataset):
-        return "'weight'" in repr(dataset.features)
-    columns = [dataset.data.column(name) for name in TURN_COLUMNS if name in dataset.column_names]
-    return any(_has_weight_of_zero(chunk) for column in columns for chunk in column.chunks)
-
-
-def _has_weight_of_zero(conversations: pa.Array) -> bool:
-    if not _is_list(conversations.type):
+    """Whether a turn of a ``Dataset`` has ``weight: 0``. A stream can't be searched."""
+    if not isinstance(dataset, datasets.Dataset):
         return False
+    for name in set(TURN_COLUMNS) & set(dataset.column_names):
+        stored = [_has_weight_of_zero(chunk) for chunk in dataset.data.column(name).chunks]
+        if stored and np.concatenate(stored)[row_order(dataset)].any():
+            return True
+    return False
+
+
+def _has_weight_of_zero(conversations: pa.Array) -> np.ndarray:
+    """For each of them."""
+    found = np.zeros(len(conversations), bool)
+    if not _is_list(conversations.type):
+        return found
     turns = conversations.flatten()
     turns = getattr(turns, "storage", turns)
     if pa.types.is_string(turns.type):  # Each turn is JSON text.
-        return bool(pc.any(pc.match_substring_regex(turns, _WEIGHT_OF_ZERO)).as_py())
-    if not pa.types.is_struct(turns.type) or turns.type.get_field_index("weight") < 0:
-        return False
-    return 0 in pc.unique(pc.struct_field(turns, "weight")).to_pylist()
+        is_zero = pc.match_substring_regex(turns, _WEIGHT_OF_ZERO).fill_null(False).to_pylist()
+    elif pa.types.is_struct(turns.type) and turns.type.get_field_index("weight") >= 0:
+        is_zero = [weight == 0 for weight in pc.struct_field(turns, "weight").to_pylist()]
+    else:
+        return found
+    owners = np.repeat(np.arange(len(found)), pc.list_value_length(conversations).fill_null(0).to_numpy())
+    found[owners[np.array(is_zero, bool)]] = True
+    return found
 
 
 def trls_template(processor: Any) -> str | None:

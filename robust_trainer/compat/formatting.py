@@ -14,6 +14,7 @@ import trl
 
 from .. import randomness
 from ..errors import ConfigError
+from ..formats import SOURCE_COLUMN
 from ..options import names_in
 from ..record.messages import logger
 from . import answers_only
@@ -80,7 +81,11 @@ class Formatter:
         self.finds_its_own_format = False
         on_config = FIELD_HAS_NO_DEFAULT and not OLDEST_TRL and self.settings.dataset_text_field is not None
         self.field_wins = on_config or (FIELD_HAS_NO_DEFAULT and "dataset_text_field" in self.overrides)
-        if self.text_field == "text" and isinstance(self.data, datasets.Dataset) and "text" not in _columns(self.data):
+        if (
+            self.text_field == "text"
+            and isinstance(self.data, datasets.Dataset)
+            and "text" not in columns_of(self.data)
+        ):
             self.field_wins = False  # Today that is the default, which chats pass over.
             if on_config:
                 self.settings.dataset_text_field = None
@@ -98,7 +103,7 @@ class Formatter:
         self.answers_only = is_raw and self._wants_answers_only()
         if read(self.settings, "assistant_only_loss") and not (self.answers_only or answers_only.TRL_TAKES_MASKS):
             raise ConfigError(
-                "assistant_only_loss needs a Dataset of conversations to tokenize. Give one, or unset it."
+                "assistant_only_loss on this trl needs a Dataset of conversations, and not_as_served left unaccepted."
             )
         if not is_raw:
             self.is_prepared = (lambda data: True) if OLDEST_TRL and skip else None
@@ -114,9 +119,9 @@ class Formatter:
             logger.info("This trl would drop tools and alter tool calls, so the chat template is applied for it.")
             render = partial(_on_each_row, partial(_chat_text, self._tokenizer(), mend=self._mend()))
             self._map(partial(_as_column, render, self.text_field), writes=self.text_field)
-            if "prompt" in _columns(self.data):
+            if "prompt" in columns_of(self.data):
                 self._warn_of_prompts()
-        elif "input_ids" not in _columns(self.data):
+        elif "input_ids" not in columns_of(self.data):
             self._for_current_trl()
         is_plain = is_raw and not self.packing
         if ONLY_TABLES_OF_TEXT and is_plain and not (self.is_prepared or self.answers_only):
@@ -160,11 +165,18 @@ class Formatter:
         is_asked = read(self.settings, "assistant_only_loss")
         if not answers_only.may_hold_conversations(self.data):
             return False
+        is_left_to_trl = self._accepts("not_as_served")
         if is_asked:
-            columns = set(_columns(self.data))
-            return "input_ids" not in columns and not (self.collator and columns & set(_IMAGE_COLUMNS))
+            columns = set(columns_of(self.data))
+            has_turns = not columns.isdisjoint(answers_only.TURN_COLUMNS) and "input_ids" not in columns
+            return has_turns and not is_left_to_trl and not (self.collator and columns & set(_IMAGE_COLUMNS))
         is_own = self.function or self.collator or (self._joins_rows() and not answers_only.TRL_TAKES_MASKS)
-        return not is_own and answers_only.skips_a_turn(self.data)  # Or else the cure of weight_ignored masks it.
+        if is_own or is_left_to_trl:  # Then the cure of weight_ignored masks such an answer.
+            return False
+        return answers_only.skips_a_turn(self.data) and not began_before_0_3(self.settings)
+
+    def _accepts(self, finding: str) -> bool:
+        return finding in names_in(getattr(self.settings, "accept_findings", None))
 
     def _joins_rows(self) -> bool:
         return bool(self.packing or read(self.settings, "padding_free"))
@@ -184,7 +196,7 @@ class Formatter:
             if not self.options.get("add_special_tokens", True):
                 self.bare_tokenizer = _without_special_tokens(self._tokenizer())
             return
-        has_pairs = any("prompt" in _columns(data) for data in self._datasets())
+        has_pairs = any("prompt" in columns_of(data) for data in self._datasets())
         asked = read(self.settings, "completion_only_loss")
         masks_pairs = has_pairs and (asked or (asked is None and "completion_only_loss" not in FOREIGN))
         if not (self.answers_only or masks_pairs):
@@ -212,7 +224,7 @@ class Formatter:
     def _lacks_completion_mask(self) -> bool:
         if "completion_only_loss" not in FOREIGN or not read(self.settings, "completion_only_loss"):
             return False
-        columns = _columns(self.data)
+        columns = columns_of(self.data)
         return "completion_mask" in columns if "input_ids" in columns else {"prompt", "completion"} <= set(columns)
 
     def _label_completions(self) -> None:
@@ -225,8 +237,8 @@ class Formatter:
         label = partial(labelled_completion, tokenizer, self.length(), mend=self._mend())
 
         def labelled(data: Any) -> Any:
-            read_columns = [name for name in _columns(data) if name not in ("input_ids", "attention_mask", "labels")]
-            if "input_ids" in _columns(data) and "completion_mask" not in read_columns:
+            read_columns = [name for name in columns_of(data) if name not in ("input_ids", "attention_mask", "labels")]
+            if "input_ids" in columns_of(data) and "completion_mask" not in read_columns:
                 return data
             return data.map(label, remove_columns=self._replaced(read_columns), **self._workers(data))
 
@@ -238,7 +250,7 @@ class Formatter:
         stream = self.given.get("train_dataset")
         if isinstance(stream, datasets.IterableDataset) and not _is_tokenized(stream):
             function: Any = self.given.get("formatting_func")
-            if function is None and self.text_field not in _columns(stream):
+            if function is None and self.text_field not in columns_of(stream):
                 return
             per_row = function and _calling_styles(function, self.data)[0]
             on_batches = partial(_on_each_row, function) if per_row else function
@@ -247,7 +259,7 @@ class Formatter:
         self.cut_to = self.length()
 
     def _for_batched_trl(self) -> None:
-        columns = _columns(self.data)
+        columns = columns_of(self.data)
         if "input_ids" in columns and not (OLDEST_TRL and (self.function or self.field_wins) and len(columns) > 1):
             self.is_prepared = _is_tokenized if OLDEST_TRL else None
             return
@@ -296,12 +308,11 @@ class Formatter:
 
     def _mend(self) -> Mend:
         """What gives the tool calls of a conversation that we render the arguments that the template reads."""
-        is_accepted = "calls_garbled" in names_in(getattr(self.settings, "accept_findings", None))
-        is_wanted = may_need_care(self.data) and not is_accepted and not began_before_0_3(self.settings)
+        is_wanted = may_need_care(self.data) and not (self._accepts("calls_garbled") or began_before_0_3(self.settings))
         return CallCare.of(None, self._tokenizer()).turns if is_wanted else list
 
     def _for_current_trl(self) -> None:
-        columns = _columns(self.data)
+        columns = columns_of(self.data)
         paired = {"prompt", "completion"} <= set(columns)
         is_chat = (paired or "messages" in columns) and self.text_field not in columns
         if self.from_2024 and self.masks_prompts and self.function is None and is_chat:
@@ -366,7 +377,8 @@ class Formatter:
 
     def _replaced(self, columns: list[str]) -> list[str]:
         consumed = ("prompt", "completion", "messages", "completion_mask", *PLAIN_PAIR)
-        return [name for name in columns if self.settings.remove_unused_columns or name in consumed]
+        removed = [name for name in columns if self.settings.remove_unused_columns or name in consumed]
+        return [name for name in removed if name != SOURCE_COLUMN]  # Upstream keeps that from the collator.
 
     def _change_all(self, change: Callable[[Any], Any]) -> None:
         for name in ("train_dataset", "eval_dataset"):
@@ -377,7 +389,7 @@ class Formatter:
 
     def _map(self, function: Callable[[Row], Row], writes: str = "input_ids") -> None:
         def mapped(data: Any) -> Any:
-            if "input_ids" in (columns := _columns(data)):
+            if "input_ids" in (columns := columns_of(data)):
                 return data
             size = read(self.settings, "dataset_batch_size") or 1000
             replaced = [name for name in self._replaced(columns) if name != writes]  # a stream would drop that too
@@ -396,7 +408,7 @@ def _first_row(data: Any) -> Row:
     return next(iter(copy.deepcopy(data) if is_spent else data), {})
 
 
-def _columns(data: Any) -> list[str]:
+def columns_of(data: Any) -> list[str]:
     return getattr(data, "column_names", None) or list(_first_row(data))
 
 
@@ -416,7 +428,7 @@ def _without_special_tokens(tokenizer: Any) -> Any:
 
 
 def _is_tokenized(data: Any) -> bool:
-    return isinstance(data, datasets.Dataset | datasets.IterableDataset) and "input_ids" in _columns(data)
+    return isinstance(data, datasets.Dataset | datasets.IterableDataset) and "input_ids" in columns_of(data)
 
 
 def _has_tools(data: Any) -> bool:
@@ -487,11 +499,6 @@ def cut(data: Any, length: int | None) -> Any:
 
 def _cut_row(length: int, row: Row) -> Row:
     return {name: row[name][:length] for name in ("input_ids", "attention_mask", *MASK_COLUMNS) if name in row}
-
-
-def stocks_preparation(trainer: Any) -> Callable[..., Any]:
-    """trl's own ``_prepare_dataset``, past any override."""
-    return partial(trl.SFTTrainer._prepare_dataset, trainer)
 
 
 def unpacked(trainer: Any, data: Any, function: Callable[..., object] | None) -> Any:

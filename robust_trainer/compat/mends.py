@@ -12,6 +12,7 @@ from .preparation import MASK_COLUMNS, Row
 
 TURN_MASK = "turn_mask"  # A column of ours, which is 0 for the tokens of an answer with weight 0.
 # Columns of ours, with the sequences of a conversation but its last, joined. One that max_length has emptied stays.
+# The tokens and the mask are bytes, since some releases of trl cut every list to max_length.
 EARLIER_IDS = "earlier_ids"
 EARLIER_MASK = "earlier_mask"
 EARLIER_LENGTHS = "earlier_lengths"
@@ -34,11 +35,16 @@ def expanded(row: Row) -> list[Row]:
     if not isinstance(row, Mapping) or EARLIER_LENGTHS not in row:
         return [row]
     last = {name: value for name, value in row.items() if name not in EARLIER_COLUMNS}
-    if row[EARLIER_LENGTHS] is None:
+    if row[EARLIER_LENGTHS] is None or not len(row[EARLIER_LENGTHS]):
         return [last]
     ends = np.cumsum(np.asarray(row[EARLIER_LENGTHS], int))
-    parts = (np.split(np.asarray(row[name], np.int64), ends)[:-1] for name in (EARLIER_IDS, EARLIER_MASK))
-    return [*(_with_tokens(last, ids, mask) for ids, mask in zip(*parts, strict=True) if len(ids)), last]
+    columns = (_unpacked(row[EARLIER_IDS], np.int32, ends), _unpacked(row[EARLIER_MASK], np.int8, ends))
+    return [*(_with_tokens(last, ids, mask) for ids, mask in zip(*columns, strict=True) if len(ids)), last]
+
+
+def _unpacked(joined: bytes, kind: type, ends: np.ndarray) -> list[np.ndarray]:
+    whole = bytes(joined).ljust(ends[-1] * np.dtype(kind).itemsize, b"\0")  # NumPy's format drops the last zeros.
+    return np.split(np.frombuffer(whole, kind).astype(np.int64), ends[:-1])
 
 
 def count_sequences(row: Row) -> int:

@@ -77,5 +77,5 @@ def _filled(columns: list[str], batch: Row) -> Row:
     """A mask that a part lacks masks nothing."""
     ids = batch["input_ids"]
     absent = {name: [[1] * len(row) for row in ids] for name in _MASKS if name in columns and name not in batch}
-    absent |= {"labels": ids, **dict.fromkeys(EARLIER_COLUMNS, [[]] * len(ids))}
+    absent |= {"labels": ids, **dict.fromkeys(EARLIER_COLUMNS, [None] * len(ids))}
     return {name: batch[name] if name in batch else absent[name] for name in columns}

@@ -21,6 +21,7 @@ from ..step.rows.bad import BadRow, described
 from ..step.rows.label_losses import Reading
 from ..step.rows.notes import Notes
 from ..step.rows.table import RowTable
+from ..step.rows.watched import Tolerance
 from .base import Guard
 from .row_losses import watched_loss, with_origins
 from .watched_rows import allowance_of, watched_loader
@@ -52,11 +53,11 @@ class EvaluatedRows(Guard):
         given = args[0] if args else kwargs.get("eval_dataset")
         dataset = trainer.eval_dataset if given is None else given
         dataset = evaluation_sets(trainer.eval_dataset).get(dataset) if isinstance(dataset, str) else dataset
-        table = self.session.task.row_table(trainer, dataset)
         # The user's metrics may pair predictions with the dataset's rows.
         tolerates = trainer.compute_metrics is None and self._allowance(dataset) > 0
         build = functools.partial(get_eval_dataloader, *args, **kwargs)
-        loader, notes = watched_loader(self.session, build, table, tolerates)
+        tolerance = Tolerance.EVALUATION if tolerates else Tolerance.NONE
+        loader, notes, table = watched_loader(self.session, build, dataset, tolerance)
         self._watched = None if notes is None else (loader, notes, table)
         return loader
 
@@ -115,7 +116,7 @@ class _Tally:
 
     def has_sources(self) -> bool:
         self._notes.collect()
-        return self._notes.has_sources or 0 < len(self._table.names) <= by_source.MOST_SOURCES
+        return self._notes.has_sources or bool(self._table.names)
 
     def add(self, reading: Reading) -> None:
         self._readings.append(reading)

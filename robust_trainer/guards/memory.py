@@ -92,7 +92,7 @@ class Memory(Guard):
         shortages = {rank: shortage for rank, shortage in everyone if shortage is not None}
         for rank, shortage in shortages.items():
             if (step, rank, shortage) in self._lone_failures:
-                raise agreed(single_row(shortage, step, rank))
+                raise agreed(single_row(shortage, step, rank, self.trainer.args))
             if shortage.has_no_way_out:  # A lone row gets a second try, on an emptied cache.
                 self._lone_failures.add((step, rank, shortage))
             self._report(shortage, step, rank, seconds_lost / len(shortages))

@@ -20,6 +20,7 @@ from ..step.culprits import RowNamer
 from ..step.isolation import CannotTry
 from ..step.pieces import is_joined
 from ..step.rehearsal import Longest
+from ..step.shortage import remedy_for_a_row
 from ..step.trial import sequences
 from .first_batch import FirstBatchGuard
 from .replay import Replay
@@ -147,7 +148,7 @@ class Rehearsal(FirstBatchGuard):
         args = self.trainer.args
         if self._has_own_loss or session.options.fast_steps or getattr(args, "activation_offloading", False):
             raise CannotTry("memory ran out, but the run's own passes may need less")
-        remedy = "Lower max_length or turn on gradient checkpointing."
+        remedy = remedy_for_a_row(args)
         why = session.passes.planner.why_not_cut(longest.batch) if session.passes.recovers else None
         if why:
             remedy = "Lower per_device_train_batch_size and raise gradient_accumulation_steps to match."

@@ -96,6 +96,8 @@ class RowLosses(Guard):
     def on_train_begin(self) -> None:
         self._readings.clear()
         self.session.passes.on_reading = self._readings.append
+        if self._rows.table.has_other_sources:
+            self.events.once("source_losses", by_source.TOO_MANY, logging.INFO)
 
     def _watched(self, compute_loss: Original, /, *args: object, **kwargs: object) -> object:
         session = self.session
@@ -137,7 +139,7 @@ class RowLosses(Guard):
                 self._tokens[key] = scored.ids.copy()
         for key, (loss, labels, origin) in rows.items():
             if math.isfinite(loss):
-                self._ranking.add(Ranked(loss / labels, step, key, origin.place, table.source(origin)))
+                self._ranking.add(Ranked(loss / labels, step, key, origin.place))
         if len(self._tokens) > _MOST_TEXTS:
             self._tokens = {key: ids for key, ids in self._tokens.items() if self._ranking.has(key)}
 
@@ -147,7 +149,7 @@ class RowLosses(Guard):
         means = by_source.means(self.session.ranks.gather(self._sums), "loss")
         self._sums = {}
         self._logged.update(means)
-        if max(len(self._logged), len(self._rows.table.names)) > by_source.MOST_SOURCES:
+        if len(self._logged) > by_source.MOST_SOURCES:
             self._has_too_many_sources = True
             self.events.once("source_losses", by_source.TOO_MANY, logging.INFO)
         else:
@@ -169,7 +171,7 @@ class RowLosses(Guard):
             "numbers": [row.key if row.key >= 0 else None for row in worst],
             "losses": [row.loss for row in worst],
             "steps": [row.step for row in worst],
-            "sources": [row.source for row in worst],
+            "sources": [self._rows.table.source(Origin(row.place)) for row in worst],
             "texts": [max(texts, key=len) for texts in zip(*of_ranks, strict=True)],
         }
         message = f"The {len(worst)} rows with the highest loss when they were last trained on."

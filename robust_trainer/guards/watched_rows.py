@@ -3,7 +3,10 @@
 import contextlib
 import math
 
-from ..compat.adapter import Batch
+import datasets
+import numpy as np
+
+from ..compat.adapter import Batch, row_order
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.mends import EARLIER_COLUMNS, EARLIER_IDS
 from ..findings import is_accepted
@@ -12,24 +15,44 @@ from ..session import Session
 from ..step.rows.bad import BadRow, allowance, described
 from ..step.rows.notes import Notes
 from ..step.rows.table import RowTable
-from ..step.rows.watched import watch
+from ..step.rows.watched import Tolerance, watch
 from ..step.runner import Skip, StepStats
 from .base import Guard
 
 BAD_ROWS = "bad_rows"
 
 
-def watched_loader(session: Session, build: Original, table: RowTable, tolerates: bool) -> tuple[Batch, Notes | None]:
-    """Has the trainer build a loader, and steps in before accelerate takes that apart."""
-    found: list[Notes | None] = []
+def watched_loader(
+    session: Session, build: Original, dataset: object, tolerance: Tolerance
+) -> tuple[Batch, Notes | None, RowTable]:
+    """Has the trainer build its loader of a dataset, and steps in before accelerate takes that apart."""
+    of_dataset = session.task.row_table(session.trainer, dataset)
+    found: list[tuple[Notes | None, RowTable]] = []
+
+    def step_in(loader: object) -> None:
+        table = of_dataset if _has_same_rows(getattr(loader, "dataset", None), dataset) else RowTable()
+        found.append((watch(loader, table, tolerance), table))
 
     def prepare(stock: Original, plain: object, /, *args: object, **kwargs: object) -> object:
-        found.append(watch(plain, table, tolerates))
+        step_in(plain)
         return stock(plain, *args, **kwargs)
 
     with session.adapter.attach(Hook.PREPARE_LOADER, prepare):
         loader = build()
-    return loader, found[-1] if found else watch(loader, table, tolerates)
+    if not found:
+        step_in(loader)
+    return loader, *found[-1]
+
+
+def _has_same_rows(loaded: object, dataset: object) -> bool:
+    """A loader of the user's may be built on other rows, or on another order of them."""
+    if not (isinstance(loaded, datasets.Dataset) and isinstance(dataset, datasets.Dataset)):
+        return getattr(loaded, "_inner", loaded) is dataset
+    shared = [name for name in loaded.column_names if name in dataset.column_names][:1]
+    has_same_table = all(loaded.data.column(name).equals(dataset.data.column(name)) for name in shared)
+    return has_same_table and np.array_equal(
+        *(np.arange(rows.data.num_rows)[row_order(rows)] for rows in (loaded, dataset))
+    )
 
 
 def allowance_of(session: Session, rows: int) -> float:
@@ -83,9 +106,9 @@ class WatchedRows(Guard):
     def _loader(self, get_train_dataloader: Original) -> object:
         if self._has_begun:  # A callback's own.
             return get_train_dataloader()
-        self.table = self.session.task.row_table(self.trainer, self.trainer.train_dataset)
-        tolerates = allowance_of(self.session, self._rows) > 0
-        loader, notes = watched_loader(self.session, get_train_dataloader, self.table, tolerates)
+        tolerance = Tolerance.TRAINING if allowance_of(self.session, self._rows) else Tolerance.NONE
+        dataset = self.trainer.train_dataset
+        loader, notes, self.table = watched_loader(self.session, get_train_dataloader, dataset, tolerance)
         self.notes = notes or self.notes
         stored = getattr(self.trainer.train_dataset, "column_names", None) or ()
         loaded = getattr(getattr(loader, "dataset", None), "column_names", None) or stored

@@ -10,8 +10,12 @@ from transformers import Trainer
 from ..compat import formatting, mends
 from ..compat.adapter import TrainerAdapter
 from ..compat.answers_only import TRL_TAKES_MASKS, trls_template
+from ..compat.attacher import assigned
 from ..compat.constructor import ConstructorArgs
+from ..compat.fields import read
+from ..compat.hooks import Hook, Original
 from ..compat.masks import mending_of, pass_columns
+from ..compat.overrides import Call
 from ..compat.preparation import Preparation, evaluation_sets
 from ..compat.tool_calls import CallCare
 from ..errors import ConfigError
@@ -19,7 +23,7 @@ from ..record.events import Events
 from ..record.findings import Findings
 from ..record.messages import logger
 from ..step.rows.bad import described
-from .preparer import MENDED, SERVED, Prepared, Preparer, Request, request_of
+from .preparer import MENDED, SERVED, Prepared, Preparer, request_of
 from .served.rows import count_earlier
 from .served.vision import ServedVisionCollator
 from .source import Source
@@ -34,16 +38,19 @@ class DatasetsOfRun:
         self._serves = given.answers_only
         self._cut_to = given.cut_to
         self._is_constructing = True
-        self._requests: list[Request] = []  # The constructor's: the training set's, then the evaluation sets'.
+        self._calls: list[Call] = []  # The constructor's of _prepare_dataset: the training set's, then the others'.
+        self._has_prepared = False  # Whether the training set has been.
         self._constructed: list[Any] = []  # What the trainer had of them when it was built.
 
+    def note_call(self, prepare_dataset: Original, /, *args: object, **kwargs: object) -> object:
+        """Stands outside a subclass's override while the trainer is built, so that the call can be made again."""
+        self._calls.append(Call("_prepare_dataset", args, kwargs))
+        return prepare_dataset(*args, **kwargs)
+
     def prepare(self, trainer: Trainer, stock: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-        request = request_of(stock, args, kwargs)
-        is_first = self._is_constructing and not self._requests and self._source.dataset is not None
-        is_trained = request.arguments.get("dataset_name", "train" if is_first else "eval") == "train"
-        rows, record = self._preparer.prepare(trainer, stock, request, is_trained)
-        if self._is_constructing:
-            self._requests.append(request)
+        is_trained = self._is_constructing and not self._has_prepared and self._source.dataset is not None
+        self._has_prepared = True
+        rows, record = self._preparer.prepare(trainer, stock, request_of(stock, args, kwargs), is_trained)
         if record:
             self._note(record, is_trained)
         return rows
@@ -87,7 +94,7 @@ class DatasetsOfRun:
         self._source.sequencer = self._preparer.sequencer(processor, CallCare.of(trainer.train_dataset, processor))
         if self._source.sequencer:
             trainer.data_collator = ServedVisionCollator(collator, self._source.sequencer)
-            adapter.keep_columns(["tools", "chat_template_kwargs"])
+            adapter.keep_columns(["image", "tools", "chat_template_kwargs"])
         elif hasattr(collator, "assistant_only_loss"):
             collator.assistant_only_loss = trainer.args.assistant_only_loss
             collator.chat_template = trls_template(processor)
@@ -112,6 +119,9 @@ class DatasetsOfRun:
         self._expand_rows(trainer)  # The script may have replaced the collator.
         for message, numbers in self._source.left_out:
             events.report("row_left_out", message, rows=numbers)
+        if self._source.sequencer and not read(self._source.settings, "assistant_only_loss"):
+            message = "Some turns have weight 0, so only the answers without that are trained on, and no question."
+            events.report("served", message, logging.INFO)
         if isinstance(rows := trainer.train_dataset, datasets.Dataset) and (earlier := count_earlier(rows)):
             message = (
                 f"The chat template rewrites the history, so {rows.data.num_rows:,} conversations are trained as "
@@ -126,14 +136,16 @@ class DatasetsOfRun:
     def _prepare_again(self, trainer: Trainer) -> None:
         """Where that can't be done, the resume finds that the rows have changed."""
         now = _datasets_of(trainer)
-        is_untouched = list(map(id, now)) == list(map(id, self._constructed)) and len(now) == len(self._requests)
+        is_untouched = list(map(id, now)) == list(map(id, self._constructed)) and len(now) == len(self._calls)
         if not is_untouched or (self._source.sequencer and not TRL_TAKES_MASKS):
             return
-        stock = formatting.stocks_preparation(trainer)
-        made = [self._preparer.prepare(trainer, stock, request, is_trained=True) for request in self._requests]
-        self._constructed = [formatting.cut(rows, self._cut_to) for rows, _ in made]
-        self._source.sequencer = next((record.sequencer for _, record in made if record), None)
-        self._source.care = next((record.care for _, record in made if record), None)
+        self._source.sequencer = None
+        self._source.care = None
+        self._source.left_out = []
+        self._has_prepared = False
+        with assigned(self, "_is_constructing", True):
+            made = [call.to(getattr(trainer, Hook.PREPARE_DATASET.attribute)) for call in self._calls]
+        self._constructed = [formatting.cut(rows, self._cut_to) for rows in made]
         trainer.train_dataset, *evaluation = self._constructed
         if isinstance(trainer.eval_dataset, dict):
             trainer.eval_dataset = dict(zip(trainer.eval_dataset, evaluation, strict=True))

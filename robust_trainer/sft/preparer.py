@@ -16,6 +16,7 @@ from ..compat import answers_only, mends, versions
 from ..compat.chats import Row, chat_text
 from ..compat.constructor import ConstructorArgs
 from ..compat.fields import STOCK_FIELDS, read
+from ..compat.formatting import columns_of
 from ..compat.mixed_tokens import joined, labelled_by_us, tokenized_by_trl
 from ..compat.mixtures import is_mixed, parts_of
 from ..compat.tool_calls import CallCare, may_need_care, with_care
@@ -123,7 +124,8 @@ class Preparer:
         self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
     ) -> tuple[Any, Prepared | None]:
         dataset = request.dataset
-        if not answers_only.may_hold_conversations(dataset):
+        is_tokenized = SERVED in self.cures and _is_tokenized_stream(dataset)
+        if is_tokenized or not answers_only.may_hold_conversations(dataset):
             return request.to(stock, dataset, request.processor), None
         care = CallCare.of(dataset, request.processor) if MENDED in self.cures and may_need_care(dataset) else None
         sequencer = self.sequencer(request.processor, care)
@@ -187,6 +189,10 @@ class Preparer:
 
 def request_of(stock: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Request:
     return Request(dict(inspect.signature(stock).bind(*args, **kwargs).arguments))
+
+
+def _is_tokenized_stream(dataset: Any) -> bool:
+    return isinstance(dataset, datasets.IterableDataset) and "input_ids" in columns_of(dataset)
 
 
 def _renderer(processor: Any, care: CallCare | None) -> Callable[[Row], object]:

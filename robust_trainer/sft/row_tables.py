@@ -13,10 +13,13 @@ from ..compat import formatting
 from ..compat.adapter import row_order
 from ..compat.preparation import Preparation
 from ..formats import SOURCE_COLUMN
+from ..step.rows.by_source import MOST_SOURCES
 from ..step.rows.sequences import digest_of
 from ..step.rows.table import RowTable, source_name
 from .digests import stores_tokens
 from .source import Source, origins
+
+_FEW_SOURCES = 8  # More than these are not names if most rows have one of their own.
 
 
 def table_of(trainer: Trainer, source: Source, prepared: Any, evaluation_set: str | None = None) -> RowTable:
@@ -35,10 +38,9 @@ def _of_rows(source: Source, preparation: Preparation) -> RowTable:
     if stores_tokens(prepared) and not preparation.packs:
         table.tokens_at = functools.partial(_tokens_at, prepared)
     if _has_sources(prepared):
-        table.codes, table.names = _coded(prepared)
+        _add_sources(table, prepared, slice(None))
     elif _has_sources(source.dataset) and places is not None:  # An old trl removes the column.
-        codes, table.names = _coded(source.dataset)
-        table.codes = codes[places]
+        _add_sources(table, source.dataset, places)
     return table
 
 
@@ -55,7 +57,8 @@ def _of_packed(trainer: Trainer, source: Source, preparation: Preparation) -> Ro
 
 
 def _tokens_at(dataset: datasets.Dataset, place: int) -> list[int]:
-    return dataset.with_format(None, columns=["input_ids"])[place]["input_ids"]
+    order = row_order(dataset)
+    return dataset.data.column("input_ids")[place if isinstance(order, slice) else int(order[place])].as_py()
 
 
 def _has_sources(dataset: object) -> bool:
@@ -65,9 +68,14 @@ def _has_sources(dataset: object) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind)
 
 
-def _coded(dataset: datasets.Dataset) -> tuple[np.ndarray, list[str | None]]:
+def _add_sources(table: RowTable, dataset: datasets.Dataset, places: np.ndarray | slice) -> None:
     column = dataset.data.column(SOURCE_COLUMN)
     values = pc.unique(column)
-    codes = pc.index_in(column, values).to_numpy()[row_order(dataset)]
     labels = dict(enumerate(getattr(dataset.features[SOURCE_COLUMN], "names", ())))  # Those of a ClassLabel.
-    return codes, [source_name(labels.get(value, value)) for value in values.to_pylist()]
+    given = [labels.get(value, value) for value in values[: MOST_SOURCES + 1].to_pylist()]
+    are_names = all(source_name(value) for value in given if value not in (None, ""))
+    if not are_names or len(given) > min(MOST_SOURCES, max(len(column) // 2, _FEW_SOURCES)):
+        table.has_other_sources = True
+        return
+    table.names = list(map(source_name, given))
+    table.codes = pc.index_in(column, values).to_numpy()[row_order(dataset)][places]

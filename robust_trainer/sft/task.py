@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from ..compat import constructor
 from ..compat.adapter import Batch, TrainerAdapter
+from ..compat.hooks import Hook
 from ..compat.masks import MendingCollator, keep_masks
 from ..compat.preparation import Preparation, evaluation_sets, masks_by_position, uses_flash_attention
 from ..engines.tensors import uncompiled
@@ -44,7 +45,7 @@ class SFTTask(Task):
 
     @contextlib.contextmanager
     def constructing(self, adapter: TrainerAdapter) -> Iterator[None]:
-        with constructor.adapted(adapter, self._given):
+        with adapter.attach(Hook.PREPARE_DATASET, self.datasets.note_call), constructor.adapted(adapter, self._given):
             yield
         del self._given  # It would keep the first model alive, and go into every pickle of the trainer.
         trainer = adapter.trainer

@@ -149,7 +149,7 @@ class PassRunner:
             raise cannot_be_cut(why, step, self._ranks.rank) from error
         shortage = self._described(failed)
         if self._engine.why_not(Feature.REDO):
-            raise left_for_the_relaunch(shortage, step, self._ranks.rank) from error
+            raise left_for_the_relaunch(shortage, step, self._ranks.rank, self._engine.trainer.args) from error
         self.shortage = self.shortage or shortage
 
     def _described(self, failed: Pass) -> Shortage:

@@ -72,9 +72,23 @@ def test_the_sources_losses_are_the_same_however_the_step_is_made(tmp_path, opti
     assert logged(tiny.trained(tiny.build(output_dir=tmp_path, **options)), "loss") == by_source("loss")
 
 
-def test_a_column_of_addresses_is_not_logged(tmp_path, caplog):
-    rows = Dataset.from_dict({"text": tiny.texts(101), "source": [f"page {number}" for number in range(101)]})
-    assert not logged(tiny.trained(tiny.ours(tmp_path, train_dataset=rows, max_steps=1)), "loss")
+@pytest.mark.parametrize("sources", [[f"page {number}" for number in range(20)], ["the text to be translated"] * 20])
+def test_a_column_of_addresses_or_texts_is_neither_logged_nor_saved(tmp_path, sources):
+    rows = Dataset.from_dict({"text": tiny.texts(20), "source": sources})
+    trainer = tiny.trained(tiny.ours(tmp_path, train_dataset=rows, max_steps=1, save_steps=1))
+    assert not logged(trainer, "loss") and set(worst(tmp_path)["sources"]) == {None}
+    assert sources[0][:5].encode() not in (tmp_path / "checkpoint-1/robust_resume_0.pt").read_bytes()
+
+
+def test_a_loader_on_other_rows_names_no_wrong_ones(tmp_path):
+    class Sorted(RobustSFTTrainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(
+                self.train_dataset.select([1, 4, 0, 2, 3, 5]), 3, collate_fn=self.data_collator
+            )
+
+    found = logged(tiny.trained(tiny.build(Sorted, tmp_path, train_dataset=mixed(), **FROZEN)), "loss")
+    assert found == (by_source("loss") if tiny.TRL >= (0, 15) else {})  # An older trl removes the column.
 
 
 def worst(folder):
@@ -101,6 +115,6 @@ def test_the_high_losses_of_an_earlier_epoch_crowd_out_no_row():
     ranks = [Ranking(), Ranking()]
     for epoch, scale in enumerate((100, 1)):
         for key in range(1000):
-            ranks[(key + epoch) % 2].add(Ranked(scale * (key * (epoch * 6 + 1) % 1000), epoch, key, None, None))
+            ranks[(key + epoch) % 2].add(Ranked(scale * (key * (epoch * 6 + 1) % 1000), epoch, key, None))
         ranks = [Ranking.merged(ranks), Ranking.merged(ranks)]
     assert [row.loss for row in ranks[0].earlier.values()][:3] == [999, 998, 997]

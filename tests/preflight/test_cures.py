@@ -50,10 +50,12 @@ def test_the_rows_own_masks_are_laid_over_the_labels(tmp_path, column):
 
 @pytest.mark.versioned
 @pytest.mark.parametrize("packing", [False, pytest.param(True, marks=needs("packing_strategy"))])
-def test_an_answer_of_weight_zero_is_masked(tmp_path, packing):
+def test_an_answer_of_weight_zero_is_masked_among_trls_own_rows(tmp_path, packing):
     question, answer = chat(answer="x y")
     data = chats([[question, {**answer, "weight": 0}, *chat()]] * 2)
-    (row,) = learned(run(tmp_path, train_dataset=data, **({"packing": True} if packing else {})))
+    (row,) = learned(
+        run(tmp_path, train_dataset=data, accept_findings=["not_as_served"], **({"packing": True} if packing else {}))
+    )
     assert "a b <eos> <assistant> <user> a b <eos> <assistant> c d <eos>" in row and "x" not in row
     assert faults.cures(tmp_path) == ["weight_ignored"]
 
@@ -132,7 +134,7 @@ def test_the_configs_dataset_kwargs_are_honoured_unless_an_older_run_goes_on(tmp
 def test_a_stream_is_cured_in_the_loaders_workers(tmp_path):
     question, answer = chat(answer="x y")
     data = chats([[question, {**answer, "weight": 0}, *chat()]] * 4).to_iterable_dataset()
-    (row,) = learned(run(tmp_path, train_dataset=data, dataloader_num_workers=1))
+    (row,) = learned(run(tmp_path, train_dataset=data, dataloader_num_workers=1, accept_findings=["not_as_served"]))
     assert "x" not in row and row.endswith("c d <eos>")
 
 

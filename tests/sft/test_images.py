@@ -23,7 +23,9 @@ def on_pictures(folder, conversations, template=TEMPLATE, **options):
         Image.effect_noise((20, 20), 60).save(path)
     if len(paths) > 1:
         os.truncate(paths[0], 60)
-    rows = chats.table(conversations, image=paths).cast_column("image", datasets.Image())
+    rows = chats.table(conversations, images=[[path] for path in paths]).cast_column(
+        "images", datasets.Sequence(datasets.Image())
+    )
     net = transformers.LlavaForConditionalGeneration.from_pretrained(folder / "base")
     return tiny.ours(folder / "run", model=net, tokenizer=processor, train_dataset=rows, **options)
 

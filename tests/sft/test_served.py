@@ -180,3 +180,14 @@ def test_a_loader_of_the_users_gets_every_sequence_or_the_run_stops(tmp_path):
     trainer.dropped = ["earlier_ids"]
     with pytest.raises(PreflightError, match="Your loader drops the columns"):
         trainer.train()
+
+
+@pytest.mark.versioned
+def test_max_length_is_for_each_sequence_and_not_for_all_together(tmp_path):
+    (texts,) = chats.batches(served(tmp_path, FORGETFUL, [reasoned(0, 5)], max_length=80))
+    assert [text.partition("[")[2] for text in texts] == [f"(r0)a{number}<|end|>\n]" for number in range(5)]
+
+
+def test_weights_in_rows_that_were_filtered_out_change_nothing(tmp_path):
+    rows = chats.table([[user("a"), answer("b", weight=1)], [user("c"), answer("d", weight=0)]]).select([0, 0])
+    assert chats.batches(tiny.ours(tmp_path, **chats.options(PLAIN, rows)))[0][0].startswith("[<|user|>")

@@ -90,6 +90,6 @@ def test_an_error_that_every_row_gives_is_no_rows_fault(tmp_path):
 
 
 def test_an_evaluation_goes_on_without_a_bad_row(tmp_path, caplog):
-    trainer = on_table(tmp_path, Files(4), eval_dataset=Files(100, [7]), per_device_eval_batch_size=50)
+    trainer = on_table(tmp_path, Files(4), eval_dataset=Files(100, [7]), per_device_eval_batch_size=1)
     assert trainer.evaluate()["eval_loss"] > 0
     assert "Left out of evaluation, as it can't be read or collated: row 7 " in caplog.text

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from ...compat.answers_only import TRL_TAKES_MASKS, TURN_COLUMNS
 from ...compat.chats import Row
 from ...compat.completions import IGNORED
+from ...compat.formatting import columns_of
 from ...compat.mends import EARLIER_COLUMNS, EARLIER_IDS, EARLIER_LENGTHS, EARLIER_MASK
 from .sequences import Sequencer, Tokens
 
@@ -30,9 +31,7 @@ class ServedRows:
         options = {"num_proc": workers, "desc": "Tokenizing answers"} if isinstance(dataset, datasets.Dataset) else {}
         if keeps_rows and TRL_TAKES_MASKS:  # trl leaves the columns as they are, too.
             return _without_idle_columns(dataset.map(self._rows, batched=True, batch_size=_ROWS_AT_ONCE, **options))
-        read = [name for name in dataset.column_names or _READ_COLUMNS if name in _READ_COLUMNS]
-        if isinstance(dataset, datasets.IterableDataset) and not dataset.column_names:
-            read = [name for name in read if name in next(iter(dataset))]
+        read = [name for name in columns_of(dataset) if name in _READ_COLUMNS]
         function = self._rows if keeps_rows else self._sequences_as_rows
         mapped = dataset.map(function, batched=True, batch_size=_ROWS_AT_ONCE, remove_columns=read, **options)
         return _without_idle_columns(mapped)
@@ -56,8 +55,8 @@ class ServedRows:
             last = max((place for place, tokens in enumerate(cut) if tokens.ids), default=0)
             lasts.append(sequences[last])
             del cut[last]
-            earlier[EARLIER_IDS].append(np.array([token for tokens in cut for token in tokens.ids], np.int32))
-            earlier[EARLIER_MASK].append(np.array([mark for tokens in cut for mark in tokens.mask], np.int8))
+            earlier[EARLIER_IDS].append(np.array([token for tokens in cut for token in tokens.ids], np.int32).tobytes())
+            earlier[EARLIER_MASK].append(bytes(mark for tokens in cut for mark in tokens.mask))
             earlier[EARLIER_LENGTHS].append(np.array([len(tokens.ids) for tokens in cut], np.int32))
         return self._columns(lasts) | earlier
 

@@ -6,8 +6,8 @@ Sums = Mapping[str, Sequence[float]]  # The summed loss and the number of labels
 
 MOST_SOURCES = 100
 TOO_MANY = (
-    f"The source column has over {MOST_SOURCES} values, so no loss is logged for each. To have that, give rows of one "
-    "kind one name."
+    f"No loss is logged for each source, as that column holds texts or too many values. Give rows of a kind one short "
+    f"name, and have at most {MOST_SOURCES} kinds."
 )
 
 

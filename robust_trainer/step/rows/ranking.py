@@ -17,7 +17,6 @@ class Ranked(NamedTuple):
     step: int
     key: int
     place: int | None
-    source: str | None
 
 
 class Ranking:

@@ -10,6 +10,7 @@ from .notes import Origin
 
 _NOT_IN_A_KEY = re.compile(r"[^\w .\-/]")  # MLflow refuses these.
 _LONGEST_NAME = 100
+_MOST_WORDS = 4
 
 
 @dataclass
@@ -19,6 +20,7 @@ class RowTable:
     numbers: np.ndarray | None = None  # In the dataset that the user gave.
     codes: np.ndarray | None = None  # Into ``names``.
     names: list[str | None] = field(default_factory=list)
+    has_other_sources: bool = False  # Whether a source column holds something else than a few names.
     places: Mapping[int, int] | None = None
     tokens_at: Callable[[int], list[int]] | None = None
 
@@ -31,13 +33,19 @@ class RowTable:
         return {name: count for name, count in zip(self.names, counts, strict=False) if name and count}
 
     def source(self, origin: Origin) -> str | None:
+        if self.has_other_sources:
+            return None
         if origin.place is None or self.codes is None or origin.place >= len(self.codes):
             return origin.source
         return self.names[self.codes[origin.place]]
 
 
 def source_name(value: object) -> str | None:
-    """A value of the ``source`` column, as every tracker takes it in a key."""
-    if not isinstance(value, str | int) or value == "":
+    """A value of the ``source`` column, as every tracker takes it in a key.
+
+    None for one that is no name. In data for translation that column has the text, which must stay on the machine.
+    """
+    is_name = isinstance(value, str | int) and len(str(value)) <= _LONGEST_NAME
+    if not is_name or not 0 < len(str(value).split()) <= _MOST_WORDS:
         return None
-    return _NOT_IN_A_KEY.sub("_", str(value)).replace("..", "_").strip("/")[:_LONGEST_NAME] or "_"
+    return _NOT_IN_A_KEY.sub("_", str(value)).replace("..", "_").strip("/") or "_"

@@ -6,6 +6,7 @@ every row causes, is not a row's fault, and comes out unchanged.
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -22,7 +23,15 @@ from .notes import Notes, Origin
 from .sequences import digest_of, places_in, token_columns
 from .table import RowTable, source_name
 
-_NEIGHBOURS = 8  # That are tried as a filler for a batch of which no row is left.
+_FILLERS = 8  # Rows that are tried for a batch of which no row is left.
+
+
+class Tolerance(Enum):
+    """What is done about a batch with a bad row."""
+
+    NONE = auto()  # The row is named, and its error raised.
+    TRAINING = auto()  # It is left out. If no row is left, another without labels fills in.
+    EVALUATION = auto()  # The same, but the filler keeps its labels, since a mean over none would spoil the metric.
 
 
 class _Placed(dict):
@@ -122,19 +131,24 @@ def _plain(rows: list[Any]) -> list[Any]:
 
 
 class WatchedCollator(_StandIn):
-    """Collates the rows that can be. Unless it ``tolerates`` the others, it names them and raises their error."""
+    """Collates the rows that can be."""
 
     notes: Notes
     _rows: WatchedRows | None
     _numbers: RowTable
-    _tolerates: bool
+    _tolerance: Tolerance
     _spares: list[Any]  # A stream's latest sound row.
 
     def __init__(
-        self, collate: Callable[..., Batch], rows: WatchedRows | None, notes: Notes, table: RowTable, tolerates: bool
+        self,
+        collate: Callable[..., Batch],
+        rows: WatchedRows | None,
+        notes: Notes,
+        table: RowTable,
+        tolerance: Tolerance,
     ) -> None:
         numbers = RowTable(table.numbers)  # The rest need not go to the workers.
-        vars(self).update(_inner=collate, _rows=rows, notes=notes, _numbers=numbers, _tolerates=tolerates, _spares=[])
+        vars(self).update(_inner=collate, _rows=rows, notes=notes, _numbers=numbers, _tolerance=tolerance, _spares=[])
 
     def __call__(self, rows: Any, *args: object, **kwargs: object) -> Batch:
         if type(rows) is not list or args or kwargs:
@@ -162,7 +176,8 @@ class WatchedCollator(_StandIn):
         numbers = [self._numbers.number(getattr(row, "place", None)) for row in rows]
         bad = [BadRow.of(number, error) for number, error in zip(numbers, errors, strict=True) if error]
         batch = self._inner(_plain(kept))
-        can_go_on = self._tolerates and (sound or _without_labels(batch))
+        is_trained_on = self._tolerance is Tolerance.TRAINING
+        can_go_on = self._tolerance is Tolerance.EVALUATION or (is_trained_on and (sound or _without_labels(batch)))
         if not (can_go_on and self.notes.write(_origins(sound, batch), bad)):
             _name(bad, failure)
             raise failure
@@ -183,7 +198,8 @@ class WatchedCollator(_StandIn):
         if self._rows is None or place is None:
             candidates = iter(self._spares)
         else:
-            following = range(place + 1, place + 1 + _NEIGHBOURS)
+            stride = max(len(self._rows) // (_FILLERS + 1), 1)  # Bad rows often lie together.
+            following = range(place + stride, place + stride * (_FILLERS + 1), stride)
             candidates = (self._rows.read_alone(other % len(self._rows)) for other in following)
         return next(([row] for row in candidates if self._error_of(row) is None), [])
 
@@ -198,7 +214,7 @@ def _without_labels(batch: Batch) -> bool:
 
 
 def _name(bad: list[BadRow], error: Exception) -> None:
-    message = f"{', '.join(map(str, bad))} can't be read or collated, and the data is too small to leave rows out."
+    message = f"{', '.join(map(str, bad))} can't be read or collated, and can't be left out here. Mend or remove it."
     logger.error(f"The dataset's {message}")
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"The dataset's {message}"]  # Shown from Python 3.11.
 
@@ -226,7 +242,7 @@ def _origins(rows: list[Any], batch: Batch) -> list[tuple[int, Origin]]:
     return found
 
 
-def watch(loader: object, table: RowTable, tolerates: bool) -> Notes | None:
+def watch(loader: object, table: RowTable, tolerance: Tolerance) -> Notes | None:
     """Puts the stand-ins into a loader that has not been started. None for one that makes no batches of rows."""
     if type(collate := getattr(loader, "collate_fn", None)) is WatchedCollator:
         return collate.notes
@@ -234,7 +250,7 @@ def watch(loader: object, table: RowTable, tolerates: bool) -> Notes | None:
         return None
     rows = None if isinstance(loader.dataset, IterableDataset) else WatchedRows(loader.dataset)
     notes = Notes(has_workers=loader.num_workers > 0)
-    collator = WatchedCollator(loader.collate_fn, rows, notes, table, tolerates)
+    collator = WatchedCollator(loader.collate_fn, rows, notes, table, tolerance)
     # torch refuses to have a built loader's dataset assigned.
     vars(loader).update(collate_fn=collator, dataset=loader.dataset if rows is None else rows)
     return notes
