@@ -35,7 +35,7 @@ class Result:
 
 
 def logged_steps(folder):
-    marks = ("loss", "eval_loss", "train_loss")
+    marks = ("loss", "loss/a", "loss/b", "eval_loss", "train_loss")
     return [(row["current_steps"], *(name for name in marks if name in row)) for row in faults.log_rows(folder)]
 
 

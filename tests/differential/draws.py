@@ -49,6 +49,7 @@ class Draw:
     mount: str = ""
     device: bool = False
     saves_model: bool = False  # Or the export takes a checkpoint.
+    watches: bool = False  # The loss of each source, and sample answers.
     faults: tuple[str, ...] = ()
 
     def __str__(self):
@@ -129,6 +130,7 @@ def _add_features(one, dice):
     one.registers |= chance(0.15)
     one.steers = one.registers and dice.choice(["", "by level", "by count"]) or ""
     one.cure = dice.choice(CURES) if chance(0.3) else ""
+    one.watches = chance(0.4)
     if one.rolls_back:  # Its control skips the lost steps. That can't take back a count, a save or an evaluation.
         one.steers = one.steers and "by level"
         one.draws_in = "" if one.draws_in == "on_save" else one.draws_in

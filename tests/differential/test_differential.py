@@ -20,6 +20,8 @@ def test_the_sample_has_every_family_of_fault():
     assert drawn >= {"kill", "kill in save", "sigterm", "exception", "memory recovered", "disk full"}
 
 
-@pytest.mark.parametrize("feature", ["fast", "mirror", "rolls_back", "steers", "cure", "mount", "device", "lora"])
+@pytest.mark.parametrize(
+    "feature", ["fast", "mirror", "rolls_back", "steers", "cure", "mount", "device", "lora", "watches"]
+)
 def test_the_sample_has_each_of_our_features(feature):
     assert any(getattr(draws.draw(seed), feature) for seed in SEEDS)

@@ -123,6 +123,8 @@ def _tokenizer(one):
 def _data(one):
     start = "<bos> " * (one.cure == "double_bos") + " ".join(tiny.LETTERS * one.fast)
     rows = Dataset.from_dict({"text": [f"{start} {text}".strip() for text in tiny.texts(one.rows)]})
+    if one.watches and not one.packing:
+        rows = rows.add_column("source", ["ab"[number % 2] for number in range(one.rows)])
     if not one.stream:
         return {"train_dataset": rows}
     if tiny.TRANSFORMERS < (4, 46):  # That trl can't tokenise a stream.
@@ -161,7 +163,7 @@ def _learning_rate(one):
 
 
 def _our_options(one, scratch):
-    options = {"background_save": one.background, "fast_steps": one.fast}
+    options = {"background_save": one.background, "fast_steps": one.fast, "sample_prompts": ["a b"] * one.watches}
     if one.mirror:
         options["checkpoint_mirror"] = (scratch / "mirror").as_uri()
     if one.rolls_back:
