@@ -13,7 +13,7 @@ from ..engines.tensors import plain_name
 
 _PREFIX = "base_model.model."
 _ADAPTED = "base_layer"  # What peft calls the layer inside one of its own.
-_INITIALISATIONS_THAT_LEAVE_THE_BASE = ("gaussian", "eva", "orthogonal")
+_INITIALISATIONS_THAT_LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal")
 _SAMPLED_ROWS = 16
 _MOST_VALUES_READ_WHOLE = 1 << 16
 
@@ -67,11 +67,13 @@ def _changes_its_layers(model: Any) -> bool:
 
     PiSSA, OLoRA, LoftQ and their like do so when they are initialised, and any adapter while it is merged.
     """
-    for config in model.peft_config.values():
-        initialisation = getattr(config, "init_lora_weights", getattr(config, "init_weights", True))
-        if isinstance(initialisation, str) and initialisation.lower() not in _INITIALISATIONS_THAT_LEAVE_THE_BASE:
-            return True
-    return any(getattr(module, "merged_adapters", None) for module in model.modules())
+    is_merged = any(getattr(module, "merged_adapters", None) for module in model.modules())
+    return is_merged or any(map(decomposes_the_base, model.peft_config.values()))
+
+
+def decomposes_the_base(config: Any) -> bool:
+    initialisation = getattr(config, "init_lora_weights", getattr(config, "init_weights", True))
+    return isinstance(initialisation, str) and initialisation.lower() not in _INITIALISATIONS_THAT_LEAVE_THE_BASE
 
 
 def _rows_to_read(weight: torch.Tensor, is_embedding: bool) -> list[slice]:
@@ -96,5 +98,9 @@ def _differs(weight: torch.Tensor, stored: torch.Tensor) -> bool:
     dtypes = (weight.dtype, torch.bfloat16, torch.float16)
     if any(torch.equal(weight, stored.to(dtype).to(weight.dtype)) for dtype in dtypes):
         return False
-    # Merging an adapter and taking it out again, as for generation, leaves an error in float32's last digits.
-    return not torch.allclose(weight.float(), stored.float(), rtol=1e-6, atol=1e-7)
+    return not is_same_after_a_merge(weight.float(), stored.float())
+
+
+def is_same_after_a_merge(weight: torch.Tensor, other: torch.Tensor) -> bool:
+    """Merging an adapter and taking it out again, as for generation, leaves an error in float32's last digits."""
+    return torch.allclose(weight, other, rtol=1e-6, atol=1e-7)

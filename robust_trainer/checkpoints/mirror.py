@@ -1,5 +1,6 @@
 """Reads and writes the copies behind ``checkpoint_mirror``, laid out as in ``output_dir``. Imports no torch."""
 
+import functools
 import io
 import itertools
 import re
@@ -34,7 +35,7 @@ class Original:
     content: Manifest
     substitutes: Mapping[str, bytes]
 
-    @property
+    @functools.cached_property
     def files(self) -> dict[str, FileEntry]:
         changed = {
             name: FileEntry(size=len(content), xxh3_128=xxhash.xxh3_128_hexdigest(content))

@@ -21,8 +21,8 @@ MOST_BYTES_A_CHARACTER = 4
 MAX_DEPTH = 64
 MAX_BAD_PERCENT = 1
 
-# Strings are matched only to be passed over. One that is never closed ends with its line.
 _BETWEEN_FILES = re.compile(r"[\s\ufeff]+")
+# Strings are matched only to be passed over. One that is never closed ends with its line.
 JSON_TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|[\[\]{}]')
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.base_model import decomposes_the_base, is_same_after_a_merge
 from ..checkpoints.settings import base_digest
 from ..checkpoints.weights import sample_of
 from ..formats import Settings
 from .base import plain
 
 ROUNDINGS = (torch.float32, torch.bfloat16, torch.float16)
-_UNCHANGING_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")
 _DECOMPOSITION_ERROR = 1e-3
 
 
@@ -19,8 +19,7 @@ def roundings_by_values(model: Any, values: Settings, stored: Collection[str]) -
     """The dtypes that make this base the recorded one, if it is rounded to them. ``stored`` weights replace its own."""
     held = {plain(name): weight for name, weight in model.named_parameters(remove_duplicate=False) if _is_bases(name)}
     replaced = set(map(plain, stored))
-    config = model.peft_config["default"]
-    is_decomposed = str(getattr(config, "init_lora_weights", True)).lower() not in _UNCHANGING_INITIALISATIONS
+    is_decomposed = decomposes_the_base(model.peft_config["default"])
     found = set(ROUNDINGS)
     for name, recorded in values.items():
         weight = held.get(plain(name)) if _is_bases(name) and plain(name) not in replaced else None
@@ -43,8 +42,7 @@ def _agrees(weight: torch.Tensor, recorded: list[float], rounding: torch.dtype, 
     if is_inexact and len(found):
         share = max(_DECOMPOSITION_ERROR, 4 * torch.finfo(weight.dtype).eps)
         return torch.allclose(found, expected, rtol=0, atol=share * expected.abs().max().item())
-    # Merging an adapter and taking it out again leaves an error in float32's last digits.
-    return torch.allclose(found, expected, rtol=1e-6, atol=1e-7)
+    return is_same_after_a_merge(found, expected)
 
 
 def roundings_by_digest(model: Any, digest: str) -> set[torch.dtype]:
