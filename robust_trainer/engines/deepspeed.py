@@ -39,7 +39,8 @@ class DeepSpeed(ShardedEngine):
         plugin = self.trainer.accelerator.state.deepspeed_plugin
         if feature is Feature.PIECES and (plugin.zero_stage < 2 or plugin.offload_optimizer_device not in _ON_DEVICE):
             return "DeepSpeed adds up further passes only under ZeRO-2 and ZeRO-3, without optimizer offload"
-        if feature is Feature.RESHARD and (plugin.zero_stage == 0 or plugin.offload_optimizer_device == "nvme"):
+        has_other_layout = plugin.zero_stage == 0 or plugin.offload_optimizer_device == "nvme"
+        if feature is Feature.RESHARD and (has_other_layout or self.adapter.splits_model):
             return feature.value
         return super().why_not(feature)
 

@@ -19,7 +19,7 @@ from ..checkpoints.weight_loader import WeightLoader
 from ..compat.hooks import Handler, Hook, Original
 from ..engines.tensors import steps_on_its_gradient
 from ..errors import CheckpointError
-from ..formats import OWN_FOLDER, Dealt, ResumePoint, Settings
+from ..formats import MANIFEST_FILE, OWN_FOLDER, Dealt, ResumePoint, Settings
 from ..phase import Phase
 from ..session import Session
 from ..step.pieces import updates_in_backward
@@ -109,7 +109,7 @@ class Checkpoints(Guard):
         self.settings = now
         if path:  # The best checkpoint, or a rollback's, may be of other ranks than the one that is resumed.
             scratch = session.storage.path / OWN_FOLDER / "universal"
-            resharding = session.engine.resharding(verify.ranks_that_wrote, scratch, session.ranks, session.tick)
+            resharding = session.engine.resharding(self._ranks_that_wrote, scratch, session.ranks, session.tick)
             self._held.enter_context(resharding)
         self.weight_loader = WeightLoader(session.engine, self.events, lambda: session.weights)
         resume = self._resume_from(path, now) if path else None
@@ -126,6 +126,11 @@ class Checkpoints(Guard):
         self.saver.writer.point_while_saving = self._point_while_saving
         if self.choice.manifest and not has_checksums(self.choice.manifest):
             self.saver.last_step = None  # So that it is saved again if the run ends there.
+
+    def _ranks_that_wrote(self, checkpoint: Path) -> int:
+        """A node's part of stock's checkpoint doesn't show how many other nodes there were."""
+        is_unknown = self.trainer.args.save_on_each_node and not (checkpoint / MANIFEST_FILE).exists()
+        return self.session.ranks.size if is_unknown else verify.ranks_that_wrote(checkpoint)
 
     def forget_dealt(self) -> None:
         """Leave the rows to stock's loader after all."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from robust_trainer import endings
 from robust_trainer.checkpoints import verify
 from tests import faults, processes, tiny
 from tests.checkpoints.test_resume import damage
@@ -104,6 +105,8 @@ def launch(function, *args, restarts=0, nodes=(1, 1), ranks=2, port=None, **rend
     """torchrun's own agent, with forked workers. ``nodes`` has the fewest and the most."""
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    if restarts:  # In these tests the other ranks are dead or stuck, and will never answer.
+        endings._ROLL_CALL_SECONDS = 0.3
     os.environ.update(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", LOCAL_SIZE="2")
     meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{port or processes.free_port()}"}
     meeting |= {"local_addr": "127.0.0.1", "rdzv_configs": rendezvous}

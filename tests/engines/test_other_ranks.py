@@ -25,6 +25,7 @@ pytestmark = pytest.mark.engines
 # Step 3 ends the first epoch with half of its rows, so that two of four ranks have none.
 TWO_FOUR_ONE = [(2, 2), (4, 4), (1, 8)]
 FOUR_ROWS_AT_ONCE = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+UNCHECKED = {"ours": {"disabled_guards": ["preflight"]}}  # It is most of a short launch. The other cases have it.
 
 
 def ranks():
@@ -74,20 +75,21 @@ def stream():
 
 
 def stream_on_every_rank():
-    return stream() | by_hand() | {"accelerator_config": {"dispatch_batches": False}}
+    return stream() | by_hand() | UNCHECKED | {"accelerator_config": {"dispatch_batches": False}}
 
 
 def stream_in_split_batches():
-    return stream() | {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 4}
+    return stream() | UNCHECKED | {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 4}
 
 
 def files_for_each_rank():
     rows = datasets.Dataset.from_list(moving.tokens(20)).to_iterable_dataset(num_shards=4)
-    return {"train_dataset": rows.shuffle(seed=0, buffer_size=5), "accelerator_config": {"dispatch_batches": False}}
+    rows = rows.shuffle(seed=0, buffer_size=5)
+    return UNCHECKED | {"train_dataset": rows, "accelerator_config": {"dispatch_batches": False}}
 
 
 def six_rows_a_step():
-    return table(18) | {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1}
+    return table(18) | UNCHECKED | {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1}
 
 
 class OwnLoader(RobustSFTTrainer):
@@ -97,7 +99,7 @@ class OwnLoader(RobustSFTTrainer):
 
 
 def own_loader():
-    return table(16) | {"kinds": {tiny.ours: moving.of_class(OwnLoader)}}
+    return table(16) | UNCHECKED | {"kinds": {tiny.ours: moving.of_class(OwnLoader)}}
 
 
 def own_loader_by_hand():
