@@ -52,6 +52,10 @@ class Task:
         """The training set as the user gave it."""
         return trainer.train_dataset
 
+    def has_other_rows_alone(self) -> bool:
+        """Whether the training set is prepared into other rows for one rank than for several."""
+        return False
+
     def why_not_by_rows(self, trainer: Trainer, inputs: Batch) -> str | None:
         """Why this batch can't be cut into its rows."""
         return "this trainer's batches can't be cut"

@@ -12,7 +12,8 @@ from ..checkpoints.dealing import geometry
 from ..checkpoints.dealing.dealt_loader import DealtLoader, Origin
 from ..checkpoints.dealing.geometry import Deal
 from ..checkpoints.dealing.rounds import Piece, rounds_of
-from ..compat import versions
+from ..checkpoints.dealing.undivided import UndividedLoss
+from ..compat import alignment, tracing, versions
 from ..compat.adapter import Batch
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call
@@ -40,6 +41,7 @@ class Dealing(Guard):
         self._loader: DealtLoader | None = None
         self._step: list[Origin] = []  # Of the present step's micro-batches.
         self._turn = 0  # Which of those is to run next.
+        self._undivided = UndividedLoss(self.trainer)
 
     def hold(self) -> contextlib.AbstractContextManager[object]:
         return self._held
@@ -72,6 +74,8 @@ class Dealing(Guard):
         first = deal.first
         batch_size = first.batch_size * (first.world_size if geometry.splits_batches(self.trainer) else 1)
         dealt = []
+        if alignment.precomputes_late(self.trainer):  # The loader that does so must not be dealt.
+            alignment.precompute_for_training(self.adapter)
 
         def prepare(stock: Original, plain: DataLoader, /, *args: object, **kwargs: object) -> object:
             if deal.now == first or not self._is_the_same_on_any_ranks(plain, batch_size):
@@ -98,7 +102,9 @@ class Dealing(Guard):
         shards_itself = hasattr(plain.sampler, "num_replicas") or getattr(plain.dataset, "_distributed", None)
         # The trainers that generate have sized their groups of rows by the ranks.
         generates = hasattr(self.trainer.args, "num_generations")
-        return plain.batch_size == batch_size and not shards_itself and not generates
+        is_alone_once = min(self._deal.first.world_size, self._deal.now.world_size) == 1
+        has_other_rows = is_alone_once and self.session.task.has_other_rows_alone()
+        return plain.batch_size == batch_size and not (shards_itself or generates or has_other_rows)
 
     def _refusal(self) -> CheckpointError:
         first = self._deal.first
@@ -204,12 +210,29 @@ class Dealing(Guard):
         if is_counted and origin.count is not None:
             call = call.changed("num_items_in_batch", origin.count)
 
-        def backward(original: Original, loss: torch.Tensor, **options: object) -> object:
-            return original(loss * self._weight(origin, is_counted), **options)
+        is_undivided = self._is_undivided(call.values.get("num_items_in_batch"))
 
-        with self.adapter.attach(Hook.BACKWARD, backward):
+        def weighed(loss: torch.Tensor) -> torch.Tensor:
+            weight = self._weight(origin, is_counted, is_undivided)
+            loss = tracing.plain(loss)
+            return (loss if weight else loss.nan_to_num()) * weight  # A mean over no labels is NaN.
+
+        def backward(original: Original, loss: torch.Tensor, **options: object) -> object:
+            return original(weighed(loss), **options)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.adapter.attach(Hook.BACKWARD, backward))
+            if is_undivided:
+                call = stack.enter_context(self._undivided.following(call))
             loss = call.to(training_step)
-        return loss * self._weight(origin, is_counted)
+        return weighed(loss)
+
+    def _is_undivided(self, count: torch.Tensor | None) -> bool:
+        """Whether neither upstream nor we divide the loss by the accumulation, and nothing tells if it needs that."""
+        scaling = self.session.guard(LossScaling)
+        if scaling is None or scaling.inactive_reason() is None:
+            return False
+        return not scaling.upstream_divides(count)
 
     def _divides_by_count(self) -> bool:
         """Whether the latest loss was divided by ``num_items_in_batch``, if it was given that."""
@@ -221,16 +244,22 @@ class Dealing(Guard):
             return bool(trainer.loss_is_scaled_for_ga)
         return bool(getattr(trainer, "model_accepts_loss_kwargs", False) or getattr(trainer, "compute_loss_func", None))
 
-    def _weight(self, origin: Origin, is_counted: bool) -> float:
-        """What makes the micro-batch count as it did. A mean did so by its share of a mean of means."""
+    def _weight(self, origin: Origin, is_counted: bool, is_undivided: bool) -> float:
+        """What makes the micro-batch count as it did. A mean did so by its share of a mean of means, or of a sum."""
         if origin.piece is None:
             return 0.0
-        if is_counted and self._divides_by_count():
+        divides_by_count = self._undivided.divides_by_count if is_undivided else self._divides_by_count()
+        if is_counted and divides_by_count:
             return 1.0
         first = self._deal.first
-        rounds = len(origin.rounds) if self.adapter.counts_short_steps else first.accumulation
-        means_now = self.adapter.micro_batches * self._deal.now.world_size
-        return self._share(origin.piece, origin.siblings) * means_now / (rounds * first.world_size)
+        share = self._share(origin.piece, origin.siblings) * self._deal.now.world_size / first.world_size
+        if not is_undivided:
+            rounds = len(origin.rounds) if self.adapter.counts_short_steps else first.accumulation
+            return share * self.adapter.micro_batches / rounds
+        if is_counted and self._undivided.is_multiplied_by_ranks:
+            counted_first = first.world_size if self._deal.record["counts_all_ranks"] else 1
+            return share * counted_first / self.adapter.counted_ranks
+        return share
 
     def _share(self, piece: Piece, siblings: list[Piece]) -> float:
         if len(siblings) == 1:

@@ -105,7 +105,7 @@ class LossScaling(Guard):
         trainer = self.trainer
         is_ours_to_judge = self.session.options.enabled(self.name) and trainer.loss_is_scaled_for_ga is None
         is_models = getattr(trainer, "compute_loss_func", None) is None and trainer.args.n_gpu <= 1
-        return is_ours_to_judge and is_models and not self._divides(count=torch.ones(()))
+        return is_ours_to_judge and is_models and not self.upstream_divides(count=torch.ones(()))
 
     @property
     def found_scaled(self) -> bool | None:
@@ -122,7 +122,7 @@ class LossScaling(Guard):
 
         The batch has this ``share`` of its micro-batch's labels, so that the losses of the pieces add up.
         """
-        batch = _MicroBatch(count, self.adapter.micro_batches, self._divides(count), share)
+        batch = _MicroBatch(count, self.adapter.micro_batches, self.upstream_divides(count), share)
         is_on = self.session.options.enabled(self.name)
         is_divided_twice = versions.STEP_SCALES_BEFORE_BACKWARD and self.session.engine.backward_divides()
         is_off_by_the_count = versions.MEAN_LOSS_NEVER_DIVIDED and (count is None) != batch.upstream_divides
@@ -164,7 +164,7 @@ class LossScaling(Guard):
             loss = loss / batch.accumulated if batch.count is None else loss * batch.accumulated
         return backward(loss, **options)
 
-    def _divides(self, count: torch.Tensor | None) -> bool:
+    def upstream_divides(self, count: torch.Tensor | None) -> bool:
         """Whether upstream will divide what ``compute_loss`` returns by the accumulation count."""
         trainer = self.trainer
         if self.session.engine.backward_divides() and not versions.STEP_SCALES_BEFORE_BACKWARD:

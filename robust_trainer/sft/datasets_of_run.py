@@ -55,6 +55,9 @@ class DatasetsOfRun:
             self._note(record, is_trained)
         return rows
 
+    def has_other_rows_alone(self) -> bool:
+        return self._preparer.splits_for_several_ranks
+
     def _note(self, record: Prepared, is_trained: bool) -> None:
         source = self._source
         share = f"{len(record.refused):,} {'training' if is_trained else 'evaluation'} rows"

@@ -87,6 +87,7 @@ class Preparer:
         self._limit = given.limit
         self._has_own_format = given.has_own_format
         self._labels_every_set = given.labels_mixture
+        self.splits_for_several_ranks = False  # Whether a conversation is one row only as long as there is one rank.
 
     def prepare(
         self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
@@ -172,19 +173,20 @@ class Preparer:
             sequencer.longest_prompt = self._limit * _MOST_CHARACTERS_A_TOKEN
         release = versions.stack_versions().get("robust_trainer", "")
         served = ServedRows(sequencer, mends.kept_part(self._limit, keeps_end), release)
-        keeps_rows = is_trained and not request.arguments.get("packing") and self._may_grow_batches(dataset)
+        # For Liger, some releases of trl remove every column that they don't know.
+        keeps_rows = is_trained and not (request.arguments.get("packing") or read(self._settings, "use_liger_kernel"))
+        if keeps_rows and self._is_dispatched(dataset):
+            self.splits_for_several_ranks = True
+            keeps_rows = self._settings.world_size == 1
         rows = served.of(dataset, keeps_rows, read(self._settings, "dataset_num_proc"))
         if not answers_only.TRL_TAKES_MASKS:
             return rows
         return request.to(stock, rows, request.processor, formatting_func=None)
 
-    def _may_grow_batches(self, dataset: Any) -> bool:
-        """Whether a batch may have more sequences than rows. If not, each sequence has to be a row."""
-        settings = self._settings
-        dispatches = getattr(getattr(settings, "accelerator_config", None), "dispatch_batches", None)
-        is_dealt_out = isinstance(dataset, datasets.IterableDataset) if dispatches is None else dispatches
-        # For Liger, some releases of trl remove every column that they don't know.
-        return not ((is_dealt_out and settings.world_size > 1) or read(settings, "use_liger_kernel"))
+    def _is_dispatched(self, dataset: Any) -> bool:
+        """Whether rank 0 cuts batches up for the others, so that none may have more sequences than rows."""
+        dispatches = getattr(getattr(self._settings, "accelerator_config", None), "dispatch_batches", None)
+        return isinstance(dataset, datasets.IterableDataset) if dispatches is None else dispatches
 
 
 def request_of(stock: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Request:

@@ -86,6 +86,9 @@ class SFTTask(Task):
         predicted = labels[..., 1:] if is_sequence else labels
         return (predicted != IGNORED).sum()
 
+    def has_other_rows_alone(self) -> bool:
+        return self.datasets.has_other_rows_alone()
+
     def why_not_by_rows(self, trainer: Trainer, inputs: Batch) -> str | None:
         if not all(torch.is_tensor(inputs.get(name)) and inputs[name].dim() == 2 for name in ("input_ids", "labels")):
             return "the batch has no input_ids and labels to cut by"

@@ -18,6 +18,7 @@ from ..phase import Phase
 from ..ranks import Ranks
 from ..task import Task
 from .culprits import Culprits, RowNamer
+from .pieces import IGNORED
 
 REDO = "redo"  # The flag that has every rank throw its gradient away and run the step again.
 TAKE_BACK = "take back"  # The same, from a rank whose passes all ended. It still clips, which may be a collective.
@@ -94,6 +95,7 @@ class StepRunner:
         self._attached = contextlib.ExitStack()
         self._losses: list[torch.Tensor] = []
         self._labels: list[torch.Tensor] = []
+        self._has_no_labels = torch.zeros((), dtype=torch.bool)  # Of the latest micro-batch.
         self._metrics_before: Part = {}
         self._started = 0.0
         self._stats: StepStats | None = None
@@ -139,6 +141,9 @@ class StepRunner:
     def _run(self, training_step: Original, call: Call) -> torch.Tensor:
         labels = self._task.count_labels(call.values["inputs"])
         self._labels.append((torch.ones((), dtype=torch.long) if labels is None else labels).to(self._device))
+        self._has_no_labels = (
+            _ignores_every_label(call.values["inputs"], self._device) if labels is None else labels == 0
+        )
         outer = self._loop.phase
         self._loop.phase = Phase.MICRO_BATCH
         loss = call.to(training_step)
@@ -148,7 +153,7 @@ class StepRunner:
 
     def _note(self, loss: torch.Tensor) -> torch.Tensor:
         """A mean over no labels is NaN with a gradient of zero, so it adds nothing to the step."""
-        loss = torch.where((self._labels[-1].to(loss.device) == 0) & loss.isnan(), 0, loss)
+        loss = torch.where(self._has_no_labels.to(loss.device) & loss.isnan(), 0, loss)
         self._losses.append(loss.detach().float().mean().to(self._device))
         return loss
 
@@ -229,3 +234,11 @@ class StepRunner:
     def bad_parameters(self) -> list[str]:
         """Collective. The names of those with a non-finite gradient on any rank, in backward order."""
         return self._ranks.first(self._engine.non_finite_gradients(self._unclipped)[::-1]) or []
+
+
+def _ignores_every_label(inputs: object, device: torch.device) -> torch.Tensor:
+    """For a trainer whose labels aren't counted. In any batch, -100 marks a label that torch's losses leave out."""
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    if isinstance(labels, torch.Tensor) and labels.dtype is torch.int64:
+        return (labels == IGNORED).all()
+    return torch.zeros((), dtype=torch.bool, device=device)

@@ -70,6 +70,47 @@ def a_mean_of_means_in_any_trainer():
     return table(21) | FOUR_ROWS_AT_ONCE | {"kinds": kinds}
 
 
+def ignoring_the_count(model):
+    """As a classifier does, on the stacks where it takes ``**kwargs``."""
+
+    def mean(logits, labels, **_):
+        return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    model.loss_function = mean
+    return model
+
+
+def in_any_trainer(**methods):
+    def start(self, *args, **options):
+        Stock.__init__(self, *args, **options)
+        self.model_accepts_loss_kwargs = True
+
+    stock = type("Trusting", (Stock,), {"__init__": start, **methods})
+    ours = type("Guarded", (RobustTrainerMixin, stock), {})
+    kinds = {tiny.stock: moving.of_class(stock), tiny.ours: moving.of_class(ours)}
+    return table(21) | FOUR_ROWS_AT_ONCE | UNCHECKED | {"kinds": kinds, "max_grad_norm": 0.0}
+
+
+def a_model_that_ignores_the_count():
+    return in_any_trainer() | {"model": ignoring_the_count(tiny.model())}
+
+
+def a_model_that_divides_by_the_count():
+    return in_any_trainer()
+
+
+def an_own_mean_over_rows_of_which_some_have_no_labels():
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss
+
+    def without_some_labels(rows):
+        batch = moving.collate(rows)
+        batch["labels"][batch["input_ids"][:, 0] % 2 == 0] = -100
+        return batch
+
+    return in_any_trainer(compute_loss=compute_loss) | {"data_collator": without_some_labels}
+
+
 def stream():
     return {"train_dataset": moving.Stream(19)}
 
@@ -128,6 +169,8 @@ def besides(engine, folder):
 
 
 CASES = [fast_mirrored_and_by_hand, grouped_and_counted_by_each_rank, a_mean_of_means_in_any_trainer]
+CASES += [a_model_that_ignores_the_count, a_model_that_divides_by_the_count]
+CASES += [an_own_mean_over_rows_of_which_some_have_no_labels]
 CASES += [stream, stream_on_every_rank, stream_in_split_batches, files_for_each_rank]
 
 
@@ -157,6 +200,7 @@ def test_a_checkpoint_of_release_0_1_goes_from_one_rank_to_two(moved):
 
 
 @needs("ddp")
+@pytest.mark.versioned
 @pytest.mark.skipif(tiny.TRANSFORMERS >= (5, 27), reason="here a stream's end is a step's end")
 def test_a_stream_that_ends_in_mid_step(tmp_path):
     moving.move("ddp", tmp_path, [stream], [(2, 2), (4, 8)])

@@ -75,7 +75,8 @@ def choose(trainer: Trainer, was: Settings, checkpoint: str) -> Deal | None:
         if rounds is not None:
             return next((deal for deal in deals if _keeps_steps(deal, rounds, was["data"]["rows"])), None)
         even = [deal for deal in deals if versions.STREAMS_END_IN_MID_STEP and deal.divides(1)]
-        return next(iter(even or deals), None)
+        # A step that spans epochs can leave a checkpoint after any micro-batch.
+        return next(iter(even if versions.STEPS_SPAN_EPOCHS else even or deals), None)
 
     deal = best_on(world_size)
     if is_optional and (deal is None or deal.now.batch_size != args.train_batch_size):
@@ -124,7 +125,7 @@ def _keeps_steps(deal: Deal, rounds: int, rows: int) -> bool:
 def _refusal(checkpoint: str, first: Geometry, world_size: int, counts: list[int]) -> CheckpointError:
     why = f"a step's {first.rows} rows can't be divided among them"
     if first.rows % world_size == 0:
-        why = "an epoch's last step is not full, and before 4.52 transformers would end it at another row"
+        why = "an epoch's last step may not be full, and before 4.52 transformers would end it at another row"
     message = (
         f"{checkpoint} can't be resumed on {world_size} ranks: {why}. These numbers of ranks can take the same steps: "
         f"{', '.join(map(str, counts))}. Or set ignore_data_skip=True to accept that rows are repeated or skipped."

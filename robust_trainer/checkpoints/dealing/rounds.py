@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard, prepare_data_loader
 from accelerate.utils import broadcast_object_list, synchronize_rng_states
 from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ...compat.adapter import Batch
 from .geometry import Deal
@@ -134,6 +135,8 @@ class _Indexed(Rounds):
     def _read(self) -> Iterator[Round]:
         if (generator := self.stocks.synchronized_generator) is not None:
             synchronize_rng_states(["generator"], generator)
+        if isinstance(self.plain.sampler, LengthGroupedSampler):  # It draws from what dropout on a CPU moves too.
+            synchronize_rng_states(["torch"])
         batches = iter(self.readers[0])
         while found := dict(zip(self.ranks, batches, strict=False)):
             yield found
