@@ -19,7 +19,7 @@ from ..record.messages import logger
 from .mixtures import Mixture, joined_streams
 from .outages import raise_if_outage
 from .settings import one_line
-from .split import rows_to_hold_out
+from .split import rows_to_hold_out, with_every_source
 from .split import split as split_rows
 
 _PART_KEYS = ("path", "name", "data_dir", "data_files", "split", "columns", "fraction", "repeat")
@@ -133,6 +133,8 @@ class DataOptions:
             train = self._source(name, output_dir, self.dataset_train_split, **options)
         if self.eval_fraction:
             is_held = rows_to_hold_out(train, self.eval_fraction, seed, text_field, by_groups)
+            if self.mixture and not mixes_as_0_2:
+                is_held = with_every_source(is_held, train, self.eval_fraction, seed, by_groups)
             train, held_out = split_rows(train, is_held)
             return self.mixture.training_rows(is_held) if self.mixture else train, held_out
         if self.mixture:

@@ -9,6 +9,7 @@ import xxhash
 
 from ..compat.mixtures import PLAIN_PAIR, is_mixed
 from ..errors import DataError
+from ..formats import SOURCE_COLUMN
 
 _TEXT_COLUMNS = ("messages", "conversations", "prompt", "completion", *PLAIN_PAIR, "text", "input_ids")
 _CONTEXT_COLUMNS = ("image", "images", "audio", "video", "videos", "tools")
@@ -35,6 +36,23 @@ def rows_to_hold_out(
         groups = numpy.arange(len(rows))
     order = numpy.random.default_rng(seed).permutation(len(rows))
     return numpy.isin(groups, _chosen(groups, order, wanted))
+
+
+def with_every_source(
+    is_held: numpy.ndarray, rows: datasets.Dataset, fraction: float, seed: int, by_groups: bool
+) -> numpy.ndarray:
+    """Adds its share for each source of a mixture that chance has left without an evaluation loss."""
+    sources = numpy.array(list(rows[SOURCE_COLUMN]))
+    unseen = [sources == name for name in sorted(set(sources) - set(sources[is_held]))]
+    if not unseen:
+        return is_held
+    groups = _groups(rows, None) if by_groups else numpy.arange(len(rows))
+    for is_its in unseen:
+        wanted = int(fraction * is_its.sum())
+        if wanted and len(set(groups[is_its])) > 1:
+            order = numpy.random.default_rng(seed).permutation(numpy.flatnonzero(is_its))
+            is_held = is_held | numpy.isin(groups, _chosen(groups, order, wanted))
+    return is_held
 
 
 def _chosen(groups: numpy.ndarray, order: numpy.ndarray, wanted: int) -> list[int]:

@@ -109,6 +109,11 @@ class Source:
 
     @property
     def base(self) -> str:
+        if not self._base and not self.adapter_config and not self.recorded_config:
+            raise ConfigError(
+                f"{self.folder} has no config. If it is a transformers model's: {_GIVE_BASE} A plain torch module "
+                "can't be exported: load the folder's weights with its load_state_dict()."
+            )
         if not self._base:
             raise ConfigError(
                 f"{self.folder} needs its base model, and doesn't name one. {_GIVE_BASE} If that was built in memory, "

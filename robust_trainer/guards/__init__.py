@@ -32,6 +32,7 @@ from .samples import Samples
 from .signals import Signals
 from .spikes import Spikes
 from .stalls import Stalls
+from .statistics import RunningStatistics
 from .steps import Steps
 from .stops import Stops
 from .token_loss import TokenLoss
@@ -57,6 +58,7 @@ GUARDS: tuple[type[Guard], ...] = (
     TokenLoss,  # An evaluation that is begun again is counted afresh.
     Steps,  # A step that is not finite is no spike.
     Spikes,
+    RunningStatistics,
     Losses,
     LossTrend,
     Learning,

@@ -57,8 +57,8 @@ class EvaluatedRows(Guard):
         tolerates = trainer.compute_metrics is None and self._allowance(dataset) > 0
         build = functools.partial(get_eval_dataloader, *args, **kwargs)
         tolerance = Tolerance.EVALUATION if tolerates else Tolerance.NONE
-        loader, notes, table = watched_loader(self.session, build, dataset, tolerance)
-        self._watched = None if notes is None else (loader, notes, table)
+        loader, collator, table = watched_loader(self.session, build, dataset, tolerance)
+        self._watched = None if collator is None else (loader, collator.notes, table)
         return loader
 
     def _allowance(self, dataset: Any) -> float:

@@ -13,6 +13,7 @@ import torch
 from .. import randomness
 from ..compat import versions
 from ..compat.adapter import Batch
+from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import handles, overrides
 from ..engines import Feature
@@ -228,7 +229,10 @@ class FastSteps(Guard):
         budget = self._budget
         budget.checkpointed = memory_model.checkpointed(self.trainer.model)
         code = census.take(self.trainer)
-        with memory_model.keeping_activations(budget.checkpointed):  # A reentrant recomputation allows no trial.
+        with (
+            memory_model.keeping_activations(budget.checkpointed),  # A reentrant recomputation allows no trial.
+            assigned(session.passes, "is_idle", True),
+        ):
             choice = chooser.choose(code, self._known_reason(), is_counted)
         self._chosen_for = self._code()
         pieces.trims = session.options.trim_padding or choice.trims

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 
@@ -84,7 +85,7 @@ class RowLosses(Guard):
         return {Hook.COMPUTE_LOSS: self._watched} if self.session.task.knows_loss else {}
 
     def state_dict(self) -> Part:
-        if not (self._ranking.earlier or self._ranking.recent):
+        if self._ranking.is_empty():
             return {}
         return {"sums": self._sums, **self._ranking.state()}
 
@@ -127,16 +128,16 @@ class RowLosses(Guard):
             self.events.once("source_losses", message, logging.INFO)
 
     def _rank(self, sequences: list[tuple[Scored, int, Origin]], step: int) -> None:
-        """A conversation that is several sequences counts as one row."""
+        """A conversation that is several sequences counts as one row, and is shown by the worst of them."""
         table = self._rows.table
         rows: dict[int, tuple[float, int, Origin]] = {}
-        for scored, digest, origin in sequences:
+        for scored, digest, origin in sorted(sequences, key=lambda sequence: sequence[0].loss / sequence[0].labels):
             number = table.number(origin.place)
             key = -digest if number is None else number
+            if table.tokens_at is None or origin.place is None or key in rows:
+                self._tokens[key] = scored.ids.copy()
             loss, labels, _ = rows.get(key, (0.0, 0, origin))
             rows[key] = (loss + scored.loss, labels + scored.labels, origin)
-            if table.tokens_at is None or origin.place is None:
-                self._tokens[key] = scored.ids.copy()
         for key, (loss, labels, origin) in rows.items():
             if math.isfinite(loss):
                 self._ranking.add(Ranked(loss / labels, step, key, origin.place))
@@ -156,7 +157,11 @@ class RowLosses(Guard):
             logs.update(means)
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
-        if boundary.ends_epoch and self.session.task.knows_loss:
+        if not (boundary.ends_epoch and self.session.task.knows_loss):
+            return
+        if isinstance(self.trainer.train_dataset, torch.utils.data.IterableDataset | datasets.IterableDataset):
+            self._ranking.close_epoch_alone()  # The ranks' shares of a stream may end in different steps.
+        else:
             self._ranking = Ranking.merged(self.session.ranks.gather(self._ranking))
 
     def before_exit(self, interrupted: bool) -> None:
@@ -180,7 +185,7 @@ class RowLosses(Guard):
     def _text_of(self, row: Ranked) -> str:
         tokens_at = self._rows.table.tokens_at
         ids = self._tokens[row.key].tolist() if row.key in self._tokens else []
-        if tokens_at and row.place is not None:
+        if tokens_at and row.place is not None and not ids:
             with contextlib.suppress(IndexError):  # The data has changed since.
                 ids = tokens_at(row.place)
         text = self.adapter.decoded(ids)

@@ -6,16 +6,17 @@ import math
 import datasets
 import numpy as np
 
+from .. import randomness
 from ..compat.adapter import Batch, row_order
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.mends import EARLIER_COLUMNS, EARLIER_IDS
 from ..findings import is_accepted
 from ..formats import Part
 from ..session import Session
-from ..step.rows.bad import BadRow, allowance, described
+from ..step.rows.bad import MOST_NAMED, BadRow, allowance, described
 from ..step.rows.notes import Notes
 from ..step.rows.table import RowTable
-from ..step.rows.watched import Tolerance, watch
+from ..step.rows.watched import Tolerance, WatchedCollator, watch
 from ..step.runner import Skip, StepStats
 from .base import Guard
 
@@ -24,10 +25,10 @@ BAD_ROWS = "bad_rows"
 
 def watched_loader(
     session: Session, build: Original, dataset: object, tolerance: Tolerance
-) -> tuple[Batch, Notes | None, RowTable]:
+) -> tuple[Batch, WatchedCollator | None, RowTable]:
     """Has the trainer build its loader of a dataset, and steps in before accelerate takes that apart."""
     of_dataset = session.task.row_table(session.trainer, dataset)
-    found: list[tuple[Notes | None, RowTable]] = []
+    found: list[tuple[WatchedCollator | None, RowTable]] = []
 
     def step_in(loader: object) -> None:
         table = of_dataset if _has_same_rows(getattr(loader, "dataset", None), dataset) else RowTable()
@@ -73,6 +74,8 @@ class WatchedRows(Guard):
         self._new: list[BadRow] = []
         self._numbers: tuple[int, ...] = ()  # Of the rows that this run has left out.
         self._unnumbered = 0
+        self._repeats = 0  # How many of those a resume may meet again, as it reads a stream up to its place.
+        self._collator: WatchedCollator | None = None
 
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.LOADER: self._loader, Hook.TRAINING_LOOP: self._loop} if self.session.task.knows_loss else {}
@@ -83,6 +86,19 @@ class WatchedRows(Guard):
     def load_state_dict(self, saved: Part) -> None:
         self._numbers = tuple(saved.get("numbers", ()))
         self._unnumbered = saved.get("unnumbered", 0)
+
+    def on_resume(self, parts: dict[str, Part]) -> None:
+        """After a stop for bad rows, only those count that have not been mended."""
+        self._repeats = self._unnumbered
+        if self._count <= allowance_of(self.session, self._rows):
+            return
+        self._repeats = 0
+        self._unnumbered = 0
+        collator = self._collator
+        with randomness.preserved():
+            self._numbers = tuple(filter(collator.still_fails_on, self._numbers)) if collator is not None else ()
+        self._judge(f"They include the rows {', '.join(map(str, self._numbers[:MOST_NAMED]))}.")
+        self.findings.enforce(self.session.ranks)
 
     @property
     def _count(self) -> int:
@@ -108,8 +124,8 @@ class WatchedRows(Guard):
             return get_train_dataloader()
         tolerance = Tolerance.TRAINING if allowance_of(self.session, self._rows) else Tolerance.NONE
         dataset = self.trainer.train_dataset
-        loader, notes, self.table = watched_loader(self.session, get_train_dataloader, dataset, tolerance)
-        self.notes = notes or self.notes
+        loader, self._collator, self.table = watched_loader(self.session, get_train_dataloader, dataset, tolerance)
+        self.notes = self.notes if self._collator is None else self._collator.notes
         stored = getattr(self.trainer.train_dataset, "column_names", None) or ()
         loaded = getattr(getattr(loader, "dataset", None), "column_names", None) or stored
         if EARLIER_IDS in stored and EARLIER_IDS not in loaded:
@@ -132,13 +148,17 @@ class WatchedRows(Guard):
         bad = list(dict.fromkeys(row for theirs in self.session.ranks.gather(self._new) for row in theirs))
         self._new = []
         numbers = [row.number for row in bad if row.number is not None]
+        repeats = min(self._repeats, len(bad) - len(numbers))
+        self._repeats -= repeats
+        if repeats == len(bad):
+            return
         self._numbers = (*self._numbers, *numbers)
-        self._unnumbered += len(bad) - len(numbers)
+        self._unnumbered += len(bad) - len(numbers) - repeats
         message = f"Left out of training, as it can't be read or collated: {described(bad)} Mend or remove it."
         self.events.report("row_left_out", message, rows=numbers)
+        self._judge(f"The latest: {described(bad)}")
+
+    def _judge(self, which: str) -> None:
         if self._count > allowance_of(self.session, self._rows):
-            message = (
-                f"{self._count:,} of {self._rows:,} rows can't be read or collated, which is over 1%. The latest: "
-                f"{described(bad)} Mend them, and resume."
-            )
-            self.findings.add("bad_rows", message)
+            share = f"{self._count:,} of {self._rows:,} rows can't be read or collated, which is over 1%."
+            self.findings.add("bad_rows", f"{share} {which} Mend them, and resume.")

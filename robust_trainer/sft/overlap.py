@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 from transformers import EarlyStoppingCallback
 
+from ..compat.mixtures import PLAIN_PAIR
 from ..compat.preparation import consults_best_metric, evaluation_sets
 from ..preflight.result import CannotJudge, PreflightResult
 from .conversations import TEXT_COLUMNS
@@ -52,7 +53,9 @@ class Overlap:
         shared = {*evaluation.source.dataset.column_names} & {*self._training.source.dataset.column_names}
         if self._training.source.formatting_func is not None:  # It may read any.
             return tuple(sorted(shared))
-        return tuple(sorted(shared & {*TEXT_COLUMNS, evaluation.preparation.text_field, "input_ids"} or shared))
+        return tuple(
+            sorted(shared & {*TEXT_COLUMNS, *PLAIN_PAIR, evaluation.preparation.text_field, "input_ids"} or shared)
+        )
 
 
 def _steers_the_run(evaluation: Examined) -> bool:

@@ -24,7 +24,7 @@ from ..errors import DataError
 from ..findings import is_accepted
 from ..options import names_in
 from ..step.rows.bad import BadRow
-from .refused_rows import refused_rows
+from .refused_rows import refused_rows, rows_without_text
 from .served.marks import intent_of
 from .served.rows import ServedRows
 from .served.sequences import Sequencer
@@ -92,7 +92,7 @@ class Preparer:
     def prepare(
         self, trainer: Trainer, stock: Callable[..., Any], request: Request, is_trained: bool
     ) -> tuple[Any, Prepared | None]:
-        """Returns the prepared rows, and for conversations a record of how they were made."""
+        """Returns the prepared rows, and for conversations, or if rows are left out, a record of how they were made."""
         is_mixture = is_mixed(request.dataset) and not self._has_own_format
         if is_mixture or self._labels_every_set:
             return self._prepare_mixture(trainer, stock, request, is_trained)
@@ -127,7 +127,7 @@ class Preparer:
         dataset = request.dataset
         is_tokenized = SERVED in self.cures and _is_tokenized_stream(dataset)
         if is_tokenized or not answers_only.may_hold_conversations(dataset):
-            return request.to(stock, dataset, request.processor), None
+            return self._prepare_texts(stock, request)
         care = CallCare.of(dataset, request.processor) if MENDED in self.cures and may_need_care(dataset) else None
         sequencer = self.sequencer(request.processor, care)
         make = functools.partial(self._made, trainer, stock, request, care, sequencer, is_trained)
@@ -147,6 +147,15 @@ class Preparer:
         prepared = Prepared(request, dataset, refused, care, sequencer)
         prepared.rows = dataset.select(prepared.numbers) if refused else dataset
         return make(prepared.rows), prepared
+
+    def _prepare_texts(self, stock: Callable[..., Any], request: Request) -> tuple[Any, Prepared | None]:
+        dataset = request.dataset
+        text_field = read(self._settings, "dataset_text_field") or "text"
+        if self._has_own_format or not (refused := rows_without_text(dataset, text_field)):
+            return request.to(stock, dataset, request.processor), None
+        prepared = Prepared(request, dataset, refused, None, None)
+        prepared.rows = dataset.select(prepared.numbers)
+        return request.to(stock, prepared.rows, request.processor), prepared
 
     def sequencer(self, processor: Any, care: CallCare | None) -> Sequencer | None:
         if SERVED not in self.cures or (intent := intent_of(processor)).leaves_answers_out:

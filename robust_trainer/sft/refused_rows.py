@@ -22,6 +22,22 @@ def refused_rows(dataset: datasets.Dataset, read: Callable[[Row], object]) -> li
             if len(refused) > allowance(len(dataset)):
                 raise DataError(
                     f"Over 1% of the {len(dataset):,} rows can't be tokenized: {described(refused)} Mend or remove "
-                    "them, or use a chat template that takes them."
+                    "them. For conversations, another chat template may take them."
                 ) from error
     return refused
+
+
+def rows_without_text(dataset: object, text_field: str) -> list[BadRow]:
+    """The rows of plain texts, or of prompts and completions, with a null in place of one."""
+    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
+        return []
+    names = [name for name in (text_field, "prompt", "completion", "input_ids") if name in dataset.column_names]
+    is_plain = names in ([text_field], ["prompt", "completion"])
+    if not (is_plain and any(dataset.data.column(name).null_count for name in names)):
+        return []
+
+    def read(row: Row) -> None:
+        if missing := [name for name in names if row[name] is None]:
+            raise DataError(f"Its {missing[0]} is null.")
+
+    return refused_rows(dataset.select_columns(names).with_format(None), read)

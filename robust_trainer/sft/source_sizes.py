@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..compat.adapter import row_order
-from ..compat.mends import EARLIER_IDS
+from ..compat.mends import EARLIER_MASK
 from ..formats import SOURCE_COLUMN
 from ..preflight.result import PreflightResult, SourceSize
 from .digests import stores_tokens
@@ -49,8 +49,8 @@ class _Meter:
         self._may_be_cut = None
         if self._places is not None and stores_tokens(prepared):
             limit = data.preparation.limit or np.inf
-            own = _stored_lengths(prepared, "input_ids")
-            earlier = _stored_lengths(prepared, EARLIER_IDS)
+            own = lengths(prepared.data.column("input_ids"))[row_order(prepared)]
+            earlier = _earlier_tokens(prepared)
             self._widths = np.zeros(len(data.source.dataset), int)
             self._widths[self._places] = np.minimum(own, limit) + earlier
             self._may_be_cut = np.ones(len(data.source.dataset), bool)
@@ -95,7 +95,8 @@ class _Meter:
         return chosen, np.array(needed, int), len(rows) / max(len(chosen), 1)
 
 
-def _stored_lengths(prepared: datasets.Dataset, name: str) -> np.ndarray:
-    if name not in prepared.column_names or pa.types.is_null(prepared.data.column(name).type):
+def _earlier_tokens(prepared: datasets.Dataset) -> np.ndarray:
+    """For each row, the tokens of its sequences before the last. Their mask has a byte for each."""
+    if EARLIER_MASK not in prepared.column_names or pa.types.is_null(prepared.data.column(EARLIER_MASK).type):
         return np.zeros(len(prepared), int)
-    return lengths(prepared.data.column(name))[row_order(prepared)]
+    return pc.binary_length(prepared.data.column(EARLIER_MASK)).fill_null(0).to_numpy()[row_order(prepared)]

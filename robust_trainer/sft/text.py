@@ -68,11 +68,12 @@ def check_answers(result: PreflightResult, data: Examined, sample: Sample) -> No
     if counts["prompt_merges"] <= counts["rows"] / 2:  # An odd answer may well merge with the end of its prompt.
         examples.pop("prompt_merges", None)
     messages = {
-        "answer_not_rendered": "have an answer or reasoning that the chat template leaves out, such as {}. Use a "
-        "template that keeps it, or make each such answer the last turn of a row of its own.",
+        "answer_not_rendered": "have an answer or reasoning that the chat template leaves out, such as {}. Set "
+        "assistant_only_loss=True, which trains each answer after its own prompt, or use a template that keeps it.",
         "answer_not_labelled": "have an answer that is in the batch but not wholly among the labels, such as {}. Check "
         "the collator's templates, the chat template's generation block, and that the prompt ends between two tokens.",
-        "weight_ignored": "train on an answer that has weight 0, such as {}. trl ignores weights.",
+        "weight_ignored": "train on an answer that has weight 0, such as {}. trl ignores weights, so set "
+        "assistant_only_loss=True.",
         "prompt_differs": "train their answer after another prompt than inference will give: {}. Make the chat "
         "template's generation prompt, and the start of the answers, agree.",
         "prompt_merges": "train their answer after other tokens than inference will give: {}. End the prompt between "

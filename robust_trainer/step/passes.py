@@ -74,7 +74,7 @@ class PassRunner:
         self.planner = planner
         self.recovers = recovers  # Or a shortage comes out as it would in stock.
         self.shortage: Shortage | None = None  # This rank's first in the step.
-        self.is_idle = False  # Whether the pass that is running is.
+        self.is_idle = False  # Whether what is being computed adds nothing to the step: such a pass, or a trial.
         self.on_reading: Callable[[Reading], object] = ignore  # Is given the rows' losses of a regrouped pass.
 
     def plan(self, inputs: Batch, adjust: Callable[[Pass], Pass] = lambda planned: planned) -> Plan:

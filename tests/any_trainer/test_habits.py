@@ -183,3 +183,20 @@ def test_a_resume_sees_other_rows_in_any_column_of_any_dataset(tmp_path, held_as
     assert not faults.events(tmp_path, "setting_changed")
     resume([0, -1, *slopes[2:]])
     assert faults.events(tmp_path, "setting_changed")[0]["setting"] == "The training data"
+
+
+class Normed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(1)
+
+    def forward(self, feature):
+        return {"loss": (self.norm(feature[:, None]) - 1).square().mean()}
+
+
+def test_a_skipped_step_leaves_running_statistics_finite(tmp_path):
+    rows = [{"feature": float(value)} for value in [*range(7), "nan"]]
+    arguments = tiny.arguments(tmp_path, transformers.TrainingArguments, per_device_train_batch_size=2, max_steps=4)
+    norm = tiny.trained(Team(Normed(), arguments, train_dataset=rows)).model.norm
+    assert len(faults.events(tmp_path, "step_skipped")) == 1
+    assert 0 < norm.running_mean < 7 and norm.running_var.isfinite()

@@ -53,6 +53,12 @@ def test_rows_are_repeated_only_after_some_are_held_out():
     assert {count for text, count in collections.Counter(train["text"]).items() if "small" in text} == {2, 3}
 
 
+def test_each_source_that_is_large_enough_has_a_row_held_out():
+    entries = [{"path": numbered("large", 60)}, {"path": numbered("small", 10)}]
+    for seed in range(6):
+        assert set(loaded(entries, seed, eval_fraction=0.1)[1]["source"]) == {"large", "small"}
+
+
 @pytest.mark.parametrize("repeat", [0, 0.5, "often", "inf"])
 def test_a_repeat_below_one_is_refused(repeat):
     with pytest.raises(ConfigError, match=f"repeat={repeat} of rows.jsonl"):

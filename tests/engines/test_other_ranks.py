@@ -129,6 +129,12 @@ def files_for_each_rank():
     return UNCHECKED | {"train_dataset": rows, "accelerator_config": {"dispatch_batches": False}}
 
 
+def unequal_files():
+    """The second rank's share ends after step 2, and the first one's after step 4."""
+    rows = datasets.Dataset.from_list(moving.tokens(24)).to_iterable_dataset(num_shards=3)
+    return UNCHECKED | {"train_dataset": rows, "accelerator_config": {"dispatch_batches": False}}
+
+
 def six_rows_a_step():
     return table(18) | UNCHECKED | {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1}
 
@@ -153,6 +159,8 @@ def meet_refusals(folder):
     with pytest.raises(CheckpointError, match="divides the rows.*batch_size=2 and gradient_accumulation_steps=1"):
         moving.go_on("ddp", folder / "own", own_loader, 2)
     moving.go_on("ddp", folder / "own", own_loader_by_hand, 2)
+    with pytest.raises(CheckpointError, match="unequal numbers of batches"):
+        moving.go_on("ddp", folder / "unequal-moved", unequal_files, 4)
 
 
 def besides(engine, folder):
@@ -160,6 +168,8 @@ def besides(engine, folder):
     if ranks() == 2:
         moving.go_on(engine, folder / "six", six_rows_a_step, 1)
         moving.go_on(engine, folder / "own", own_loader, 1)
+        moving.go_on(engine, folder / "unequal-moved", unequal_files, 1)
+        moving.leg(engine, folder, [unequal_files], [3, moving.STEPS], with_control=True, afterwards=None)
     if ranks() <= 2:
         fixture_run(folder / f"stored-{ranks()}").train(resume_from_checkpoint=True)
     if ranks() == 4:
@@ -190,6 +200,11 @@ def test_from_two_ranks_to_four_to_one(moved, case):
     assert_same_run(ours, moved / case / "stock", by_rows="fast" not in case)  # Its passes join rows.
     assert choices(ours) == [(4, 2, 1), (1, 2, 4)]
     assert not faults.events(ours, "inexact_resume") and not faults.events(ours, "setting_changed")
+
+
+@needs("ddp", (5, 27))
+def test_ranks_whose_shares_of_a_stream_end_in_different_steps_resume_as_they_were(moved):
+    assert_same_run(moved / "unequal_files/ours", moved / "unequal_files/stock")
 
 
 @needs("ddp", (5, 27))

@@ -118,3 +118,8 @@ def test_the_high_losses_of_an_earlier_epoch_crowd_out_no_row():
             ranks[(key + epoch) % 2].add(Ranked(scale * (key * (epoch * 6 + 1) % 1000), epoch, key, None))
         ranks = [Ranking.merged(ranks), Ranking.merged(ranks)]
     assert [row.loss for row in ranks[0].earlier.values()][:3] == [999, 998, 997]
+
+
+def test_the_rows_of_a_trial_are_not_among_the_worst(tmp_path):
+    tiny.ours(tmp_path, train_dataset=tiny.rows(4), fast_steps=True, max_steps=2).train()
+    assert sorted(worst(tmp_path)["numbers"]) == [0, 1, 2, 3]

@@ -191,3 +191,20 @@ def test_max_length_is_for_each_sequence_and_not_for_all_together(tmp_path):
 def test_weights_in_rows_that_were_filtered_out_change_nothing(tmp_path):
     rows = chats.table([[user("a"), answer("b", weight=1)], [user("c"), answer("d", weight=0)]]).select([0, 0])
     assert chats.batches(tiny.ours(tmp_path, **chats.options(PLAIN, rows)))[0][0].startswith("[<|user|>")
+
+
+@pytest.mark.parametrize("header", ["<|bot|>", "AI answer: ", "<|assistant|>Answer: "])
+def test_no_header_of_an_answered_turn_is_trained_after_a_prompt_with_another(tmp_path, header):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        f"{{% if add_generation_prompt %}}{header}{{% endif %}}"
+    )
+    trainer = served(tmp_path, template, [[user("q"), answer("yes")]])
+    assert chats.batches(trainer) == [[f"<|user|>q<|end|>{header}[yes<|end|>]"]]
+
+
+def test_the_summary_counts_every_sequence_of_each_source(tmp_path):
+    options = chats.options(FORGETFUL, [reasoned(0), reasoned(1)], assistant_only_loss=True, max_steps=1)
+    options["train_dataset"] = options["train_dataset"].add_column("source", ["one", "other"])
+    tiny.ours(tmp_path, **options).train()
+    assert "unchecked_sources" not in (tmp_path / "_robust/events.jsonl").read_text()

@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset
 
 from robust_trainer import DataError
-from tests import tiny
+from tests import faults, tiny
 from tests.preflight.cases import pad
 
 
@@ -70,7 +70,11 @@ def test_a_micro_batch_of_one_bad_row_teaches_nothing(tmp_path):
 def test_over_one_in_a_hundred_stop_the_run_with_its_step_saved(tmp_path):
     with pytest.raises(DataError, match=r"of 200 rows can't be read or collated, which is over 1%.*accept_findings"):
         on_table(tmp_path, Files(200, range(1, 200, 20))).train()
-    assert list(tmp_path.glob("checkpoint-*"))
+    (saved,) = tmp_path.glob("checkpoint-*")
+    with pytest.raises(DataError, match="They include the rows"):
+        on_table(tmp_path, Files(200, range(1, 200, 20))).train(resume_from_checkpoint=True)
+    assert list(tmp_path.glob("checkpoint-*")) == [saved]
+    on_table(tmp_path / "mended", Files(200, [2])).train(resume_from_checkpoint=str(saved))
     on_table(tmp_path, Files(200, range(1, 200, 20)), accept_findings=["bad_rows"]).train(resume_from_checkpoint=True)
 
 
@@ -93,3 +97,28 @@ def test_an_evaluation_goes_on_without_a_bad_row(tmp_path, caplog):
     trainer = on_table(tmp_path, Files(4), eval_dataset=Files(100, [7]), per_device_eval_batch_size=1)
     assert trainer.evaluate()["eval_loss"] > 0
     assert "Left out of evaluation, as it can't be read or collated: row 7 " in caplog.text
+
+
+def test_a_resume_counts_a_streams_bad_row_once(tmp_path):
+    def launch(**options):
+        trainer = on_table(tmp_path, Files(200), max_steps=3, save_steps=1, **options)
+        trainer.train_dataset = Stream()
+        trainer.train(resume_from_checkpoint=True)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Files(200, uncollatable=[7]).__getitem__, range(200))
+
+    launch(callbacks=[faults.At("on_step_end", 1, faults.pause)])
+    launch()
+    (event,) = events(tmp_path, "row_left_out")
+    assert "the row {'input_ids': ['?']}" in event["message"]
+
+
+@pytest.mark.versioned
+def test_a_null_text_is_left_out_and_named(tmp_path):
+    texts = tiny.texts(120)
+    texts[5] = None
+    trainer = tiny.trained(tiny.ours(tmp_path, train_dataset=Dataset.from_dict({"text": texts}), max_steps=1))
+    assert len(trainer.train_dataset) == 119
+    assert "row 5 (DataError: Its text is null.)" in (tmp_path / "_robust/events.jsonl").read_text()

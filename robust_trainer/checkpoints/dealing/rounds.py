@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard, prepare_data_loader
-from accelerate.utils import broadcast_object_list, synchronize_rng_states
+from accelerate.utils import broadcast_object_list, gather_object, synchronize_rng_states
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ...compat.adapter import Batch
+from ...errors import CheckpointError, agreed
 from .geometry import Deal
 
 _OPTIONS_OF_A_LOADER = (
@@ -150,8 +151,25 @@ class _OwnStreams(Rounds):
         return [self._reader(loader.dataset, **options) for loader in self.prepared.values()]
 
     def _read(self) -> Iterator[Round]:
-        for batches in itertools.zip_longest(*self.readers, fillvalue=[]):
+        """Collective."""
+        readers = list(map(iter, self.readers))
+        while True:
+            batches = [next(reader, []) for reader in readers]
+            have_rows = gather_object(list(map(bool, batches)))
+            if not any(have_rows):
+                return
+            if not all(have_rows):
+                raise self._refusal()
             yield dict(zip(self.ranks, batches, strict=True))
+
+    def _refusal(self) -> CheckpointError:
+        first = self.first.world_size
+        message = (
+            f"The run can't go on with {self.accelerator.num_processes} ranks: the stream's files give the first "
+            f"{first} unequal numbers of batches, so each began its next epoch in another step. Resume on {first}, or "
+            "set ignore_data_skip=True to accept that rows are repeated or skipped."
+        )
+        return agreed(CheckpointError(message))
 
 
 class _SharedStream(Rounds):

@@ -27,8 +27,8 @@ def check_reasoning(result: PreflightResult, sequencer: Sequencer, rows: Iterabl
     if counts["lost"]:
         message = (
             f"{counts['lost']} of {counts['reasoned']} sampled answers with reasoning are trained without it, such as "
-            f"{example[:60]!r}: the chat template has no place for it after their prompt. Turn its thinking on in a "
-            "chat_template_kwargs column, use a template that reasons, or take the reasoning out."
+            f"{example[:60]!r}: the chat template has no place for it after their prompt. If its thinking is off, turn "
+            "that on in a chat_template_kwargs column. Or use a template that reasons, or take the reasoning out."
         )
         is_most = counts["lost"] > counts["reasoned"] / 2
         result.add("answer_not_rendered", message, certain=is_most and sequencer.template.knows_reasoning)

@@ -21,6 +21,7 @@ _TOOL_RESULT = {"role": "tool", "content": "Done.", "name": "look_up", "tool_cal
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # Two texts never part inside one of these.
 _OPEN_TAG = re.compile(r"<(\w+)>\s*$")
 _CLOSED_TAG = re.compile(r"</\w+>\s*$")
+_ANY_TAG = re.compile(r"</?\w+>")
 _TAG_LENGTH = 40
 _INLINE_REASONING = re.compile(r"\s*(?:<\w+>)?(.*?)</(?:think|thinking|reasoning)>\s*", re.DOTALL)
 
@@ -87,16 +88,25 @@ class Template:
         if whole.startswith(prompt):
             return whole[len(prompt) :], False
         # The history may be written in another way once it is answered, so only what follows it is compared.
+        prompt_end, whole_end = self._after_shared(prompt, history, answer, variables)
+        if _header(prompt_end).strip():  # The prompt may name the role in other words than an answered turn does.
+            _, plain_end = self._after_shared(prompt, history, _ANSWER, variables)
+            header = _header(plain_end.partition(_MARK)[0]) if _MARK in plain_end else ""
+            if header.strip() and whole_end.startswith(header):
+                prompt_end, whole_end = _without_shared(
+                    prompt_end[len(_header(prompt_end)) :], whole_end[len(header) :]
+                )
+        return whole_end, bool(prompt_end.strip()) and not _OPEN_TAG.search(prompt_end)
+
+    def _after_shared(self, prompt: str, history: list[Row], answer: Row, variables: Row) -> tuple[str, str]:
+        """What only the prompt has after the history, and what only the answered conversation has."""
         marked = [*history[:-1], _with_text(history[-1], _MARK)]
         _, is_in_prompt, prompt_end = self.render(marked, variables, as_prompt=True).rpartition(_MARK)
-        _, is_in_whole, whole_end = self.render([*marked, answer], variables).rpartition(_MARK)
+        whole = self.render([*marked, answer], variables)
+        _, is_in_whole, whole_end = whole.partition(_MARK) if answer is _ANSWER else whole.rpartition(_MARK)
         if not (is_in_prompt and is_in_whole):  # The template leaves that turn out.
-            prompt_end = prompt
-            whole_end = whole
-        shared = _shared_length(prompt_end, whole_end)
-        only_in_prompt = prompt_end[shared:]
-        forecloses = bool(only_in_prompt.strip()) and not _OPEN_TAG.search(only_in_prompt)
-        return whole_end[shared:], forecloses
+            return _without_shared(prompt, self.render([*history, answer], variables))
+        return _without_shared(prompt_end, whole_end)
 
     def _with_reasoning(self, prompt: str, history: list[Row], answer: Row, variables: Row) -> str | None:
         """The text of an answer whose reasoning the template has left out, if it has a place for any."""
@@ -163,10 +173,16 @@ class Template:
         return following[: marker.end()] if marker and not following[: marker.start()].strip() else ""
 
 
-def _shared_length(text: str, other: str) -> int:
+def _without_shared(text: str, other: str) -> tuple[str, str]:
+    """Both texts from where they part."""
     shared = len(os.path.commonprefix([text, other]))
-    starts = (atom.start() for atom in _ATOM.finditer(text) if atom.end() > shared)
-    return next(starts, shared)
+    start = next((atom.start() for atom in _ATOM.finditer(text) if atom.end() > shared), shared)
+    return text[start:], other[start:]
+
+
+def _header(text: str) -> str:
+    """What precedes an answer, up to any tag of its reasoning."""
+    return _ANY_TAG.split(text, maxsplit=1)[0]
 
 
 def _holds(text: str, part: str) -> bool:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MOST_NAMED = 5
+MOST_NAMED = 5
 _LONGEST_REASON = 300
+_LONGEST_OPENING = 120
 
 
 class BadRow(NamedTuple):
@@ -12,13 +13,16 @@ class BadRow(NamedTuple):
 
     number: int | None
     reason: str
+    opening: str = ""  # Names a row without a number.
 
     @classmethod
-    def of(cls, number: int | None, error: BaseException) -> "BadRow":
-        return cls(number, f"{type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_REASON]}")
+    def of(cls, number: int | None, error: BaseException, row: object = "") -> "BadRow":
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_REASON]}"
+        return cls(number, reason, str(row)[:_LONGEST_OPENING] if number is None else "")
 
     def __str__(self) -> str:
-        return f"{'a row' if self.number is None else f'row {self.number}'} ({self.reason})"
+        name = f"the row {self.opening}" if self.number is None else f"row {self.number}"
+        return f"{name} ({self.reason})"
 
 
 def allowance(rows: int) -> int:
@@ -27,5 +31,5 @@ def allowance(rows: int) -> int:
 
 
 def described(bad: Sequence[BadRow]) -> str:
-    more = f" and {len(bad) - _MOST_NAMED:,} more" if len(bad) > _MOST_NAMED else ""
-    return f"{', '.join(map(str, bad[:_MOST_NAMED]))}{more}."
+    more = f" and {len(bad) - MOST_NAMED:,} more" if len(bad) > MOST_NAMED else ""
+    return f"{', '.join(map(str, bad[:MOST_NAMED]))}{more}."

@@ -8,6 +8,7 @@ from ...formats import Part
 SHOWN = 20
 # Rows drop out as they are trained on again, so more are kept than shown.
 _KEPT = 10 * SHOWN
+_TABLES = ("earlier", "recent", "own_earlier")
 
 
 class Ranked(NamedTuple):
@@ -22,31 +23,44 @@ class Ranked(NamedTuple):
 class Ranking:
     """Holds this epoch's rows apart from the earlier ones, whose higher losses would crowd them out."""
 
-    def __init__(self, earlier: Iterable[Ranked] = (), recent: Iterable[Ranked] = ()) -> None:
+    def __init__(
+        self, earlier: Iterable[Ranked] = (), recent: Iterable[Ranked] = (), own_earlier: Iterable[Ranked] = ()
+    ) -> None:
         self.earlier = {row.key: row for row in earlier}  # The same on all ranks, less those that this one met again.
         self.recent = {row.key: row for row in recent}
+        self.own_earlier = {row.key: row for row in own_earlier}
 
     @classmethod
     def from_state(cls, saved: Part) -> "Ranking":
-        return cls(*([Ranked(*row) for row in saved.get(name, ())] for name in ("earlier", "recent")))
+        return cls(*([Ranked(*row) for row in saved.get(name, ())] for name in _TABLES))
 
     def state(self) -> Part:
-        return {"earlier": list(map(tuple, self.earlier.values())), "recent": list(map(tuple, self.recent.values()))}
+        return {name: list(map(tuple, getattr(self, name).values())) for name in _TABLES}
+
+    def is_empty(self) -> bool:
+        return not (self.earlier or self.recent or self.own_earlier)
 
     def has(self, key: int) -> bool:
-        return key in self.earlier or key in self.recent
+        return key in self.earlier or key in self.recent or key in self.own_earlier
 
     def add(self, row: Ranked) -> None:
         self.earlier.pop(row.key, None)
+        self.own_earlier.pop(row.key, None)
         self.recent[row.key] = row
         if len(self.recent) > 2 * _KEPT:
             self.recent = {kept.key: kept for kept in _highest(self.recent.values())}
+
+    def close_epoch_alone(self) -> None:
+        """For a rank that can't ask the others. Its rows stay apart from what all ranks have agreed on."""
+        self.own_earlier = {row.key: row for row in _highest([*self.own_earlier.values(), *self.recent.values()])}
+        self.recent = {}
 
     @classmethod
     def merged(cls, of_ranks: list["Ranking"]) -> "Ranking":
         """One in which all rows are earlier ones."""
         unmet = [row for key, row in of_ranks[0].earlier.items() if all(key in other.earlier for other in of_ranks)]
-        recent = sorted((row for ranking in of_ranks for row in ranking.recent.values()), key=lambda row: row.step)
+        own = [row for ranking in of_ranks for row in [*ranking.own_earlier.values(), *ranking.recent.values()]]
+        recent = sorted(own, key=lambda row: row.step)
         return cls(_highest({row.key: row for row in [*unmet, *recent]}.values()))
 
 

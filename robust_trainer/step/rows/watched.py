@@ -174,7 +174,7 @@ class WatchedCollator(_StandIn):
         if len(sound) == len(rows) or not kept:
             raise failure
         numbers = [self._numbers.number(getattr(row, "place", None)) for row in rows]
-        bad = [BadRow.of(number, error) for number, error in zip(numbers, errors, strict=True) if error]
+        bad = [BadRow.of(number, error, row) for number, error, row in zip(numbers, errors, rows, strict=True) if error]
         batch = self._inner(_plain(kept))
         is_trained_on = self._tolerance is Tolerance.TRAINING
         can_go_on = self._tolerance is Tolerance.EVALUATION or (is_trained_on and (sound or _without_labels(batch)))
@@ -182,6 +182,13 @@ class WatchedCollator(_StandIn):
             _name(bad, failure)
             raise failure
         return batch
+
+    def still_fails_on(self, number: int) -> bool:
+        """Whether the row with that number in the user's dataset is there, and can't be read or collated."""
+        numbers = self._numbers.numbers
+        if self._rows is None or numbers is None:
+            return False
+        return any(self._error_of(self._rows.read_alone(int(place))) for place in (numbers == number).nonzero()[0])
 
     def _error_of(self, row: Any) -> Exception | None:
         if isinstance(row, _Unread):
@@ -242,10 +249,10 @@ def _origins(rows: list[Any], batch: Batch) -> list[tuple[int, Origin]]:
     return found
 
 
-def watch(loader: object, table: RowTable, tolerance: Tolerance) -> Notes | None:
+def watch(loader: object, table: RowTable, tolerance: Tolerance) -> WatchedCollator | None:
     """Puts the stand-ins into a loader that has not been started. None for one that makes no batches of rows."""
     if type(collate := getattr(loader, "collate_fn", None)) is WatchedCollator:
-        return collate.notes
+        return collate
     if type(loader) is not DataLoader or loader.batch_sampler is None:
         return None
     rows = None if isinstance(loader.dataset, IterableDataset) else WatchedRows(loader.dataset)
@@ -253,4 +260,4 @@ def watch(loader: object, table: RowTable, tolerance: Tolerance) -> Notes | None
     collator = WatchedCollator(loader.collate_fn, rows, notes, table, tolerance)
     # torch refuses to have a built loader's dataset assigned.
     vars(loader).update(collate_fn=collator, dataset=loader.dataset if rows is None else rows)
-    return notes
+    return collator
