@@ -64,7 +64,7 @@ def test_context_that_the_prompt_lacks_is_named(load, caplog):
 def test_the_user_may_name_the_columns_to_keep(write, tmp_path):
     entry = {"path": str(write([{**PAIR, "label": False}])), "columns": list(PAIR)}
     rows, _ = DataOptions(datasets=[entry]).load(str(tmp_path), seed=0, evaluates=False)
-    assert list(rows) == [PAIR]
+    assert list(rows) == [{**PAIR, "source": "data"}]
 
 
 @pytest.mark.versioned
