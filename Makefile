@@ -4,6 +4,8 @@ BIN := .venv/bin
 # uv doesn't read pip's settings.
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 export UV_COMPILE_BYTECODE := 1
+# Or each of the tests' many processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 ifeq ($(UV_FIND_LINKS),)
 unexport UV_FIND_LINKS
 endif

@@ -17,6 +17,8 @@ from .running import require
 # Every difference that is allowed, with its reason.
 # Clocks differ, and our counts of interventions reach the trackers (guards.rst).
 UNCOMPARED_METRICS = ("*runtime", "*per_second", "*preparation_time", "interventions/*", "eval_token_loss")
+# Stock logs no loss for each source (quality.rst).
+UNCOMPARED_METRICS += ("loss/*", "eval_loss/*")
 # What we add to output_dir (formats.rst).
 OUR_FILES = (
     "_robust/*",
