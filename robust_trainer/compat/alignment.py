@@ -1,6 +1,7 @@
 """What trl's preference and reinforcement trainers keep outside their checkpoints, under each release's names."""
 
 import re
+from typing import cast
 
 import datasets
 import torch
@@ -30,7 +31,7 @@ def precomputes_late(trainer: Trainer) -> bool:
 
 def precompute_for_training(adapter: Attacher) -> None:
     if not adapter.trainer._precomputed_train_ref_log_probs:
-        adapter.base.get_train_dataloader(adapter.trainer)
+        cast(type[Trainer], adapter.base).get_train_dataloader(adapter.trainer)
 
 
 def precomputed_for_evaluation(trainer: Trainer) -> dict[str, torch.Tensor]:

@@ -137,7 +137,7 @@ class Formatter:
 
     def _hide_damaged_first_rows(self) -> None:
         """trl's constructor looks at the first row of a dataset of images, and does nothing else with it."""
-        data = self.given.get("train_dataset")
+        data: Any = self.given.get("train_dataset")
         has_images = isinstance(data, datasets.Dataset) and any(name in data.column_names for name in _IMAGE_COLUMNS)
         if not has_images or data.format["type"] == "custom" or WHY_NO_IMAGES:
             return
