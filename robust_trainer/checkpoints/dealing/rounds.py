@@ -154,7 +154,7 @@ class _OwnStreams(Rounds):
         """Collective."""
         readers = list(map(iter, self.readers))
         while True:
-            batches = [next(reader, []) for reader in readers]
+            batches: list[list[Piece]] = [next(reader, []) for reader in readers]
             have_rows = gather_object(list(map(bool, batches)))
             if not any(have_rows):
                 return
