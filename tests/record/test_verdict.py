@@ -1,5 +1,6 @@
 """The verdict is "Yes" only for a run that ended better than it began, with no finding open."""
 
+import functools
 import json
 
 import pytest
@@ -63,6 +64,16 @@ def test_a_later_evaluation_of_other_rows_does_not_count(tmp_path, verdict):
     assert verdict() == before and before["sound"]
     last = faults.status(tmp_path)["evaluations"]["eval_token_loss"][-1][1]
     assert f"to {last:.4g}." in before["reason"]
+
+
+def test_the_evaluations_of_an_attempt_without_a_token_loss_count_too(tmp_path, verdict):
+    options = {"eval_dataset": tiny.held_out(), "eval_strategy": "steps", "eval_steps": 4, "max_steps": 12}
+    first = tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 4, faults.pause)], **options)
+    first.compute_loss = functools.partial(first.compute_loss)
+    (start,) = [row for row in tiny.trained(first).state.log_history if "eval_loss" in row]
+    assert "eval_token_loss" not in start
+    tiny.ours(tmp_path, **options).train(resume_from_checkpoint=True)
+    assert f"Evaluation loss went from {start['eval_loss']:.4g}" in verdict()["reason"]
 
 
 @pytest.mark.parametrize(("damaged", "is_sound"), [(20, False), (24, True)])

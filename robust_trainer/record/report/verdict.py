@@ -78,10 +78,14 @@ def is_it_sound(run: RunRecord) -> Answer:
 
 
 def _evaluations(run: RunRecord) -> dict[str, Curve]:
-    """The curve of each evaluation set: its mean over all labels if there is one, which no batch size sways."""
+    """The curve of each evaluation set: its mean over all labels, which no batch size sways, unless that began late."""
     curves = _recorded_evaluations(run)
-    keys = [token_loss_beside(key) if token_loss_beside(key) in curves else key for key in sorted(run.evaluations())]
-    return {key: curves[key] for key in keys if key in curves}
+    chosen = {}
+    for key in sorted(run.evaluations()):
+        if names := [name for name in (token_loss_beside(key), key) if curves.get(name)]:
+            earliest = min(names, key=lambda name: curves[name].steps[0])
+            chosen[earliest] = curves[earliest]
+    return chosen
 
 
 def _recorded_evaluations(run: RunRecord) -> dict[str, Curve]:
