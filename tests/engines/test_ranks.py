@@ -88,9 +88,9 @@ def count_collectives(folder):
         def note(marks=marks, **_):
             marks.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
 
-        build(
-            kind, "ddp", folder, callbacks=[faults.At("on_step_end", [4, 7], note)], max_steps=7, save_steps=7
-        ).train()
+        # In one epoch, at whose end the ranks merge their worst rows.
+        options = {"train_dataset": tiny.rows(128), "max_steps": 7, "save_steps": 7}
+        build(kind, "ddp", folder, callbacks=[faults.At("on_step_end", [4, 7], note)], **options).train()
         counts.append(marks[1] - marks[0])
     assert counts[1] - counts[0] == 3, "one collective in each of three steps, after the first updates were judged"
     (folder / f"hashed-{rank()}.json").write_text(json.dumps(hashed))
