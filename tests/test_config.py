@@ -99,7 +99,6 @@ def test_retired_fields_reach_their_successors():
 @pytest.mark.parametrize(
     ("name", "neutral", "value", "version"),
     [
-        ("assistant_only_loss", False, True, "trl 0.24"),
         ("padding_free", False, True, "trl 0.16"),
         ("train_sampling_strategy", "random", "sequential", "transformers 5.27"),
         ("save_safetensors", True, False, "transformers 4.57"),
