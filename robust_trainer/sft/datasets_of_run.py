@@ -36,6 +36,7 @@ class DatasetsOfRun:
         self._preparer = Preparer(given)
         self._source = source
         self._serves = given.answers_only
+        self._has_our_labels = (given.answers_only or given.labels_mixture) and not TRL_TAKES_MASKS
         self._cut_to = given.cut_to
         self._is_constructing = True
         self._calls: list[Call] = []  # The constructor's of _prepare_dataset: the training set's, then the others'.
@@ -84,6 +85,8 @@ class DatasetsOfRun:
     def constructed(self, trainer: Trainer) -> None:
         self._is_constructing = False
         self._constructed = _datasets_of(trainer)
+        if self._has_our_labels:  # trl 0.17 would remove them as unused.
+            TrainerAdapter(trainer).keep_columns(["labels"])
         self._expand_rows(trainer)
         self._choose_vision_collator(trainer)
 
