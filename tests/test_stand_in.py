@@ -5,10 +5,12 @@ import os
 
 import pytest
 import torch
+import trl
 
 from robust_trainer import PreflightError, RobustSFTTrainer
 from robust_trainer.guards.learning import UPDATES
 from tests import device_cases, faults, processes, stand_in, tiny
+from tests.step.test_compact import own, with_loss
 
 
 def with_devices(count, case, *args, **options):
@@ -105,6 +107,45 @@ def one_wait_more_than_stock(folder):
 
 def test_a_step_waits_for_the_device_once_more_than_stocks(tmp_path):
     assert passes(one_wait_more_than_stock, tmp_path)
+
+
+def no_more_waits_than_stock(folder, loss):
+    def waits(base, **options):
+        counts = []
+        note = faults.At("on_step_begin", [UPDATES, UPDATES + 1], lambda **_: counts.append(stand_in.waits.copy()))
+        options |= {"model": tiny.model(num_hidden_layers=1), "train_dataset": device_cases.behind_a_prompt()}
+        options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": UPDATES + 2}
+        kind = functools.partial(tiny.build, with_loss(base, loss))
+        device_cases.build(kind, folder / base.__name__, callbacks=[note], logging_steps=99, **options).train()
+        return counts[1] - counts[0]
+
+    stocks = waits(trl.SFTTrainer)
+    ours = waits(RobustSFTTrainer, fast_steps=True)
+    assert faults.events(folder / "RobustSFTTrainer", "speed")
+    assert ours.total() <= stocks.total(), ours - stocks
+
+
+@pytest.mark.parametrize("loss", [None, own], ids=["stock's loss", "own loss"])
+def test_fast_steps_wait_for_the_device_no_more_than_stocks(tmp_path, loss):
+    assert passes(no_more_waits_than_stock, tmp_path, loss)
+
+
+def masked_in_float32(folder):
+    options = {"model": tiny.model(num_hidden_layers=1, num_key_value_heads=1), "max_steps": 1, "fast_steps": True}
+    trainer = device_cases.build(tiny.ours, folder, per_device_train_batch_size=4, **options)
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def fused(*args, enable_gqa=False, **named):
+        assert not (enable_gqa and len(args[0]) == 4), "only the flash kernel takes grouped keys, and only in 16 bits"
+        return attention(*args, enable_gqa=enable_gqa, **named)
+
+    torch.nn.functional.scaled_dot_product_attention = fused
+    trainer.train()
+    assert faults.events(folder, "speed")
+
+
+def test_fast_steps_keep_grouped_attention_on_a_fused_kernel(tmp_path):
+    assert passes(masked_in_float32, tmp_path)
 
 
 def plain_optimizer_state(folder):

@@ -240,6 +240,10 @@ class TrainerAdapter(Attacher):
         args = self.trainer.args
         return args.world_size if getattr(args, "average_tokens_across_devices", False) else 1
 
+    def prepared(self, inputs: Batch) -> Batch:
+        """A batch as ``training_step`` would hand it to the loss."""
+        return self.trainer._prepare_inputs(inputs)
+
     @contextlib.contextmanager
     def as_a_lone_step(self) -> Iterator[None]:
         """Inside, upstream's loss takes its batch for the only one of a step, on the only rank."""

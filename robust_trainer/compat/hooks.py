@@ -92,7 +92,8 @@ class Hook(Enum):
     ZERO_ENGINE_STEP = Owner.GIVEN, "step", Due.NEVER, _PIECES
     ZERO_ENDS_STEP = Owner.GIVEN, "is_gradient_accumulation_boundary", Due.NEVER, _PIECES
     ZERO_SET_ENDS_STEP = Owner.GIVEN, "set_gradient_accumulation_boundary", Due.NEVER, _PIECES
-    HEAD = Owner.GIVEN, "forward", Due.NEVER, ("fast_steps",)
+    MODULE_FORWARD = Owner.GIVEN, "forward", Due.NEVER, ("fast_steps",)
+    RECOMPUTED = Owner.GIVEN, "_gradient_checkpointing_func", Due.NEVER, ("fast_steps",)
     DDP_FORWARD = Owner.GIVEN, "_run_ddp_forward", Due.NEVER, _PIECES
 
     # Evaluation and logging.

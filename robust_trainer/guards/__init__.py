@@ -15,6 +15,7 @@ from .evaluation import EvaluationLoss, EvaluationMemory
 from .fast import FastSteps
 from .learning import Learning
 from .log_file import LogRows
+from .loss_filter import LossFilter
 from .loss_scaling import LossScaling
 from .loss_trend import LossTrend
 from .losses import Losses
@@ -50,6 +51,7 @@ GUARDS: tuple[type[Guard], ...] = (
     LogRows,
     Stalls,  # Disarmed before the trackers are closed, which may take long.
     Trackers,
+    LossFilter,
     FastSteps,  # It learns from a shortage before that is forgotten.
     Memory,
     EvaluationLoss,

@@ -1,8 +1,11 @@
 """The base of every guard: the points at which the session calls it. Each does nothing by default."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
+
+import torch
 
 from ..compat.hooks import Handler, Hook
 from ..compat.overrides import Call
@@ -86,7 +89,7 @@ class Guard:
 
     def on_micro_batch(self) -> None: ...
 
-    def flags(self) -> dict[str, bool]:
+    def flags(self) -> Mapping[str, bool | torch.Tensor]:
         """These ride on the step's all-reduce, so every rank must give the same keys."""
         return {}
 

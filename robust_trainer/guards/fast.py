@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import IntEnum
@@ -20,11 +21,13 @@ from ..engines import Feature
 from ..formats import Part, RandomState
 from ..session import Session
 from ..step.fast import census, check, memory_model
-from ..step.fast.choice import Chooser
+from ..step.fast.choice import Choice, Chooser
+from ..step.fast.compact import Compactor
+from ..step.fast.compact_call import Doubt
 from ..step.fast.hook_watch import HookWatch
-from ..step.fast.planner import RegroupedStep, StepPlanner
+from ..step.fast.planner import RegroupedStep, StepPlanner, costs_of
 from ..step.fast.regroup import Costs
-from ..step.passes import Pass, Plan
+from ..step.passes import Context, Pass, Plan
 from ..step.pieces import updates_in_backward
 from ..step.runner import TAKE_BACK
 from ..task import OWN_LOSS
@@ -37,10 +40,11 @@ _REENTRANT = (
     "this loss may use what layers hand out on the side, which has no gradient in reentrant checkpointing "
     "(set use_reentrant to False in gradient_checkpointing_kwargs)"
 )
+_GIVEN_UP = {Doubt.READS_PADDING: "computes the padding", Doubt.PREFIXES_DIFFER: "shares no prefixes"}
 
 
 class _Work(NamedTuple):
-    """The positions of the regrouped steps so far, and their cost by the cost model."""
+    """The positions of the regrouped or compacted passes so far, and their cost by the cost model."""
 
     stocks_positions: int = 0
     positions: int = 0
@@ -60,7 +64,7 @@ class _Objection(IntEnum):
 
 
 class _StepStart(NamedTuple):
-    """What a step began with, which is needed to take it back once a hook has acted in it."""
+    """What a step began with, which is needed to take it back if its passes prove unsound."""
 
     random_state: RandomState
     work: _Work
@@ -69,7 +73,7 @@ class _StepStart(NamedTuple):
 class FastSteps(Guard):
     """Decides which speed-ups this run gets, anew whenever its code changes, and plans its steps with them.
 
-    A step that can't be regrouped goes the way of ``trim_padding``, with its activations kept if they fit.
+    A step that can't be regrouped goes the way of ``trim_padding``, compacted, with its activations kept if they fit.
     """
 
     name = "fast_steps"
@@ -83,6 +87,7 @@ class FastSteps(Guard):
         self._chooser: Chooser | None = None  # Likewise.
         self._chosen_for: object = None  # The code and the settings of the last choice.
         self._watch = HookWatch()
+        self._compactor = Compactor(self.adapter, self._notice)
         self._is_watching = False  # Whether the choice rests on the script's hooks only looking.
         self._step_start: _StepStart | None = None
         self._planner: StepPlanner | None = None  # None if it regroups nothing.
@@ -94,7 +99,8 @@ class FastSteps(Guard):
 
     def state_dict(self) -> Part:
         budget = {"room": self._budget.planned_bytes, "kept_failed": self._budget.kept_failed}
-        return {**budget, "work": tuple(self._work), "acting_hooks": sorted(self._watch.acted)}
+        refuted = sorted(doubt.name for doubt in self._compactor.refuted)
+        return {**budget, "work": tuple(self._work), "acting_hooks": sorted(self._watch.acted), "refuted": refuted}
 
     def load_state_dict(self, saved: Part) -> None:
         if saved:
@@ -102,6 +108,7 @@ class FastSteps(Guard):
             self._budget.kept_failed = saved["kept_failed"]
             self._work = _Work(*saved["work"])
             self._watch.acted = set(saved.get("acting_hooks", ()))
+            self._compactor.refuted = {Doubt[name] for name in saved.get("refuted", ())}
 
     def hooks(self) -> dict[Hook, Handler]:
         return {} if versions.STEPS_SPAN_EPOCHS else {Hook.WINDOW: self._note_window}
@@ -122,16 +129,21 @@ class FastSteps(Guard):
             self._measure(inputs)
         if self._chooser is not None and self._slot_of(inputs) in (0, None):
             self._step = self._plan_step(self._chooser, inputs, count)
-        if self._is_watching and self._step_start is None:
+        if (self._is_watching or self._compacts) and self._step_start is None:
             self._step_start = _StepStart(randomness.capture(), self._work)
         if (step := self._step) is None:
-            return self._watched(self.session.passes.plan(inputs, self._keeping_what_fits))
+            self.session.passes.planner.shares_prefixes = self._compactor.shares_prefixes
+            return self._watched(self.session.passes.plan(inputs, self._sped_up))
         self.session.runner.is_regrouped = True
         is_last = self._slot_of(inputs) in (len(self._window) - 1, None)
         if is_last and self._planner:
             self._step = None
             self._count_work(self._window_of(inputs), step, self._planner.costs)
         return self._watched(step.plan_for(inputs, is_last))
+
+    @property
+    def _compacts(self) -> bool:
+        return self._compactor.skips_padding or self._compactor.shares_prefixes
 
     def _slot_of(self, inputs: Batch) -> int | None:
         return next((slot for slot, batch in enumerate(self._window) if _ids(batch) is _ids(inputs)), None)
@@ -202,7 +214,7 @@ class FastSteps(Guard):
             return
         self._needs = needs
         self._note_free_memory()
-        self._chooser = Chooser(session.engine, session.ranks, self._watch, rows)
+        self._chooser = Chooser(session.engine, session.ranks, self._watch, self._compactor, rows, inputs)
 
     def _why_nothing(self, inputs: Batch) -> str | None:
         is_decoder = not getattr(self.adapter.text_config, "is_encoder_decoder", True)
@@ -236,22 +248,37 @@ class FastSteps(Guard):
             choice = chooser.choose(code, self._known_reason(), is_counted)
         self._chosen_for = self._code()
         pieces.trims = session.options.trim_padding or choice.trims
-        self._is_watching = choice.trims and bool(self._watch.hooks)
+        self._compactor.allowed = set(Doubt) - choice.against_compaction.keys()
+        self._is_watching = (choice.trims or self._compacts) and bool(self._watch.hooks)
         self._planner = None
         trial = choice.trial
         why = choice.why_not_regrouped
         if trial and trial.per_count is None and session.ranks.most(is_counted and self._would_inflate_a_mean()):
             why = _IGNORES_COUNT
         if why or trial is None or self._needs is None:
-            self._notice("neither regroups rows nor shares prefixes", why)
+            self._announce_without_regrouping(choice, why)
             may_use_side_outputs = code.foreign() or session.task.why_not_summed(self.trainer)
             if may_use_side_outputs and memory_model.is_reentrant(budget.checkpointed):
                 budget.checkpointed = []
                 self._notice("keeps no activations", _REENTRANT)
             return
-        self._planner = StepPlanner(session.engine, session.ranks, pieces, trial, self._needs, budget, self._notice)
-        self._notice("shares no prefixes", trial.why_not_shared)
+        self._planner = StepPlanner(
+            session.engine, session.ranks, pieces, trial, self._compactor, self._needs, budget, self._notice
+        )
+        if choice.against_compaction:
+            self._notice("shares no prefixes", trial.why_not_shared)
         pieces.announce_dropout("fast_steps")
+
+    def _announce_without_regrouping(self, choice: Choice, why: str | None) -> None:
+        against = choice.against_compaction
+        if len(against) == len(Doubt):
+            reasons = dict.fromkeys([why, *against.values()])
+            self._notice("neither regroups rows nor shares prefixes", ", and ".join(filter(None, reasons)))
+            return
+        self.events.once("fast_steps", f"fast_steps compacts each micro-batch by itself, because {why}.", logging.INFO)
+        for doubt, its_reason in against.items():
+            self._notice(_GIVEN_UP[doubt], its_reason)
+        self.session.passes.planner.announce_dropout("fast_steps")
 
     def _would_inflate_a_mean(self) -> bool:
         """Whether a loss that ignores the step's count needs the cure of ``inflated_loss``, in stock's path."""
@@ -263,11 +290,16 @@ class FastSteps(Guard):
         """Has the script's hooks watched in the passes that aren't stock's."""
         if not self._is_watching:
             return plan
-        watched = [
-            planned if planned.is_whole else replace(planned, contexts=[*planned.contexts, self._watch.watching])
+        passes = [
+            planned if planned.is_whole and not self._compacts else _within(planned, self._watch.watching)
             for planned in plan.passes
         ]
-        return replace(plan, passes=watched)
+        return replace(plan, passes=passes)
+
+    def _sped_up(self, planned: Pass) -> Pass:
+        """A pass through the trainer's own loss."""
+        planned = self._keeping_what_fits(planned)
+        return _within(planned, self._compactor.compacting) if self._compacts else planned
 
     def _keeping_what_fits(self, planned: Pass) -> Pass:
         """Has a pass through the user's own loss keep its activations, if they fit and a shortage could be survived."""
@@ -283,13 +315,20 @@ class FastSteps(Guard):
         if not self._budget.keeps(self._needs, ids.numel(), ids.shape[1], pieces.failed_size):
             return planned
         keeping = functools.partial(memory_model.keeping_activations, layers)
-        return replace(planned, contexts=[*planned.contexts, keeping], keeps_activations=True)
+        return replace(_within(planned, keeping), keeps_activations=True)
 
-    def flags(self) -> dict[str, bool]:
-        return {TAKE_BACK: self._watch.is_step_spoiled}
+    def flags(self) -> dict[str, bool | torch.Tensor]:
+        return {TAKE_BACK: self._compactor.is_in_doubt(*Doubt) | self._watch.is_step_spoiled}
 
     def before_redo(self, seconds_lost: float) -> None:
-        if self.session.ranks.most(self._watch.is_step_spoiled) and self._step_start:
+        ranks = self.session.ranks
+        proven = [doubt for doubt in Doubt if ranks.most(bool(self._compactor.is_in_doubt(doubt)))]
+        self._compactor.refuted.update(proven)
+        self._compactor.forget_passes()
+        for doubt in proven:
+            step = self.trainer.state.global_step + 1
+            self._notice(f"takes step {step} back, and from there on {_GIVEN_UP[doubt]}", doubt.value)
+        if (ranks.most(self._watch.is_step_spoiled) or proven) and self._step_start:
             randomness.restore(self._step_start.random_state)
             self._work = self._step_start.work
         self._watch.is_step_spoiled = False
@@ -300,17 +339,26 @@ class FastSteps(Guard):
     def on_step_end(self) -> None:
         self._budget.recomputes_all = False
         self._step_start = None
+        for (rows, width), distinct in self._compactor.calls:
+            costs = costs_of(self.adapter)
+            size = rows * width
+            self._add_work(_Work(size, distinct, costs.of(size, width), costs.of(size, width, distinct)))
+        self._compactor.forget_passes()
 
     def _count_work(self, window: list[Batch], step: RegroupedStep, costs: Costs) -> None:
         as_stock = replace(costs, kept=0 if self._budget.checkpointed else math.inf)
         stocks_ids = [batch["input_ids"] for batch in window]
         groups = [(planned.group, costs if planned.keeps_activations else as_stock) for planned in step.planned]
-        self._work = _Work(
-            self._work.stocks_positions + sum(ids.numel() for ids in stocks_ids),
-            self._work.positions + sum(group.size for group, _ in groups),
-            self._work.stocks_cost + sum(as_stock.of(ids.numel(), ids.shape[1]) for ids in stocks_ids),
-            self._work.cost + sum(its_costs.of(group.size, group.span) for group, its_costs in groups),
+        work = _Work(
+            stocks_positions=sum(ids.numel() for ids in stocks_ids),
+            positions=sum(group.distinct or group.size for group, _ in groups),
+            stocks_cost=sum(as_stock.of(ids.numel(), ids.shape[1]) for ids in stocks_ids),
+            cost=sum(its_costs.total([group]) for group, its_costs in groups),
         )
+        self._add_work(work)
+
+    def _add_work(self, work: _Work) -> None:
+        self._work = _Work(*map(operator.add, self._work, work))
 
     def on_train_end(self) -> None:
         work = self._work
@@ -322,6 +370,10 @@ class FastSteps(Guard):
             )
             details = {"positions": work.positions, "stock_positions": work.stocks_positions, "gain": gain}
             self.events.record("speed", message, logging.INFO, details)
+
+
+def _within(planned: Pass, context: Context) -> Pass:
+    return replace(planned, contexts=[*planned.contexts, context])
 
 
 def _ids(batch: Batch) -> object:

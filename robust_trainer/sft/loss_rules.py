@@ -33,7 +33,8 @@ def why_not_own_loss(trainer: Trainer) -> str | None:
         return "the model's forward or loss_function is your own code's"
     if trainer.label_smoother is not None or "nll" not in (getattr(args, "loss_type", None) or "nll"):
         return "the loss is not the plain cross-entropy"
-    if getattr(args, "use_liger_kernel", False) or getattr(args, "use_liger", False):
+    fuses_loss = (getattr(args, "liger_kernel_config", None) or {}).get("fused_linear_cross_entropy", True)
+    if (getattr(args, "use_liger_kernel", False) and fuses_loss) or getattr(args, "use_liger", False):
         return "liger's kernel computes the loss"
     return why_not_summed(trainer)
 

@@ -13,6 +13,7 @@ from ..engines.tensors import full_size
 from ..options import Options
 from ..record.events import Events
 from ..task import Task
+from .fast.regroup import AROUND_COMPACTED
 
 IGNORED = -100
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # Of a joined row's sequences.
@@ -115,6 +116,7 @@ class PiecePlanner:
         self._events = events
         self._pass_cost: float | None = None
         self.trims = options.trim_padding  # fast_steps turns it on once a trial has shown that to be harmless.
+        self.shares_prefixes = False  # Whether fast_steps compacts each piece, and so computes its common start once.
         self.unpacks = False  # Whether the batches were packed, and the audit has made padded rows of them.
         self.failed_size = math.inf  # The fewest positions that memory has run out on.
 
@@ -174,12 +176,10 @@ class PiecePlanner:
         if wants_trim and self._pass_cost is None:
             self._pass_cost = pass_cost(trainer)
             self.announce_dropout("fast_steps" if self._options.fast_steps else "trim_padding")
-        pieces = rows.cut(
-            trim=why is None,
-            multiple=width_multiple(trainer),
-            limit=limit,
-            cost=self._pass_cost or (pass_cost(trainer) if self.unpacks else 1e9),
-        )
+        cost = self._pass_cost or (pass_cost(trainer) if self.unpacks else 1e9)
+        if self.shares_prefixes:  # Padding then costs little, and each further piece costs that start again.
+            cost = (cost + rows.common_start) / AROUND_COMPACTED
+        pieces = rows.cut(trim=why is None, multiple=width_multiple(trainer), limit=limit, cost=cost)
         return [] if pieces[0].size == inputs["input_ids"].numel() else pieces
 
     def announce_dropout(self, option: str) -> None:
@@ -220,8 +220,10 @@ class Rows:
         real = torch.ones_like(labelled) if mask is None else mask != 0
         self.width = real.shape[1]
         ends = ((real | labelled) * torch.arange(1, self.width + 1, device=real.device)).amax(1)
-        measures = torch.stack([ends, labelled[:, 1:].sum(1), real.sum(1), real[:, 0].long()]).tolist()
-        self.ends, self.labels, self.tokens, starts = measures
+        like_first = (inputs["input_ids"] == inputs["input_ids"][:1]).cumprod(1).sum(1)
+        measures = torch.stack([ends, labelled[:, 1:].sum(1), real.sum(1), real[:, 0].long(), like_first]).tolist()
+        self.ends, self.labels, self.tokens, starts, shared = measures
+        self.common_start = min(shared)
         self.left_padded = not all(starts)
 
     def cut(self, *, trim: bool, multiple: int = 1, limit: float = math.inf, cost: float = 1e9) -> list[Piece]:

@@ -1,14 +1,24 @@
 """``fast_steps`` on two real ranks, whose rows want different numbers of passes."""
 
-import pytest
+import functools
 
+import pytest
+import trl
+
+from robust_trainer import RobustSFTTrainer
 from tests import faults, processes, tiny
 from tests.engines.engine import ENGINES, build, keep, rank
 from tests.engines.test_options import SHARDED, assert_same_update
 from tests.preflight.cases import Table, pad
+from tests.step.test_compact import focal, logits_of, with_loss
 from tests.step.test_fast import CHECKPOINTING, TOKENIZED, behind_prompts, notices
 
 pytestmark = pytest.mark.engines
+
+
+def reading_padding_on_one_rank(trainer, model, inputs):
+    logits = logits_of(model, inputs)
+    return focal(logits, inputs["labels"]) + rank() * (trainer.state.global_step >= 1) * logits.square().mean()
 
 
 def train(engine, folder):
@@ -44,6 +54,9 @@ def train(engine, folder):
     launch(tiny.stock, "start", max_steps=1, learning_rate=0.0)
     launch(tiny.stock, "control_hooked")
     launch(tiny.ours, "hooked", fast_steps=True)
+    for base, name in ((trl.SFTTrainer, "control_own"), (RobustSFTTrainer, "own")):
+        own_options = {"gradient_accumulation_steps": 1} | ({"fast_steps": True} if name == "own" else {})
+        launch(functools.partial(tiny.build, with_loss(base, reading_padding_on_one_rank)), name, **own_options)
     stocks = launch(tiny.stock, "stock")
     for name in ["ours", "short"] if engine == "ddp" else ["ours"]:
         for entry, expected in zip(launch(tiny.ours, name, fast_steps=True), stocks, strict=True):
@@ -73,6 +86,8 @@ def test_stocks_update(tmp_path, engine):
     assert processes.run_ranks(train, engine, tmp_path) == [0, 0]
     assert_same_update(tmp_path, "ours")
     assert_same_update(tmp_path, "hooked", "control_hooked")  # A hook woke up on one rank, in step 2.
+    assert_same_update(tmp_path, "own", "control_own")
+    assert any("takes step 2 back" in one for one in notices(tmp_path / "own")) != engine.startswith("zero")
     assert faults.events(tmp_path / "ours", "speed")
     assert tiny.TRANSFORMERS < (4, 42) or not notices(tmp_path / "ours")
     if engine == "ddp":

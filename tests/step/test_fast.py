@@ -115,8 +115,9 @@ def test_the_proof_in_tf32_as_transformers_turns_it_on(tmp_path, request, leaks)
     request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
     net = mixing_without_a_mask if leaks else tiny.model
-    both(tmp_path, net=net, train_dataset=behind_prompts(), data_collator=pad)
-    assert ["shares no prefixes" in one for one in notices(tmp_path)] == [True] * leaks
+    stocks, ours = both(tmp_path, net=net, train_dataset=behind_prompts(), data_collator=pad)
+    has_trees = sum(ours) < sum(stocks) / 2
+    assert has_trees != leaks
 
 
 @pytest.mark.skipif(not REGROUPS_WINDOWS, reason="a fetch is not a step")
@@ -136,12 +137,6 @@ def test_logits_are_computed_only_for_labels(tmp_path):
     )
     trainer.train()
     assert 0 < sum(sizes) <= sum(label != -100 for row in data["labels"] for label in row)
-
-
-def windowed():
-    shape = {**tiny.model().config.to_dict(), "sliding_window": 30, "model_type": "mistral"}
-    torch.manual_seed(0)
-    return transformers.MistralForCausalLM(transformers.MistralConfig(**shape))
 
 
 def banded():
@@ -228,13 +223,8 @@ def noisy_in_training():
 @pytest.mark.parametrize(
     ("options", "notice"),
     [
-        pytest.param({"net": windowed}, "shares no prefixes among long rows", marks=SHARING),
-        ({"net": mixing_without_a_mask}, "shares no prefixes, because a trial"),
-        (
-            {"net": seeing_the_padding, "accept_findings": ["padding_leaks"]},
-            "neither regroups rows nor shares prefixes, because a trial",
-        ),
-        ({"net": mixing_rows_in_training}, "neither regroups rows nor shares prefixes, because a trial"),
+        ({"net": seeing_the_padding, "accept_findings": ["padding_leaks"]}, "a trial on regrouped rows gave another"),
+        ({"net": mixing_rows_in_training}, "a trial on regrouped rows gave another"),
         ({"net": noisy_in_training}, "the model adds noise in training"),
         ({"kind": OwnMean}, "because the loss or the inputs are your own"),
         ({"label_smoothing_factor": 0.1, **tiny.WHOLE_LOGITS}, "is not the plain cross-entropy"),
@@ -243,7 +233,7 @@ def noisy_in_training():
 def test_what_would_change_the_update_is_switched_off(tmp_path, options, notice):
     stocks, ours = both(tmp_path, train_dataset=behind_prompts(), data_collator=pad, **CHECKPOINTING, **options)
     assert sum(ours) < 0.7 * sum(stocks)  # Nothing is recomputed all the same.
-    assert [notice in one for one in notices(tmp_path)] == [True]
+    assert notice in notices(tmp_path)[0]
 
 
 def test_a_shortage_is_redone_with_recomputation_and_remembered(tmp_path):
@@ -348,7 +338,7 @@ def test_every_token_sees_exactly_its_own_rows_past(lists, largest, multiple):
     groups = regroup(rows, Costs(a_pass=3, attention=50, largest=largest, multiple=multiple), may_share=True)
     assert sorted(id(row) for group in groups for row in group.rows) == sorted(map(id, rows))
     for group in groups:
-        inputs, places = lay_out(group, torch.float32)
+        inputs, places = lay_out(group, torch.float32, torch.device("cpu"))
         assert inputs["input_ids"].numel() == group.size and (group.size <= largest or len(group.rows) == 1)
         for row, place in zip(group.rows, places, strict=True):
             assert inputs["input_ids"].flatten()[place].tolist() == row.ids.tolist()
@@ -373,9 +363,9 @@ def test_planning_stays_linear_in_repeated_rows(kinds):
         weighed = []
 
         class Counting(Costs):
-            def of(self, size, span):
+            def of(self, size, *rest):
                 weighed.append(np.size(size))
-                return super().of(size, span)
+                return super().of(size, *rest)
 
         rows = [Row(ids := np.array([5, 6, 7, 8 + row % kinds, 1]), ids) for row in range(count)]
         (group,) = regroup(rows, Counting(32, 1728, largest=100), may_share=True)

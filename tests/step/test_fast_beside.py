@@ -76,3 +76,13 @@ def test_a_rollback(tmp_path):
 
     assert_same_with_and_without(tmp_path, tiny.model, script, save_steps=1, max_steps=4, max_rollbacks=1)
     assert faults.events(tmp_path / "fast", "rollback") and faults.events(tmp_path / "fast", "speed")
+
+
+def test_a_skipped_step_leaves_the_logs_and_the_config_as_they_are_without_it(tmp_path):
+    def run(folder, **options):
+        trainer = faults.poison_loss(tiny.ours(folder, max_steps=4, logging_steps=3, **options), [2])
+        history = tiny.trained(trainer).state.log_history
+        assert trainer.args.logging_nan_inf_filter
+        return [history[0]["loss"], history[-1]["train_loss"]]
+
+    assert run(tmp_path / "fast", fast_steps=True) == pytest.approx(run(tmp_path / "plain"), rel=1e-5)

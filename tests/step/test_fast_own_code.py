@@ -176,7 +176,8 @@ def test_a_base_class_that_edits_each_batch(tmp_path):
         pass
 
     stocks, _ = launch(Editing, tmp_path / "stock", lambda _: None)
-    assert torch.equal(launch(Ours, tmp_path, lambda _: None, fast_steps=True)[0], stocks)
+    ours, regrouped = launch(Ours, tmp_path, lambda _: None, fast_steps=True)
+    assert (ours - stocks).norm() < 1e-4 * stocks.norm() and not regrouped
 
 
 @pytest.mark.skipif(not hasattr(peft.LoraConfig, "alora_invocation_tokens"), reason="this peft has no aLoRA")

@@ -12,10 +12,11 @@ from ...compat.libraries import is_from_libraries
 from ...compat.overrides import assigned_on
 
 WHOLE_MODEL = "the model"
+EVERY_MODULE = "every module"
 BEFORE_FORWARD = "_forward_pre_hooks"
 AFTER_FORWARD = "_forward_hooks"
 ON_GRADIENT = "_backward_hooks"
-_MODULE_HOOKS = (BEFORE_FORWARD, AFTER_FORWARD, "_backward_pre_hooks", ON_GRADIENT)
+MODULE_HOOKS = (BEFORE_FORWARD, AFTER_FORWARD, "_backward_pre_hooks", ON_GRADIENT)
 _WEIGHT_HOOKS = (ON_GRADIENT, "_post_accumulate_grad_hooks")
 _ASSIGNED_ON_MODULES = ("forward", "_old_forward", "loss_function", "_loss_function")
 _MODULE_SWITCHES = ("gradient_checkpointing", "_active_adapter", "_disable_adapters")
@@ -32,6 +33,11 @@ class Code:
     function: Any
     # The module or weight that has it as a hook, if it can be told from one call whether that hook changes anything.
     hooked: Any = field(default=None, compare=False)
+
+    @property
+    def is_in_model(self) -> bool:
+        """Whether it computes a part of the model, rather than the loss from what the model gives."""
+        return self.slot in ("forward", "_old_forward", "__call__") or self.place == EVERY_MODULE
 
     def __str__(self) -> str:
         if not self.slot.endswith("hooks"):
@@ -86,14 +92,14 @@ def _of_trainer(trainer: Trainer) -> Iterator[Code]:
 
 
 def _of_every_module() -> Iterator[Code]:
-    for slot in _MODULE_HOOKS:
+    for slot in MODULE_HOOKS:
         hooks = getattr(torch.nn.modules.module, f"_global{slot}", {})
-        yield from (Code("every module", slot, hook) for hook in hooks.values())
+        yield from (Code(EVERY_MODULE, slot, hook) for hook in hooks.values())
 
 
 def _hooks_of(module: torch.nn.Module, place: str, gets_labels: bool) -> Iterator[Code]:
     attributes = vars(module)
-    for slot in _MODULE_HOOKS:
+    for slot in MODULE_HOOKS:
         for hook in attributes[slot].values():
             # Regrouped rows give the model no labels, so a hook that would edit its loss finds none, and keeps still.
             sees_loss = gets_labels and slot != BEFORE_FORWARD

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ...compat.adapter import TrainerAdapter
+from ...compat.sdpa import needs_mask_to_be_fused
 from ...compat.token_counts import logged_metrics
 from ...engines import Engine
 from ...engines.tensors import is_compiled
@@ -119,7 +120,8 @@ class _Trial:
         self._model = model
         self._rows = rows
         self._gradients = GradientSample(trainer.model, tolerance_of(adapter))
-        scorer = Scorer(adapter, adapter.compute_dtype, not is_compiled(trainer.model_wrapped), tallies_all=True)
+        narrows_head = not is_compiled(trainer.model_wrapped)
+        scorer = Scorer(adapter, adapter.compute_dtype, narrows_head, True, needs_mask_to_be_fused(adapter))
         self.result = TrialResult(scorer, why_not_shared=why_not_shared(adapter))
         # What the first comparison leaves for the second.
         self._stocks_gradient = torch.zeros(0)

@@ -1,18 +1,26 @@
 """Decides how far a run's passes may differ from stock's, from whose code they run and from trials of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from ...compat.adapter import Batch
 from ...engines import Engine
 from ...engines.tensors import is_compiled, unwrapped
 from ...ranks import Ranks
 from . import check
 from .census import Census
 from .check import TrialResult
+from .compact import Compactor
+from .compact_call import Doubt
+from .compact_trial import CompactTrial, small_batch
 from .hook_watch import HookWatch
 from .regroup import Row
-from .training_mode import habits_of
+from .training_mode import Habits, habits_of, has_dropout
+
+_NOISE = "the model adds noise in training, which other passes would draw differently"
+_BRIEFING = "the adapter acts on each row by that row's own tokens"
+_TWINS = "your loss may compare two copies of a row, which dropout must tell apart"
 
 
 @dataclass
@@ -22,20 +30,30 @@ class Choice:
     why_not_regrouped: str | None
     trims: bool = False
     trial: TrialResult | None = None
+    against_compaction: dict[Doubt, str] = field(default_factory=dict)  # Why each doubt remains, if it does.
+
+
+def _stocks_passes(why_not_regrouped: str | None, why: str) -> Choice:
+    return Choice(why_not_regrouped or why, against_compaction=dict.fromkeys(Doubt, why))
 
 
 class Chooser:
-    """Makes that choice on a few real ``rows``, whenever the code has changed.
+    """Makes that choice on a few rows of a real batch, whenever the code has changed.
 
-    No trial proves a script's own code harmless, as that may act on a rare row or from a later step on. So it gets
-    stock's passes, unless it is a hook that can be watched.
+    No trial proves a script's own code harmless, as that may act on a rare row or from a later step on. So it sees
+    stock's shapes, unless it is a hook that can be watched.
     """
 
-    def __init__(self, engine: Engine, ranks: Ranks, watch: HookWatch, rows: list[Row]) -> None:
+    def __init__(
+        self, engine: Engine, ranks: Ranks, watch: HookWatch, compactor: Compactor, rows: list[Row], inputs: Batch
+    ) -> None:
         self._engine = engine
         self._ranks = ranks
         self._watch = watch
         self._rows = rows
+        pad_id = getattr(engine.adapter.text_config, "pad_token_id", None) or 0
+        self._compactor = compactor
+        self._batch = small_batch(inputs, pad_id)
 
     def choose(self, census: Census, known_reason: str | None, is_counted: bool) -> Choice:
         """Collective. ``known_reason`` speaks against regrouping, and ``is_counted`` is as in ``try_speedups``."""
@@ -44,37 +62,57 @@ class Chooser:
         unwatched = ranks.first(self._watch_what_can_be(census))
         why = ranks.first(known_reason) or unwatched
         if acting := self._acting():
-            return Choice(why or acting)
-        if unwatched and not trainer.loss_is_token_mean:
-            return Choice(why)
-        outer = [trainer.model, unwrapped(trainer.model)]
-        with self._watch.watching(shown_in_eval=outer):
-            choice = self._tried(why, is_counted)
+            return _stocks_passes(why, acting)
+        may_trim = not unwatched or trainer.loss_is_token_mean
+        why_not_compacted = ranks.first(self._why_not_compacted(census))
+        if why_not_compacted and not may_trim:
+            return _stocks_passes(why, why_not_compacted)
+        with self._watch.watching(shown_in_eval=[trainer.model, unwrapped(trainer.model)]):
+            habits = self._habits()
+            if habits.draws_noise:
+                return _stocks_passes(why, _NOISE)
+            if habits.briefs_layers:
+                why = why or _BRIEFING
+                why_not_compacted = _BRIEFING
+            choice = self._tried(why, is_counted) if may_trim else Choice(why)
+            against = self._against_compaction(why_not_compacted, bool(unwatched), is_counted)
         acting = self._acting()
-        return Choice(why or acting) if acting else choice
+        return _stocks_passes(why, acting) if acting else replace(choice, against_compaction=against)
+
+    def _why_no_step_is_taken_back(self) -> str | None:
+        if self._engine.updates_in_backward:
+            return "this engine can't take a step back"
+        return "the model is compiled" if is_compiled(self._engine.trainer.model_wrapped) else None
 
     def _watch_what_can_be(self, census: Census) -> str | None:
         """Hands the script's hooks to the watch, and names what else is the script's."""
-        engine = self._engine
         foreign = census.foreign()
         # A step in which a hook has acted is taken back. A compiled model would take the watch into its graph.
-        can_watch = not (engine.updates_in_backward or is_compiled(engine.trainer.model_wrapped))
+        can_watch = not self._why_no_step_is_taken_back()
         self._watch.hooks = [code for code in foreign if can_watch and code.hooked is not None]
         others = [code for code in foreign if not can_watch or code.hooked is None]
         return f"{others[0]} is your own code, which other passes could bypass or mislead" if others else None
+
+    def _why_not_compacted(self, census: Census) -> str | None:
+        if own := [code for code in census.foreign() if code.is_in_model]:
+            return f"{own[0]} is your own code, which may treat equal tokens differently"
+        if any(hasattr(module, "checkpoint_fn") for module in self._engine.trainer.model.modules()):
+            return "FSDP's activation checkpointing recomputes layers out of our sight"
+        return self._why_no_step_is_taken_back()
 
     def _acting(self) -> str | None:
         hook = self._ranks.first(self._watch.acting())
         return hook and f"{hook} changes the pass, or needs stock's arguments"
 
+    def _habits(self) -> Habits:
+        """Collective. Those that the model shows on any rank."""
+        engine = self._engine
+        habits = habits_of(engine, torch.from_numpy(self._rows[-1].ids)[None].to(engine.trainer.args.device))
+        return Habits(bool(self._ranks.most(habits.draws_noise)), bool(self._ranks.most(habits.briefs_layers)))
+
     def _tried(self, why: str | None, is_counted: bool) -> Choice:
         engine = self._engine
         ranks = self._ranks
-        habits = habits_of(engine, torch.from_numpy(self._rows[-1].ids)[None].to(engine.trainer.args.device))
-        if ranks.most(habits.draws_noise):
-            return Choice(why or "the model adds noise in training, which other passes would draw differently")
-        if ranks.most(habits.briefs_layers):
-            why = why or "the adapter acts on each row by that row's own tokens"
         if not why:
             trial = check.try_speedups(engine, ranks, self._rows, is_counted)
             if not (why := trial.why_not_regrouped):
@@ -82,3 +120,11 @@ class Chooser:
             if ranks.most(trial.loss_differs) and not engine.trainer.loss_is_token_mean:
                 return Choice(why)
         return Choice(why, trims=check.ignores_padding(engine, ranks, self._rows))
+
+    def _against_compaction(self, known_reason: str | None, is_own_loss: bool, is_counted: bool) -> dict[Doubt, str]:
+        if known_reason:
+            return dict.fromkeys(Doubt, known_reason)
+        against = CompactTrial(self._engine, self._ranks, self._compactor, self._batch).objections(is_counted)
+        if self._ranks.most(is_own_loss and has_dropout(self._engine.trainer.model)):
+            against.setdefault(Doubt.PREFIXES_DIFFER, _TWINS)
+        return against

@@ -17,9 +17,10 @@ from ..passes import Context, Pass, Plan
 from ..pieces import IGNORED, PiecePlanner, pass_cost, width_multiple
 from ..rows.label_losses import Reading, of_rows
 from .check import TrialResult
+from .compact import Compactor
 from .memory_model import Budget, BytesPerPosition, keeping_activations
 from .regroup import Costs, Group, Row, regroup
-from .scoring import Scorer, rows_of
+from .scoring import Scorer, distinct_in, rows_of, upload
 
 _WORTH_JOINING = 64  # In a pass that is this many times its own fixed cost, more rows would save next to nothing.
 
@@ -29,7 +30,9 @@ def costs_of(adapter: TrainerAdapter) -> Costs:
     config = adapter.text_config
     reach = min(adapter.attention_reach, getattr(config, "max_position_embeddings", None) or math.inf)
     attention = 3 * getattr(config, "hidden_size", 1024)  # Less than those weights suggest: its backward pass is dear.
-    return Costs(pass_cost(adapter.trainer), attention, largest_tree=reach, multiple=width_multiple(adapter.trainer))
+    trainer = adapter.trainer
+    masked = 1.0 if trainer.args.device.type == "cpu" else 2.0  # Unmasked, a GPU's kernel skips half of the square.
+    return Costs(pass_cost(trainer), attention, largest_tree=reach, masked=masked, multiple=width_multiple(trainer))
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,17 @@ class RegroupedStep:
     """The passes of one step, handed out to its micro-batches. As a rule the last micro-batch runs them all."""
 
     def __init__(
-        self, engine: Engine, scorer: Scorer, budget: Budget, planned: list[Planned], weights: torch.Tensor
+        self,
+        engine: Engine,
+        scorer: Scorer,
+        compactor: Compactor,
+        budget: Budget,
+        planned: list[Planned],
+        weights: torch.Tensor,
     ) -> None:
         self._engine = engine
         self._scorer = scorer
+        self._compactor = compactor
         self._checkpointed = budget.checkpointed
         self.planned = planned
         self._handed_out = 0
@@ -90,6 +100,8 @@ class RegroupedStep:
             functools.partial(self._engine.adapter.attach, Hook.COMPUTE_LOSS, compute_loss),
             functools.partial(keeping_activations, kept_layers),
         ]
+        if planned.group.distinct:
+            contexts.append(functools.partial(self._compactor.compacting, distinct_in(planned.group)))
         return Pass(inputs, contexts=contexts, keeps_activations=bool(kept_layers), group=planned.group)
 
     def _log_metrics(self) -> None:
@@ -108,6 +120,7 @@ class StepPlanner:
         ranks: Ranks,
         pieces: PiecePlanner,
         trial: TrialResult,
+        compactor: Compactor,
         needs: BytesPerPosition,
         budget: Budget,
         notice: Callable[[str, str], None],
@@ -116,6 +129,7 @@ class StepPlanner:
         self._ranks = ranks
         self._pieces = pieces
         self._trial = trial
+        self._compactor = compactor
         self._needs = needs
         self._budget = budget
         self._notice = notice
@@ -139,7 +153,7 @@ class StepPlanner:
         if self._engine.is_sharded:
             planned = self._same_on_every_rank(planned, len(window))
         weights = self._label_weights(labels, count)
-        return RegroupedStep(self._engine, self._trial.scorer, self._budget, planned, weights)
+        return RegroupedStep(self._engine, self._trial.scorer, self._compactor, self._budget, planned, weights)
 
     def _rows_of(self, window: list[Batch]) -> list[Row]:
         rows = []
@@ -163,13 +177,15 @@ class StepPlanner:
         if budget.checkpointed:
             costs = replace(costs, kept=budget.most_kept(self._needs, budget.planned_bytes, longest, failed_size))
         may_share = not self._trial.why_not_shared
+        may_compact = self._compactor.shares_prefixes and self._compactor.skips_padding
         if may_share and longest > self._engine.adapter.attention_reach:
-            self._notice("shares no prefixes among long rows", "a tree's mask would override the sliding window")
             may_share = False
-        groups = regroup(rows, costs, may_share)
+            if not may_compact:
+                self._notice("shares no prefixes among long rows", "a tree's mask would override the sliding window")
+        groups = regroup(rows, costs, may_share, may_compact)
         if all(group.size <= self._fitting(group.span) for group in groups):
             return groups
-        return regroup(rows, costs, may_share=False)  # A tree attends further than a row.
+        return regroup(rows, costs, False, may_compact)  # A tree attends further than a row.
 
     def _fitting(self, span: int) -> int:
         """The most positions in a pass that recomputes what stock recomputes."""
@@ -188,6 +204,6 @@ class StepPlanner:
         """What a label of each micro-batch counts for in stock's loss."""
         device = self._engine.trainer.args.device
         if self._trial.per_count is None:
-            return torch.tensor(1 / np.maximum(labels, 1), dtype=torch.float32, device=device)
+            return upload((1 / np.maximum(labels, 1)).astype(np.float32), device)
         weights = torch.full((len(labels),), self._trial.per_count, dtype=torch.float32, device=device)
         return weights.div_(torch.as_tensor(count).to(device))

@@ -13,6 +13,7 @@ from ...compat.hooks import Hook, Original
 from ...compat.token_counts import Tally
 from ...engines.tensors import unwrapped
 from ..pieces import IGNORED
+from .distinct import Distinct, find_distinct
 from .regroup import Group, Row, shared_length
 
 _COLUMNS = {"input_ids", "labels", "attention_mask", "position_ids"}
@@ -38,27 +39,60 @@ def rows_of(batch: Batch, slot: int) -> list[Row] | None:
     return [Row(ids[row, :width], labels[row, :width], slot) for row, width in enumerate(widths)]
 
 
-def lay_out(group: Group, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], list[np.ndarray]]:
-    """The model's inputs, and for each row the places of its tokens among all positions."""
-    if not group.is_tree:  # No token looks at the padding after it, so the kernel needs no mask.
-        ids = np.stack([np.pad(row.ids, (0, group.span - len(row.ids)), "edge") for row in group.rows])
-        places = [number * group.span + np.arange(len(row.ids)) for number, row in enumerate(group.rows)]
-        return {"input_ids": torch.from_numpy(ids)}, places
-    ids, depths = np.zeros((2, 1, group.size), np.int64)
-    sees = np.eye(group.size, dtype=bool)
-    places = []
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy that the host doesn't wait for."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def _rectangle(group: Group) -> tuple[np.ndarray, np.ndarray]:
+    """The group's padded tokens, and which of them are real."""
+    ids = np.stack([np.pad(row.ids, (0, group.span - len(row.ids)), "edge") for row in group.rows])
+    return ids, np.arange(group.span) < np.array([[len(row.ids)] for row in group.rows])
+
+
+def distinct_in(group: Group) -> Distinct:
+    ids, is_real = _rectangle(group)
+    return find_distinct(ids, is_real, np.indices(ids.shape)[1], skips_padding=True, shares_prefixes=True)
+
+
+def lay_out(
+    group: Group, dtype: torch.dtype, device: torch.device, masks_padding: bool = False
+) -> tuple[dict[str, torch.Tensor], list[np.ndarray]]:
+    """The model's inputs, and for each row the places among all positions at which its tokens are computed."""
+    if group.is_tree:
+        return _lay_out_tree(group, dtype, device)
+    ids, is_real = _rectangle(group)
+    stand_ins = distinct_in(group).stand_ins if group.distinct else np.arange(group.size).reshape(ids.shape)
+    inputs = {"input_ids": upload(ids, device)}
+    if masks_padding:  # No token looks at the padding after it, so as a rule the kernel needs no mask.
+        inputs["attention_mask"] = upload(is_real.astype(np.int64), device)
+    return inputs, [its[: len(row.ids)] for its, row in zip(stand_ins, group.rows, strict=True)]
+
+
+def _lay_out_tree(
+    group: Group, dtype: torch.dtype, device: torch.device
+) -> tuple[dict[str, torch.Tensor], list[np.ndarray]]:
+    """The tokens come depth first, so each is seen by those from its own place to the end of its branch."""
+    ids, depths = np.zeros((2, group.size), np.int64)
+    branch_ends = np.arange(1, group.size + 1)
+    places: list[np.ndarray] = []
     used = 0
     for number, row in enumerate(group.rows):
         shared = shared_length(group.rows[number - 1], row) if number else 0
-        own = slice(used, used := used + len(row.ids) - shared)
-        levels = np.arange(shared, len(row.ids))
-        places.append(np.concatenate([places[-1][:shared] if number else levels[:0], np.arange(own.start, own.stop)]))
-        ids[0, own] = row.ids[shared:]
-        depths[0, own] = levels
-        sees[own, places[-1]] = np.arange(len(row.ids)) <= levels[:, None]
-    mask = torch.zeros(sees.shape, dtype=dtype).masked_fill_(~torch.from_numpy(sees), torch.finfo(dtype).min)
-    inputs = {"input_ids": torch.from_numpy(ids), "position_ids": torch.from_numpy(depths)}
-    return {**inputs, "attention_mask": mask[None, None]}, places
+        own = np.arange(used, used := used + len(row.ids) - shared)
+        places.append(np.concatenate([places[-1][:shared], own]) if number else own)
+        ids[own] = row.ids[shared:]
+        depths[own] = np.arange(shared, len(row.ids))
+        branch_ends[places[-1]] = used
+    input_ids, position_ids, ends = upload(np.stack([ids, depths, branch_ends]), device)
+    place = torch.arange(group.size, device=device)
+    is_hidden = (place[:, None] < place) | (place[:, None] >= ends)
+    mask = torch.zeros(is_hidden.shape, dtype=dtype, device=device).masked_fill_(is_hidden, torch.finfo(dtype).min)
+    return {
+        "input_ids": input_ids[None],
+        "position_ids": position_ids[None],
+        "attention_mask": mask[None, None],
+    }, places
 
 
 @dataclass
@@ -78,17 +112,18 @@ class Scorer:
     dtype: torch.dtype
     narrows_head: bool  # A hook on the head would have a compiled model compile again for every pass.
     tallies_all: bool  # Some trl releases log the entropy of every token, so those logits are needed too.
+    masks_padding: bool  # Whether attention needs a mask to stay on a fused kernel.
 
     def __call__(self, model: torch.nn.Module, group: Group, slot_count: int) -> Scores:
-        inputs, places = lay_out(group, self.dtype)
+        inputs, places = lay_out(group, self.dtype, self.adapter.trainer.args.device, self.masks_padding)
         pairs = list(zip(group.rows, places, strict=True))
         labelled = [(row, place, np.flatnonzero(row.labels[1:] != IGNORED)) for row, place in pairs]
         sources, of_label = np.unique(np.concatenate([place[at] for _, place, at in labelled]), return_inverse=True)
         others = np.setdiff1d(np.concatenate(places), sources) if self.tallies_all else sources[:0]
-        logits = self._logits(model, inputs, torch.from_numpy(sources), torch.from_numpy(others))
+        logits = self._logits(model, inputs, sources, others)
 
         def moved(*parts: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(logits[0].device)
+            return upload(np.concatenate(parts).astype(np.int64), logits[0].device)
 
         chances = logits[0].float().log_softmax(-1)
         at = moved(of_label)
@@ -109,7 +144,7 @@ class Scorer:
         return Scores(-chances[at, targets], slots, tally.T)
 
     def _logits(
-        self, model: torch.nn.Module, inputs: dict[str, torch.Tensor], sources: torch.Tensor, others: torch.Tensor
+        self, model: torch.nn.Module, inputs: dict[str, torch.Tensor], sources: np.ndarray, others: np.ndarray
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Narrowed inside the model, so that whatever it does to its logits is still done."""
         trainer = self.adapter.trainer
@@ -119,19 +154,19 @@ class Scorer:
             nonlocal is_narrowed
             is_narrowed = True
             flat = hidden.flatten(0, 1)
-            logits = forward(flat[sources.to(flat.device)][None])
+            logits = forward(flat[upload(sources, flat.device)][None])
             with torch.no_grad():
-                rest = [forward(flat[others.to(flat.device)][None])] if self.tallies_all else []
+                rest = [forward(flat[upload(others, flat.device)][None])] if self.tallies_all else []
             return torch.cat([logits, *rest], 1) if rest else logits
 
         head = cast(Any, unwrapped(trainer.model)).get_output_embeddings()
-        with self.adapter.attach(Hook.HEAD, narrowed, head) if self.narrows_head else contextlib.nullcontext():
-            logits = model(
-                **{name: one.to(trainer.args.device) for name, one in inputs.items()}, use_cache=False
-            ).logits
+        with (
+            self.adapter.attach(Hook.MODULE_FORWARD, narrowed, head) if self.narrows_head else contextlib.nullcontext()
+        ):
+            logits = model(**inputs, use_cache=False).logits
         flat = logits.flatten(0, 1)
         if not is_narrowed:
-            return flat[sources.to(flat.device)], flat.detach()[others.to(flat.device)]
+            return flat[upload(sources, flat.device)], flat.detach()[upload(others, flat.device)]
         return flat[: len(sources)] if len(others) else flat, flat.detach()[len(sources) :]
 
 

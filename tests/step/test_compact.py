@@ -1,0 +1,278 @@
+"""Compaction gives any loss stock's update from fewer positions, and gives way wherever it would not."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import trl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+
+from robust_trainer import RobustSFTTrainer
+from robust_trainer.step.fast.distinct import find_distinct
+from tests import faults, tiny
+from tests.preflight.cases import pad
+from tests.step.test_audit import experts, needs_count
+from tests.step.test_fast import CHECKPOINTING, behind_prompts, build, mixing_without_a_mask, notices
+
+REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+
+
+class Products(TorchFunctionMode):
+    """Counts the rows that linear layers are given in forward passes."""
+
+    rows = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.rows += args[0].shape[:-1].numel() if function is torch.nn.functional.linear else 0
+        return function(*args, **(kwargs or {}))
+
+
+def with_loss(base, loss):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return loss(self, model, inputs)
+
+    return type("Team", (base,), {"compute_loss": compute_loss}) if loss else base
+
+
+def launch(base, folder, loss, net=tiny.model, script=lambda trainer: None, **options):
+    """Returns the update, and the work of the last step."""
+    options = {"train_dataset": behind_prompts(), "data_collator": pad, **tiny.WHOLE_LOGITS, **options}
+    options = {"gradient_accumulation_steps": 1, "per_device_train_batch_size": 8, **options}
+    trainer = build(with_loss(base, loss), folder, model=net(), **options)
+    start, products = tiny.weights(trainer), Products()
+    trainer.add_callback(faults.At("on_step_begin", 2, lambda **_: products.__enter__() and None))
+    trainer.add_callback(faults.At("on_step_end", 3, lambda **_: products.__exit__(None, None, None)))
+    script(trainer)
+    trainer.train(resume_from_checkpoint=options.get("save_steps") and True)
+    return tiny.weights(trainer) - start, products.rows
+
+
+def share_of_stocks_work(folder, loss, ours=(), **options):
+    stocks, stocks_work = launch(trl.SFTTrainer, folder / "stock", loss, **options)
+    update, work = launch(RobustSFTTrainer, folder, loss, fast_steps=True, **dict(ours), **options)
+    assert (update - stocks).norm() < 1e-4 * stocks.norm()
+    return work / stocks_work
+
+
+def logits_of(model, inputs):
+    return model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"], use_cache=False).logits
+
+
+def focal(logits, labels):
+    losses = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
+    return ((1 - (-losses).exp()) * losses).sum() / (labels[:, 1:] != -100).sum()
+
+
+def own(_, model, inputs):
+    return focal(logits_of(model, inputs), inputs["labels"])
+
+
+def with_hidden_states(_, model, inputs):
+    mask = inputs["attention_mask"]
+    outputs = model(inputs["input_ids"], mask, output_hidden_states=True, use_cache=False)
+    by_row = (outputs.hidden_states[1].square().sum(-1) * mask).sum(1)
+    return focal(outputs.logits, inputs["labels"]) + (by_row * torch.arange(len(mask))).mean()
+
+
+def and_on_other_tokens(trainer, model, inputs):
+    """The second call has the first one's shape, and its rows in another order."""
+    return own(trainer, model, inputs) + 2 * own(trainer, model, {name: one.roll(1, 0) for name, one in inputs.items()})
+
+
+@pytest.mark.parametrize("loss", [pytest.param(own, marks=pytest.mark.versioned), with_hidden_states])
+def test_a_teams_own_loss(tmp_path, loss):
+    assert share_of_stocks_work(tmp_path, loss, peft_config=tiny.lora(lora_dropout=0.0)) < 0.35
+    assert ["compacts each micro-batch" in one for one in notices(tmp_path)] == [True]
+    (event,) = faults.events(tmp_path, "speed")
+    assert event["positions"] < 0.35 * event["stock_positions"]
+
+
+@pytest.mark.parametrize("checkpointing", [CHECKPOINTING, REENTRANT], ids=["plain", "reentrant"])
+def test_each_call_is_recomputed_with_its_own_positions(tmp_path, monkeypatch, checkpointing):
+    monkeypatch.setattr("robust_trainer.host_memory.free_bytes", lambda: 0)
+    assert share_of_stocks_work(tmp_path, and_on_other_tokens, **checkpointing) < 0.35
+
+
+def z_loss(_, model, inputs):
+    logits = logits_of(model, inputs)
+    return focal(logits, inputs["labels"]) + 1e-6 * logits.logsumexp(-1).square().mean()
+
+
+def scaled_by_all_logits(_, model, inputs):
+    logits = logits_of(model, inputs)
+    return focal(logits, inputs["labels"]) / logits.detach().std()
+
+
+@pytest.mark.parametrize("loss", [z_loss, scaled_by_all_logits])
+def test_the_trial_finds_a_loss_that_reads_padding(tmp_path, loss):
+    assert share_of_stocks_work(tmp_path, loss) < 0.6
+    assert notices(tmp_path)[1].startswith("fast_steps computes the padding, because the loss depends")
+
+
+def reading_padding_from_step_2(trainer, model, inputs):
+    logits = logits_of(model, inputs)
+    return focal(logits, inputs["labels"]) + (trainer.state.global_step >= 1) * logits.square().mean()
+
+
+def noise_from_step_2(trainer, model, inputs):
+    def noisy(_, __, embedded):
+        return embedded + 0.01 * torch.randn_like(embedded) if trainer.state.global_step >= 1 else embedded
+
+    with model.get_input_embeddings().register_forward_hook(noisy):
+        return own(trainer, model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("loss", "given_up"),
+    [(reading_padding_from_step_2, "computes the padding"), (noise_from_step_2, "shares no prefixes")],
+)
+def test_a_step_that_proves_it_unsound_is_taken_back(tmp_path, loss, given_up):
+    assert share_of_stocks_work(tmp_path, loss) < 0.9
+    assert sum(f"takes step 2 back, and from there on {given_up}" in one for one in notices(tmp_path)) == 1
+
+
+def test_a_resume_remembers_what_was_given_up(tmp_path):
+    def only_in_step_1(trainer, model, inputs):
+        is_real_first = trainer.state.global_step == 0 and len(inputs["labels"]) == 8
+        return (scaled_and_squared if is_real_first else own)(trainer, model, inputs)
+
+    def scaled_and_squared(_, model, inputs):
+        return logits_of(model, inputs).square().mean()
+
+    def run(folder, **options):
+        options |= {"peft_config": tiny.lora(lora_dropout=0.2), "fast_steps": True, "save_steps": 2}
+        return launch(RobustSFTTrainer, folder, only_in_step_1, **options)[0]
+
+    run(tmp_path / "paused", callbacks=[faults.At("on_step_end", 2, faults.pause)])
+    assert torch.equal(run(tmp_path / "paused"), run(tmp_path))
+    assert any("takes step 1 back" in one for one in notices(tmp_path))
+
+
+def test_two_copies_of_a_row_get_their_own_dropout(tmp_path):
+    gaps = []
+
+    def r_drop(_, model, inputs):
+        one, other = logits_of(model, {name: column.repeat(2, 1) for name, column in inputs.items()}).chunk(2)
+        gaps.append(float(((one - other).detach().abs().sum(-1) * inputs["attention_mask"]).sum()))
+        return focal(one, inputs["labels"])
+
+    launch(RobustSFTTrainer, tmp_path, r_drop, peft_config=tiny.lora(lora_dropout=0.5), fast_steps=True)
+    assert len(gaps) == 3 and gaps[-1] > 0
+    assert any("two copies of a row" in one for one in notices(tmp_path))
+
+
+def test_attention_in_both_directions(tmp_path):
+    def encoder():
+        torch.manual_seed(0)
+        shape = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+        rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        return transformers.BertLMHeadModel(transformers.BertConfig(**shape, **rates, num_hidden_layers=1))
+
+    unchecked = {"disabled_guards": ["preflight"]}
+    assert share_of_stocks_work(tmp_path, own, net=encoder, ours=unchecked) < 0.9
+    assert any("shares no prefixes, because rows that begin alike" in one for one in notices(tmp_path))
+
+
+def test_a_call_with_more_than_tokens_is_left_as_it_is(tmp_path):
+    def embedded(_, model, inputs):
+        vectors = model.get_input_embeddings()(inputs["input_ids"])
+        return focal(model(inputs_embeds=vectors, attention_mask=inputs["attention_mask"]).logits, inputs["labels"])
+
+    assert share_of_stocks_work(tmp_path, embedded) == 1
+    assert any("given its own inputs_embeds" in one for one in notices(tmp_path))
+
+
+def test_a_hook_inside_an_mlp_sees_stocks_shapes(tmp_path):
+    def sparse(trainer, model, inputs):
+        seen = []
+        with model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *given: seen.append(given[-1])):
+            loss = own(trainer, model, inputs)
+        return loss + (seen[0].abs().sum(-1) * inputs["attention_mask"]).mean()
+
+    assert share_of_stocks_work(tmp_path, sparse) < 0.35
+
+
+CALLS = 0
+
+
+def test_the_trial_leaves_no_trace_in_what_the_loss_keeps(tmp_path):
+    def script(trainer):
+        global CALLS
+        CALLS = 0
+        trainer.baseline = torch.zeros(())
+        trainer.history = {"losses": []}
+
+    def remembering(trainer, model, inputs):
+        global CALLS
+        CALLS += 1
+        loss = own(trainer, model, inputs)
+        trainer.baseline.lerp_(loss.detach(), 0.5)
+        trainer.history["losses"].append(float(loss.detach()))
+        trainer.seen = getattr(trainer, "seen", 0) + 1
+        return loss * trainer.baseline.clone() / (CALLS + trainer.seen + len(trainer.history["losses"]))
+
+    assert share_of_stocks_work(tmp_path, remembering, script=script) < 0.35
+
+
+def test_a_loss_that_draws_from_an_iterator_is_not_tried(tmp_path):
+    def script(trainer):
+        trainer.factors = itertools.count(1)
+
+    def drawing(trainer, model, inputs):
+        return own(trainer, model, inputs) / next(trainer.factors)
+
+    assert share_of_stocks_work(tmp_path, drawing, script=script) == 1
+    assert "would move factors" in notices(tmp_path)[0]
+
+
+def test_the_trial_has_the_columns_that_the_loss_needs(tmp_path):
+    def with_weights(rows):
+        batch = pad(rows)
+        return batch | {"weights": batch["attention_mask"] * batch["input_ids"] / 9, "names": ["row"] * len(rows)}
+
+    def weighted(_, model, inputs):
+        weights = inputs.pop("weights")
+        assert len(inputs["names"]) == len(weights)
+        return -(logits_of(model, inputs).log_softmax(-1)[..., 7] * weights).mean()
+
+    assert share_of_stocks_work(tmp_path, weighted, data_collator=with_weights) < 0.35
+
+
+@needs_count
+def test_a_routers_loss_counts_every_row(tmp_path):
+    assert share_of_stocks_work(tmp_path, None, net=experts) < 0.5
+
+
+def windowed():
+    torch.manual_seed(0)
+    shape = {**tiny.model().config.to_dict(), "sliding_window": 8, "model_type": "mistral"}
+    return transformers.MistralForCausalLM(transformers.MistralConfig(**shape))
+
+
+@pytest.mark.parametrize("net", [windowed, mixing_without_a_mask])
+def test_the_rows_of_a_model_that_takes_no_tree_are_regrouped_and_compacted(tmp_path, net):
+    assert share_of_stocks_work(tmp_path, None, net=net) < 0.35
+    assert not notices(tmp_path)
+
+
+@settings(derandomize=True, max_examples=80, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=7), min_size=1, max_size=8), st.booleans())
+def test_each_distinct_prefix_is_computed_once(lists, is_packed):
+    padded = functools.partial(np.pad, constant_values=0)
+    columns = [lists, [[1] * len(row) for row in lists], [range(len(row)) for row in lists]]
+    if is_packed:
+        ids, mask, numbers = (np.concatenate(column)[None] for column in columns)
+    else:
+        ids, mask, numbers = (np.stack([padded(row, (0, 7 - len(row))) for row in column]) for column in columns)
+    prefixes = [tuple(row[: length + 1]) for row in lists for length in range(len(row))]
+    prefix_at = dict(zip(np.flatnonzero(mask), prefixes, strict=True))
+    distinct = find_distinct(ids, mask, numbers, skips_padding=True, shares_prefixes=True)
+    assert all(prefix_at[distinct.stand_ins.flat[place]] == prefix for place, prefix in prefix_at.items())
+    assert set(distinct.stand_ins.flat) == set(distinct.computed)
+    if all(len(row) > 1 for row in lists):  # A run of zeros among the numbers may be padding.
+        assert len(distinct.computed) == len(set(prefixes)) + (not mask.all())
