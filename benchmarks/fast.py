@@ -1,61 +1,120 @@
-"""``fast_steps`` beside stock and upstream's best: ``python -m benchmarks.fast [ROW ...]``.
+"""``fast_steps`` beside stock and upstream's best: ``python -m benchmarks.fast [WORK ...]``.
 
-Real tokens a second over whole ``train()`` calls, each in a process of its own, on the same random rows.
+Each contender has a process of its own, and they take turns, one step each. A round is one step of each, after one
+that warms up. Every step has the same 32 rows, as batch 8 x 4 with trl's gradient checkpointing, in a new order.
+Upstream's best is its fastest contender by the median. trl's head scores only the labels, as it does on a GPU.
 
-The model is SmolLM2-135M in float32, with LoRA on every linear layer, at batch 8 x 4 with trl's gradient
-checkpointing. The time includes preflight and the trial. Lengths are log-normal, with sigma 0.72 and a median of 64.
-The contenders run one after the other; in the manual's run they ended at the same loss to five decimals, and under
-the cap on the address space every pass still kept its activations.
+The model has Llama 3 8B's proportions, with two layers, and LoRA on every linear layer. Lengths are the quantiles of a
+log-normal, with sigma 0.72 and a median of 64. The subclass's own loss is a focal loss on the whole logits.
 """
 
 import argparse
+import functools
 import importlib.util
-import json
-import logging
-import math
-import os
 import re
 import resource
-import tempfile
+import statistics
 from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
+import trl
 from datasets import Dataset
-from huggingface_hub import snapshot_download
+from transformers import TrainerCallback
 
-from tests import faults, processes, tiny
+from robust_trainer import RobustSFTTrainer
+from robust_trainer.step.fast import check
+from tests import tiny
 
-from .turns import REAL_MODEL, build, now
+from .turns import build, spread, take_turns
 
-BATCH, ACCUMULATION, MEDIAN, SIGMA, LONGEST, PROMPT = 8, 4, 64, 0.72, 512, 250
-SHAPE = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+BATCH = 8
+ACCUMULATION = 4
+ROWS = BATCH * ACCUMULATION
+MEDIAN = 64
+SIGMA = 0.72
+PROMPT = 250
+ANSWERS = 4
+WIDTHS = {"cpu": 768, "cuda": 4096}
+FORGETS_REASONING = (
+    "{% for m in messages %}{{ m.role[0] }} {% if loop.last and m.reasoning_content %}{{ m.reasoning_content }} "
+    "{% endif %}{{ m.content }} <eos> {% endfor %}{% if add_generation_prompt %}a {% endif %}"
+)
 OPTIONS = {
     "stock": {},
     "fast_steps": {"fast_steps": True},
-    "trim_padding": {"trim_padding": True},
     "padding_free": {"padding_free": True, "max_length": None},
     "batch_rebalance": {"train_sampling_strategy": "batch_rebalance"},
     "liger": {"use_liger_kernel": True},
     "no checkpointing": {"gradient_checkpointing": False},
-    "capped": {},
+    "every other layer": {"gradient_checkpointing_kwargs": {"every_n_layers": 2}},
+    "no trees": {},  # What compaction would give if it were the only way to share prefixes.
+    "capped": {},  # At stock's peak memory.
 }
-PEERS = ["padding_free", "batch_rebalance", "batch_rebalance, no checkpointing"]
-ROWS = {
-    "alpaca": ["stock", "fast_steps", *PEERS, "trim_padding, capped", "fast_steps, capped"],
-    "prompt": ["stock", "fast_steps", *PEERS],
+PEERS = [
+    "batch_rebalance, no checkpointing",
+    "batch_rebalance, every other layer",
+    "padding_free, no checkpointing",
+]
+WORK = {
+    "alpaca": ["stock", "fast_steps", "fast_steps, capped", *PEERS],
+    "alpaca-own": ["stock", "fast_steps", "fast_steps, capped", *PEERS],
+    "prompt": ["stock", "fast_steps", "fast_steps, no trees", *PEERS],
+    "prompt-own": ["stock", "fast_steps", *PEERS],
+    "chats": ["stock", "fast_steps", "fast_steps, no trees", *PEERS],
     "equal": ["stock, no checkpointing", "fast_steps, no checkpointing"],
+    "equal-own": ["stock, no checkpointing", "fast_steps, no checkpointing"],
 }
 
 
-def rows(kind, count, seed):
-    generator = np.random.default_rng(seed)
-    lengths = generator.lognormal(np.log(MEDIAN), SIGMA, count).astype(int).clip(4, LONGEST)
-    prompt = generator.integers(100, 40_000, PROMPT * (kind == "prompt")).tolist()
-    lengths = [MEDIAN] * count if kind == "equal" else lengths
-    return [prompt + generator.integers(100, 40_000, length).tolist() for length in lengths]
+def model_of(width):
+    shape = {"hidden_size": width, "intermediate_size": width * 7 // 2, "vocab_size": width * 2}
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 256}
+    return tiny.model(**shape, **heads, num_hidden_layers=2, max_position_embeddings=8192)
+
+
+def lengths(count, median):
+    normal = statistics.NormalDist(np.log(median), SIGMA)
+    ascending = [round(np.exp(normal.inv_cdf((place + 0.5) / count))) for place in range(count)]
+    return np.random.default_rng(median).permutation(ascending).tolist()
+
+
+def token_rows(work, vocabulary):
+    draw = functools.partial(np.random.default_rng(0).integers, 6, vocabulary)
+    prompt = draw(PROMPT * work.startswith("prompt")).tolist()
+    widths = [MEDIAN] * ROWS if work.startswith("equal") else lengths(ROWS, MEDIAN)
+    return Dataset.from_dict({"input_ids": [prompt + draw(width).tolist() for width in widths]})
+
+
+def chats():
+    """Each has the same system prompt, and four questions with reasoned answers."""
+    generator = np.random.default_rng(0)
+
+    def text(length):
+        return " ".join(generator.choice(list(tiny.LETTERS), length))
+
+    system = {"role": "system", "content": text(PROMPT), "reasoning_content": ""}
+    turns = []
+    for question, reasoning, answer in zip(lengths(ROWS, 16), lengths(ROWS, 33), lengths(ROWS, 32), strict=True):
+        turns.append({"role": "user", "content": text(question), "reasoning_content": ""})
+        turns.append({"role": "assistant", "content": text(answer), "reasoning_content": text(reasoning)})
+    return [[system, *turns[start : start + 2 * ANSWERS]] for start in range(0, len(turns), 2 * ANSWERS)]
+
+
+def chat_options(is_ours):
+    options = {"tokenizer": tiny.tokenizer(chat_template=FORGETS_REASONING)}
+    if is_ours:
+        options |= {"train_dataset": Dataset.from_dict({"messages": chats()}), "assistant_only_loss": True}
+        return options | {"per_device_train_batch_size": BATCH // ANSWERS}
+    rows = [{"prompt": chat[:at], "completion": [chat[at]]} for chat in chats() for at in range(2, len(chat), 2)]
+    return options | {"train_dataset": Dataset.from_list(rows)}
+
+
+def focal_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    labels = inputs.pop("labels")[:, 1:]
+    logits = model(**inputs, use_cache=False).logits[:, :-1]
+    losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    return ((1 - (-losses).exp()) * losses).sum() / num_items_in_batch
 
 
 def peak(device):
@@ -64,82 +123,75 @@ def peak(device):
     return 1024 * int(re.search(r"VmPeak:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def contend(name, ids, given, stocks_peak, folder):
-    logging.disable(logging.WARNING)
-    transformers.utils.logging.disable_progress_bar()
-    torch.set_num_threads(os.cpu_count())
-    if given.model:
-        model = transformers.AutoModelForCausalLM.from_pretrained(given.model).float()
+def cap(device, limit):
+    if device == "cuda":
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     else:
-        model = tiny.model(**SHAPE, max_position_embeddings=8192)
-    options = {"model": model, "peft_config": tiny.lora(r=16, lora_dropout=0.0, target_modules="all-linear")}
-    options |= {"train_dataset": Dataset.from_dict({"input_ids": ids}), "max_steps": given.steps, "max_length": 1024}
-    options |= {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": ACCUMULATION}
-    options |= {"gradient_checkpointing": True, "bf16": given.device == "cuda" and torch.cuda.is_bf16_supported()}
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+class Peak(TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_train_end(self, args, *_, **__):
+        self.trainer.extra = peak(args.device.type)
+
+
+def contender(work, device, steps, stocks_peak, name, folder):
+    is_ours = name.startswith("fast_steps")
+    trl.trainer.utils._use_triton = lambda device: True  # It decides only which positions the head scores.
+    if "no trees" in name:
+        check.why_not_shared = lambda adapter: "the benchmark leaves them out"
+    model = model_of(WIDTHS[device])
+    options = {"model": model, "peft_config": tiny.lora(r=8, lora_dropout=0.0, target_modules="all-linear")}
+    options |= {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": ACCUMULATION, "max_length": 2048}
+    options |= {"gradient_checkpointing": True, "bf16": device == "cuda" and torch.cuda.is_bf16_supported()}
+    options |= {"max_steps": steps, "save_strategy": "no"}
+    options |= (
+        chat_options(is_ours) if work == "chats" else {"train_dataset": token_rows(work, model.config.vocab_size)}
+    )
     for part in name.split(", "):
         options |= OPTIONS[part]
-    trainer = build("ours" if name.startswith(("fast", "trim")) else "stock", folder, given.device, **options)
-    if "capped" in name and given.device == "cuda":
-        torch.cuda.set_per_process_memory_fraction(stocks_peak / torch.cuda.mem_get_info()[1])
-    elif "capped" in name:
-        resource.setrlimit(resource.RLIMIT_AS, (stocks_peak, stocks_peak))
-    started = now()
-    trainer.train()
-    found = {
-        "seconds": now() - started,
-        "peak": peak(given.device),
-        "loss": trainer.state.log_history[-1]["train_loss"],
-    }
-    if name.startswith("fast"):
-        found["notes"] = [
-            row["message"] for kind in ("speed", "fast_steps", "out_of_memory") for row in faults.events(folder, kind)
-        ]
-    Path(folder, "found.json").write_text(json.dumps(found))
+    base = RobustSFTTrainer if is_ours else trl.SFTTrainer
+    trainer = build(
+        type("Team", (base,), {"compute_loss": focal_loss}) if "own" in work else base, folder, device, **options
+    )
+    trainer.add_callback(Peak(trainer))
+    if "capped" in name:
+        cap(device, stocks_peak)
+    return trainer
 
 
-def measure(kind, given):
-    """Returns whether every contender ran."""
-    names = [name for name in ROWS[kind] if "rebalance" not in name or "train_sampling_strategy" in tiny.STOCK_FIELDS]
-    if kind != "equal" and given.device == "cuda" and importlib.util.find_spec("liger_kernel"):
-        names += ["liger", "liger, padding_free, no checkpointing"]
-    seconds, tokens, stocks_peak = dict.fromkeys(names, 0.0), 0, 0
-    for number in range(given.rounds):
-        ids = rows(kind, given.steps * BATCH * ACCUMULATION, seed=number)
-        tokens += sum(map(len, ids))
-        for name in names[:: -1 if number % 2 else 1]:  # So that drift in the machine hits all alike.
-            with tempfile.TemporaryDirectory() as folder:
-                job = processes.start(contend, name, ids, given, stocks_peak, Path(folder))
-                if any(processes.finish(job, timeout=3600)):
-                    print(f"  {kind}, {name}: failed", flush=True)
-                    seconds[name] = math.nan
-                    continue
-                found = json.loads(Path(folder, "found.json").read_text())
-            seconds[name] += found["seconds"]
-            stocks_peak = found["peak"] if name == "stock" else stocks_peak
-            print(
-                f"  {kind}, {name}: {found['seconds']:.1f} s, loss {found['loss']:.5f}",
-                *found.get("notes", ()),
-                flush=True,
-            )
-    for name in names:
-        print(f"{kind}, {name}: {tokens / seconds[name]:.0f} tokens/s, {seconds[names[0]] / seconds[name]:.2f}x stock")
-    return not any(map(math.isnan, seconds.values()))
+def measure(work, device, rounds):
+    names = [name for name in WORK[work] if "rebalance" not in name or "train_sampling_strategy" in tiny.STOCK_FIELDS]
+    if work in ("alpaca", "prompt") and device == "cuda" and importlib.util.find_spec("liger_kernel"):
+        names.append("liger, padding_free, no checkpointing")
+    stocks_peak = None
+    if any("capped" in name for name in names):
+        stocks_peak = take_turns(functools.partial(contender, work, device, 2, None), ["stock"])["stock"]["extra"]
+    found = take_turns(functools.partial(contender, work, device, rounds + 2, stocks_peak), names)
+    steps = {name: np.array(found[name]["steps"]) for name in names}
+    stock = names[0]
+    print(f"{work}, {stock}: steps of {spread(steps[stock], ' s')}")
+    for name in names[1:]:
+        memory = found[name]["extra"] / found[stock]["extra"]
+        print(f"{work}, {name}: {spread(steps[stock] / steps[name])} stock's speed, {memory:.2f}x its peak memory")
+    if peers := [name for name in names[1:] if not name.startswith("fast_steps")]:
+        best = min(peers, key=lambda name: np.median(steps[name]))
+        print(
+            f"{work}, fast_steps over upstream's best ({best}): {spread(steps[best] / steps['fast_steps'])}", flush=True
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
+    parser.add_argument("work", nargs="*", metavar="WORK", help=f"any of {', '.join(WORK)} (default: all)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--offline", action="store_true", help="build a model of the same shape from a config")
-    parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    given.model = (
-        None if given.offline else snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
-    )
-    have_run = [measure(kind, given) for kind in given.rows or ROWS]
-    if not all(have_run):
-        raise SystemExit("A contender failed.")
+    for work in given.work or WORK:
+        measure(work, given.device, given.rounds)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,11 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "gpu-results.json"
-_FAST = ["benchmarks.fast", "--device", "cuda", "--offline", "--steps", "12"]
+_FAST = ["benchmarks.fast", "--device", "cuda", "--rounds", "10"]
 PARTS = {
     "tests": ["pytest", "-v", "-p", "no:cacheprovider", "--tb=line", "tests/test_gpu.py"],
-    "fast": [*_FAST, "alpaca"],
-    "prompts": [*_FAST, "prompt", "equal"],
+    "fast": [*_FAST, "alpaca", "alpaca-own", "equal"],
+    "prompts": [*_FAST, "prompt", "prompt-own", "chats"],
     "guards": ["benchmarks.speed", "guards", "--device", "cuda", "--rounds", "1"],
 }
 NEEDED = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "pytest")
@@ -34,7 +34,7 @@ _ALSO_NOTED = ("triton", "kernels", "bitsandbytes", "flash_attn", "liger_kernel"
 LIMIT_SECONDS = 540
 _GRACE_SECONDS = 20
 _LAST_LINES = 40
-_FIGURE = re.compile(r" *(alpaca|prompt|equal|guards), ")
+_FIGURE = re.compile(r" *(alpaca|prompt|chats|equal|guards)(-own)?, ")
 _FOLDERS = re.compile(r"(?<![\w.:/-])(?:\.\.)?/(?:[^/\n\"':]+/)+")
 
 

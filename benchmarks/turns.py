@@ -1,5 +1,6 @@
 """Runs contenders in processes of their own, one step each in turn, so that drift in the machine hits all alike."""
 
+import functools
 import json
 import os
 import resource
@@ -24,10 +25,11 @@ def llama(hidden, layers):
 
 
 def build(kind, folder, device, **options):
-    """With the installed stack's own default optimizer, and quiet."""
+    """With the installed stack's own default optimizer, and quiet. ``kind`` is a class, or one of ``KINDS``."""
     optimizer = tiny.STOCK_CONFIG.__dataclass_fields__["optim"].default
     defaults = {"use_cpu": device == "cpu", "optim": optimizer, "learning_rate": 1e-5, "logging_steps": 10}
-    trainer = KINDS[kind](folder, **{**defaults, **options})
+    make = KINDS.get(kind) or functools.partial(tiny.build, kind)
+    trainer = make(folder, **{**defaults, **options})
     trainer.remove_callback(PrinterCallback)
     return trainer
 
