@@ -1,5 +1,6 @@
 """The guard behind ``fast_steps``: stock's update from fewer positions, computed once each."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -27,6 +28,7 @@ from ..step.fast.compact_call import Doubt
 from ..step.fast.hook_watch import HookWatch
 from ..step.fast.planner import RegroupedStep, StepPlanner, costs_of
 from ..step.fast.regroup import Costs
+from ..step.own_state import OwnState, code_of_loss
 from ..step.passes import Context, Pass, Plan
 from ..step.pieces import updates_in_backward
 from ..step.runner import TAKE_BACK
@@ -90,6 +92,7 @@ class FastSteps(Guard):
         self._compactor = Compactor(self.adapter, self._notice)
         self._is_watching = False  # Whether the choice rests on the script's hooks only looking.
         self._step_start: _StepStart | None = None
+        self._scripts_state = contextlib.ExitStack()  # Closing it sets that back to the step's start.
         self._planner: StepPlanner | None = None  # None if it regroups nothing.
         self._window: list[Batch] = []  # The step's micro-batches, if they may be mixed.
         self._step: RegroupedStep | None = None
@@ -117,6 +120,14 @@ class FastSteps(Guard):
         batches, count = fetch(*args, **kwargs)
         self._window = list(batches)
         return batches, count
+
+    def on_micro_batch(self) -> None:
+        if not self.session.runner.window and (self._compacts or not self._is_tried):
+            self._scripts_state = self._snapshot_of_script()
+
+    def _snapshot_of_script(self) -> contextlib.ExitStack:
+        functions = [*code_of_loss(self.trainer), *overrides(self.trainer, "training_step")]
+        return OwnState(self.trainer, functions).snapshot()
 
     def _notice(self, what: str, why: str | None) -> None:
         if why:
@@ -325,6 +336,9 @@ class FastSteps(Guard):
         proven = [doubt for doubt in Doubt if ranks.most(bool(self._compactor.is_in_doubt(doubt)))]
         self._compactor.refuted.update(proven)
         self._compactor.forget_passes()
+        if proven:
+            self._scripts_state.close()
+            self._scripts_state = self._snapshot_of_script()
         for doubt in proven:
             step = self.trainer.state.global_step + 1
             self._notice(f"takes step {step} back, and from there on {_GIVEN_UP[doubt]}", doubt.value)

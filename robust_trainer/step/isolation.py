@@ -35,7 +35,7 @@ def isolated(engine: Engine) -> Iterator[torch.nn.Module]:
         stack.enter_context(gathering_nothing(engine.adapter))
         if not engine.is_sharded:  # Such an engine keeps its own state in the modules, and takes no gradient here.
             stack.enter_context(modules_restored(model))
-            stack.enter_context(_weights_unwatched(model))
+            stack.enter_context(weights_unwatched(model))
         to_call = stack.enter_context(trial_mode(engine, with_gradient=True))
         for module in model.modules():
             if isinstance(module, torch.nn.Linear) and type(getattr(module, "weight", None)) is not torch.nn.Parameter:
@@ -69,7 +69,7 @@ def modules_restored(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _weights_unwatched(model: torch.nn.Module) -> Iterator[None]:
+def weights_unwatched(model: torch.nn.Module) -> Iterator[None]:
     """Silences the hooks on the weights, in which some optimizers step, and sets their gradients back."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = [weight.grad for weight in weights]

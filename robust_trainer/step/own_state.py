@@ -1,59 +1,74 @@
-"""Finds what a script's loss can reach and change, so that a trial of that loss leaves no trace."""
+"""Finds what a script's loss can reach and change, so that a call of it which stock never makes leaves no trace."""
 
 import contextlib
 import copy
 import functools
 import inspect
+import logging
 import random
+import socket
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
+from ..compat.attacher import Wrapper
 from ..compat.libraries import is_from_libraries
 from ..compat.overrides import overrides
-from .isolation import modules_restored
 
 _LARGEST_SEARCHED = 1 << 12  # A longer container is data. It is set back, but its items aren't.
 _LARGEST_COPIED = 1 << 20
-_MOVES_FOR_GOOD = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_ONLY_REPORT = (logging.Logger, logging.LoggerAdapter)  # They lead to open files, which are iterators.
+_OF_A_LIVE_CLIENT = (threading.Thread, type(threading.Lock()), type(threading.RLock()), socket.socket)
+_MOVES_FOR_GOOD = (Iterator, torch.optim.Optimizer, *_GENERATORS, *_OF_A_LIVE_CLIENT)
+_WAYS_TO_WEIGHTS = {"parameters", "named_parameters", "state_dict", "load_state_dict", "update_parameters"}
 _SEQUENCES = (list, deque, set)
+_ABSENT = object()
+
+
+def code_of_loss(trainer: Trainer) -> list[object]:
+    function = getattr(trainer, "compute_loss_func", None)
+    return [*overrides(trainer, "compute_loss", "_prepare_inputs"), *([] if function is None else [function])]
 
 
 class OwnState:
-    """The trainer's attributes, the variables that its loss names, and all that a script's own objects hold in those.
+    """The variables and the trainer's attributes that some functions name, and what a script's objects hold in those.
 
-    What the loss does to the world outside, such as printing, is out of reach.
+    What they do to the world outside, such as printing, is out of reach.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._containers: list[Any] = [vars(trainer)]
+    def __init__(self, trainer: Trainer, functions: Iterable[object]) -> None:
+        self._trainer = trainer
+        self._containers: list[Any] = []
         self._arrays: list[Any] = []
-        self._modules: list[torch.nn.Module] = []
         self._variables: list[tuple[dict[str, object], str]] = []
         self._attributes: list[tuple[object, str]] = []
+        self._other_model: str | None = None
+        self.names: set[str] = set()  # Of all the variables and attributes in those functions.
         self.why_not_restored: str | None = None
-        functions = [*overrides(trainer, "compute_loss", "_prepare_inputs"), getattr(trainer, "compute_loss_func", 0)]
-        self._trainer = trainer
-        self._seen = {id(one): one for one in (trainer, trainer.model, trainer.model_wrapped)}
+        seen = {id(one): one for one in (trainer, trainer.model, trainer.model_wrapped)}
         self._waiting = deque(("the loss", function) for function in functions)
         while self._waiting:
             name, value = self._waiting.popleft()
-            if id(value) not in self._seen:
-                self._seen[id(value)] = value
+            if id(value) not in seen and not isinstance(value, _ONLY_REPORT):
+                seen[id(value)] = value
                 self._visit(name, value)
+        if self.names & _WAYS_TO_WEIGHTS:  # As when it keeps a running mean of the weights in a teacher.
+            self.why_not_restored = self.why_not_restored or self._other_model
 
     def _visit(self, name: str, value: Any) -> None:
-        if isinstance(value, _MOVES_FOR_GOOD):
+        is_array = isinstance(value, torch.Tensor | np.ndarray)
+        if isinstance(value, _MOVES_FOR_GOOD) or (is_array and np.prod(value.shape) > _LARGEST_COPIED):
             self.why_not_restored = self.why_not_restored or name
-        elif isinstance(value, torch.Tensor | np.ndarray):
-            if np.prod(value.shape) <= _LARGEST_COPIED and not isinstance(value, torch.nn.Parameter):
-                self._arrays.append(value)
+        elif is_array:
+            self._arrays.append(value)
         elif isinstance(value, torch.nn.Module):
-            self._modules.append(value)
+            self._visit_module(name, value)
         elif isinstance(value, (dict, tuple, *_SEQUENCES)):
             self._containers += [] if isinstance(value, tuple) else [value]
             if len(value) <= _LARGEST_SEARCHED:
@@ -65,23 +80,35 @@ class OwnState:
             self._waiting += ((name, part) for part in (value.func, *value.args, *value.keywords.values()))
         elif inspect.isfunction(value):
             self._visit_function(value)
-        elif isinstance(getattr(value, "__dict__", None), dict) and not inspect.ismodule(value):
-            self._visit_object(value)
-
-    def _visit_object(self, value: object) -> None:
-        if not is_from_libraries(value):
+        elif isinstance(value, TrainingArguments):
             self._containers.append(vars(value))
-            self._waiting += vars(value).items()
+        elif isinstance(getattr(value, "__dict__", None), dict) and not is_from_libraries(value):
+            self._visit_object(name, value)
+
+    def _visit_object(self, name: str, value: Any) -> None:
+        self._containers.append(vars(value))
+        self._waiting += vars(value).items()
+        self._waiting += ((name, method) for method in vars(type(value)).values() if inspect.isfunction(method))
+
+    def _visit_module(self, name: str, module: torch.nn.Module) -> None:
+        """Its tables of weights and buffers are left alone, as a loss may move it to the device on the first call."""
+        self._other_model = self._other_model or name
+        self._arrays += [buffer for buffer in module.buffers() if buffer.numel() <= _LARGEST_COPIED]
+        if not is_from_libraries(module):
+            own = vars(module).keys() - vars(torch.nn.Module()).keys()
+            self._variables += ((vars(module), key) for key in own)
+            self._waiting += [(name, type(module).forward), *((key, vars(module)[key]) for key in own)]
 
     def _visit_function(self, function: Any) -> None:
         if is_from_libraries(function):
             return
         for name in _names_in(function.__code__):
+            self.names.add(name)
             if name in function.__globals__:
                 self._variables.append((function.__globals__, name))
                 self._waiting.append((name, function.__globals__[name]))
-            if (attribute := inspect.getattr_static(self._trainer, name, None)) is not None:
-                self._waiting.append((name, attribute))
+            self._variables.append((vars(self._trainer), name))
+            self._waiting.append((name, inspect.getattr_static(self._trainer, name, None)))
             counters = [kind for kind in type(self._trainer).__mro__ if isinstance(vars(kind).get(name), int | float)]
             self._attributes += ((kind, name) for kind in counters)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -89,22 +116,19 @@ class OwnState:
                 self._waiting.append((name, cell.cell_contents))
                 self._attributes.append((cell, "cell_contents"))
 
-    @contextlib.contextmanager
-    def restored(self, is_sharded: bool) -> Iterator[None]:
-        """A sharded engine keeps its own state in the modules, so there those are left alone."""
-        with contextlib.ExitStack() as stack:
-            if not is_sharded:
-                for module in self._modules:
-                    stack.enter_context(modules_restored(module))
-            for container in self._containers:
-                stack.callback(_refill, container, copy.copy(container))
-            for array in self._arrays:
-                stack.callback(_rewrite, array, array.detach().clone() if torch.is_tensor(array) else array.copy())
-            for variables, name in self._variables:
-                stack.callback(variables.__setitem__, name, variables[name])
-            for owner, name in self._attributes:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-            yield
+    def snapshot(self) -> contextlib.ExitStack:
+        """Closing it sets all back to how it is now."""
+        undo = contextlib.ExitStack()
+        for container in self._containers:
+            undo.callback(_refill, container, copy.copy(container))
+        for array in self._arrays:
+            undo.callback(_rewrite, array, array.detach().clone() if torch.is_tensor(array) else array.copy())
+        for variables, name in self._variables:
+            if not isinstance(value := variables.get(name, _ABSENT), Wrapper):  # Our hooks come and go by themselves.
+                undo.callback(_reassign, variables, name, value)
+        for owner, name in self._attributes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+        return undo
 
 
 def _names_in(code: Any) -> list[str]:
@@ -113,8 +137,15 @@ def _names_in(code: Any) -> list[str]:
     return [*code.co_names, *inner]
 
 
+def _reassign(variables: dict[str, object], name: str, value: object) -> None:
+    if value is not _ABSENT:
+        variables[name] = value
+    elif not isinstance(variables.get(name), Wrapper):
+        variables.pop(name, None)
+
+
 def _refill(container: Any, before: Any) -> None:
-    if isinstance(container, dict):  # It is never emptied, as other threads read the trainer's attributes.
+    if isinstance(container, dict):  # It is never emptied, as other threads read the config.
         for key in container.keys() - before.keys():
             del container[key]
         dict.update(container, before)
@@ -127,5 +158,5 @@ def _rewrite(array: Any, before: Any) -> None:
     if not torch.is_tensor(array):
         if array.flags.writeable:
             array[...] = before
-    elif not array.is_inference() and not torch.equal(array, before):
+    elif not (array.is_inference() or array.is_meta or torch.equal(array, before.to(array))):
         array.detach().copy_(before)

@@ -1,6 +1,7 @@
 """One optimizer step: its micro-batches, the all-reduce that measures it, and the guards' say on its update."""
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -117,7 +118,7 @@ class StepRunner:
             self._attached.enter_context(self._adapter.attach(Hook.CLIP, self._clip))
         inputs = call.values["inputs"]
         # A copy is kept for a redo, because overrides take things out of the batch.
-        kept = call.changed("inputs", dict(inputs)) if isinstance(inputs, Mapping) else call
+        kept = call.changed("inputs", copy.copy(inputs)) if isinstance(inputs, Mapping) else call
         self.window.append((training_step, kept))
         return self._run(training_step, call)
 
@@ -187,7 +188,7 @@ class StepRunner:
         self._labels = []
         for index, (training_step, call) in enumerate(self.window, 1):
             with self._engine.unsynchronised() if index < len(self.window) else contextlib.nullcontext():
-                self._run(training_step, call.changed("inputs", dict(call.values["inputs"])))
+                self._run(training_step, call.changed("inputs", copy.copy(call.values["inputs"])))
             self._loop.tick()
 
     def _clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engines
 
 def reading_padding_on_one_rank(trainer, model, inputs):
     logits = logits_of(model, inputs)
-    return focal(logits, inputs["labels"]) + rank() * (trainer.state.global_step >= 1) * logits.square().mean()
+    return focal(logits, inputs["labels"]) + rank() * (trainer.state.global_step == 1) * logits.square().mean()
 
 
 def train(engine, folder):

@@ -108,15 +108,19 @@ def scaled_by_all_logits(_, model, inputs):
     return focal(logits, inputs["labels"]) / logits.detach().std()
 
 
-@pytest.mark.parametrize("loss", [z_loss, scaled_by_all_logits])
+def scaled_after_a_warm_up(trainer, model, inputs):
+    return (scaled_by_all_logits if trainer.state.global_step else own)(trainer, model, inputs)
+
+
+@pytest.mark.parametrize("loss", [z_loss, scaled_by_all_logits, scaled_after_a_warm_up])
 def test_the_trial_finds_a_loss_that_reads_padding(tmp_path, loss):
     assert share_of_stocks_work(tmp_path, loss) < 0.6
     assert notices(tmp_path)[1].startswith("fast_steps computes the padding, because the loss depends")
 
 
-def reading_padding_from_step_2(trainer, model, inputs):
+def reading_padding_in_step_2(trainer, model, inputs):
     logits = logits_of(model, inputs)
-    return focal(logits, inputs["labels"]) + (trainer.state.global_step >= 1) * logits.square().mean()
+    return focal(logits, inputs["labels"]) + (trainer.state.global_step == 1) * logits.square().mean()
 
 
 def noise_from_step_2(trainer, model, inputs):
@@ -129,7 +133,7 @@ def noise_from_step_2(trainer, model, inputs):
 
 @pytest.mark.parametrize(
     ("loss", "given_up"),
-    [(reading_padding_from_step_2, "computes the padding"), (noise_from_step_2, "shares no prefixes")],
+    [(reading_padding_in_step_2, "computes the padding"), (noise_from_step_2, "shares no prefixes")],
 )
 def test_a_step_that_proves_it_unsound_is_taken_back(tmp_path, loss, given_up):
     assert share_of_stocks_work(tmp_path, loss) < 0.9
@@ -200,7 +204,7 @@ def test_a_hook_inside_an_mlp_sees_stocks_shapes(tmp_path):
 CALLS = 0
 
 
-def test_the_trial_leaves_no_trace_in_what_the_loss_keeps(tmp_path):
+def test_neither_the_trial_nor_a_step_that_is_taken_back_leaves_a_trace_in_what_the_loss_keeps(tmp_path):
     def script(trainer):
         global CALLS
         CALLS = 0
@@ -210,13 +214,16 @@ def test_the_trial_leaves_no_trace_in_what_the_loss_keeps(tmp_path):
     def remembering(trainer, model, inputs):
         global CALLS
         CALLS += 1
-        loss = own(trainer, model, inputs)
+        loss = reading_padding_in_step_2(trainer, model, inputs)
         trainer.baseline.lerp_(loss.detach(), 0.5)
         trainer.history["losses"].append(float(loss.detach()))
         trainer.seen = getattr(trainer, "seen", 0) + 1
+        trainer.args.factor = 0.8 * getattr(trainer.args, "factor", 1)
+        loss = loss * trainer.args.factor
         return loss * trainer.baseline.clone() / (CALLS + trainer.seen + len(trainer.history["losses"]))
 
-    assert share_of_stocks_work(tmp_path, remembering, script=script) < 0.35
+    assert share_of_stocks_work(tmp_path, remembering, script=script) < 0.6
+    assert any("takes step 2 back" in one for one in notices(tmp_path))
 
 
 def test_a_loss_that_draws_from_an_iterator_is_not_tried(tmp_path):
@@ -227,18 +234,48 @@ def test_a_loss_that_draws_from_an_iterator_is_not_tried(tmp_path):
         return own(trainer, model, inputs) / next(trainer.factors)
 
     assert share_of_stocks_work(tmp_path, drawing, script=script) == 1
-    assert "would move factors" in notices(tmp_path)[0]
+    assert "might change factors" in notices(tmp_path)[0]
+
+
+@pytest.mark.parametrize("is_averaged", [False, True])
+def test_a_teacher_that_the_loss_only_calls_costs_no_compaction(tmp_path, is_averaged):
+    def script(trainer):
+        trainer.teacher = tiny.model(seed=1).requires_grad_(False)
+
+    def distilling(trainer, model, inputs):
+        gaps = (logits_of(model, inputs) - logits_of(trainer.teacher, inputs)).square().sum(-1)
+        return (gaps * inputs["attention_mask"]).mean()
+
+    def averaging(trainer, model, inputs):
+        for its, ours in zip(trainer.teacher.parameters(), model.parameters(), strict=True):
+            its.data.lerp_(ours.data, 0.2)
+        return distilling(trainer, model, inputs)
+
+    share = share_of_stocks_work(tmp_path, averaging if is_averaged else distilling, script=script)
+    assert share == 1 if is_averaged else share < 0.7
+
+
+def test_a_loss_that_runs_a_backward_pass_and_resets_checkpointing(tmp_path, monkeypatch):
+    def busy(trainer, model, inputs):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with_hidden_states(trainer, model, inputs).backward()
+        return own(trainer, model, inputs)
+
+    monkeypatch.setattr("robust_trainer.host_memory.free_bytes", lambda: 0)
+    assert share_of_stocks_work(tmp_path, busy, **CHECKPOINTING) < 0.35
 
 
 def test_the_trial_has_the_columns_that_the_loss_needs(tmp_path):
     def with_weights(rows):
         batch = pad(rows)
-        return batch | {"weights": batch["attention_mask"] * batch["input_ids"] / 9, "names": ["row"] * len(rows)}
+        batch |= {"weights": batch["attention_mask"] * batch["input_ids"] / 9, "names": ["row"] * len(rows)}
+        return batch | {"last": batch["attention_mask"].sum(1) - 1}
 
     def weighted(_, model, inputs):
         weights = inputs.pop("weights")
         assert len(inputs["names"]) == len(weights)
-        return -(logits_of(model, inputs).log_softmax(-1)[..., 7] * weights).mean()
+        chances = logits_of(model, inputs).log_softmax(-1)[..., 7]
+        return -(chances * weights).mean() - chances.gather(1, inputs["last"][:, None]).mean()
 
     assert share_of_stocks_work(tmp_path, weighted, data_collator=with_weights) < 0.35
 

@@ -15,8 +15,9 @@ from .compact import Compactor
 from .compact_call import Doubt
 from .compact_trial import CompactTrial, small_batch
 from .hook_watch import HookWatch
+from .position_wise import outermost_within
 from .regroup import Row
-from .training_mode import Habits, habits_of, has_dropout
+from .training_mode import Habits, habits_of, with_dropout
 
 _NOISE = "the model adds noise in training, which other passes would draw differently"
 _BRIEFING = "the adapter acts on each row by that row's own tokens"
@@ -53,6 +54,8 @@ class Chooser:
         self._rows = rows
         pad_id = getattr(engine.adapter.text_config, "pad_token_id", None) or 0
         self._compactor = compactor
+        self._compaction_tried_for: object = None
+        self._objections: dict[Doubt, str] = {}  # Of that trial.
         self._batch = small_batch(inputs, pad_id)
 
     def choose(self, census: Census, known_reason: str | None, is_counted: bool) -> Choice:
@@ -75,7 +78,7 @@ class Chooser:
                 why = why or _BRIEFING
                 why_not_compacted = _BRIEFING
             choice = self._tried(why, is_counted) if may_trim else Choice(why)
-            against = self._against_compaction(why_not_compacted, bool(unwatched), is_counted)
+            against = self._against_compaction(census, why_not_compacted, bool(unwatched), is_counted)
         acting = self._acting()
         return _stocks_passes(why, acting) if acting else replace(choice, against_compaction=against)
 
@@ -121,10 +124,23 @@ class Chooser:
                 return Choice(why)
         return Choice(why, trims=check.ignores_padding(engine, ranks, self._rows))
 
-    def _against_compaction(self, known_reason: str | None, is_own_loss: bool, is_counted: bool) -> dict[Doubt, str]:
+    def _against_compaction(
+        self, census: Census, known_reason: str | None, is_own_loss: bool, is_counted: bool
+    ) -> dict[Doubt, str]:
         if known_reason:
             return dict.fromkeys(Doubt, known_reason)
-        against = CompactTrial(self._engine, self._ranks, self._compactor, self._batch).objections(is_counted)
-        if self._ranks.most(is_own_loss and has_dropout(self._engine.trainer.model)):
+        model = self._engine.trainer.model
+        # A loss that generates has transformers add a hook in every step, which is no reason to call it for a trial.
+        if self._ranks.most((code := (census.foreign(), census.modules)) != self._compaction_tried_for):
+            self._compaction_tried_for = code
+            trial = CompactTrial(self._engine, self._ranks, self._compactor, self._batch, is_counted)
+            self._objections = trial.objections()
+        against = dict(self._objections)
+        self._compactor.refuted.update(against)  # A resume's trial has other rows, and must not allow more.
+        within = {part for module in outermost_within(model) for part in module.modules()}
+        dropping = set(with_dropout(model))
+        if self._ranks.most(bool(dropping - within)):
+            against.setdefault(Doubt.PREFIXES_DIFFER, Doubt.PREFIXES_DIFFER.value)
+        if self._ranks.most(is_own_loss and bool(dropping)):
             against.setdefault(Doubt.PREFIXES_DIFFER, _TWINS)
         return against

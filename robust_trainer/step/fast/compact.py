@@ -84,8 +84,6 @@ class Compactor:
                 if isinstance(module, PreTrainedModel):
                     handler = functools.partial(self._call_model, module, known)
                     stack.enter_context(self._adapter.attach(Hook.MODULE_FORWARD, handler, module))
-            for layer in checkpointed(model):
-                stack.enter_context(self._adapter.attach(Hook.RECOMPUTED, self._checkpoint, layer))
             self._attach_within(model)
             yield
 
@@ -107,7 +105,9 @@ class Compactor:
         if distinct is not None:
             tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * rounding_unit(self._adapter))
             call = CompactCall(distinct, tolerance, self._evidence, distorts_padding=self._is_on_trial)
-        with assigned(self, "_is_in_model", True), self._within(call):
+        with assigned(self, "_is_in_model", True), self._within(call), contextlib.ExitStack() as stack:
+            for layer in checkpointed(model):  # Only now, since a loss that generates turns checkpointing off and on.
+                stack.enter_context(self._adapter.attach(Hook.RECOMPUTED, self._checkpoint, layer))
             return forward(*args, **kwargs)
 
     def _distinct_in(self, arguments: Mapping[str, Any]) -> Distinct | None:
@@ -149,7 +149,8 @@ class Compactor:
         def with_its_positions(*inputs: object, **named: object) -> object:
             if call:
                 call.is_recomputing = not self._is_in_model
-            with self._within(call):
+            is_after_pass = call and not self._modules  # A training_step may run a backward pass of its own.
+            with self.compacting() if is_after_pass else contextlib.nullcontext(), self._within(call):
                 return layer(*inputs, **named)
 
         return checkpoint(with_its_positions, *args, **kwargs)

@@ -14,6 +14,8 @@ _BLOCK = re.compile(r"(mlp|moe|moeblock|experts)$", re.IGNORECASE)  # A name onl
 
 def outermost_within(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """The largest position-wise parts of a module, which isn't counted itself."""
+    if isinstance(module, BaseTunerLayer):  # An adapter may call its parts on other things than tokens, as DoRA does.
+        return
     for name, child in module.named_children():
         if name == "experts" and isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict):
             continue  # Each is given the tokens that chose it, in an order of its own.

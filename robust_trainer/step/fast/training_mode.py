@@ -42,10 +42,11 @@ def _dropout_rates(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], st
         yield from ((table, name) for name, rate in table.items() if "drop" in name and isinstance(rate, float))
 
 
-def has_dropout(model: torch.nn.Module) -> bool:
-    """Whether one of its modules has a rate. A config's doesn't count, as it may be that of another head."""
-    rates = [(module, *rate) for module in model.modules() for rate in _dropout_rates(module)]
-    return any(table[name] for module, table, name in rates if table is vars(module))
+def with_dropout(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The modules that have a rate. A config's doesn't count, as it may be that of another head."""
+    for module in model.modules():
+        if any(table[name] for table, name in _dropout_rates(module) if table is vars(module)):
+            yield module
 
 
 @dataclass
