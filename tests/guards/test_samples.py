@@ -16,13 +16,15 @@ def answered(folder):
 
 @pytest.mark.versioned
 def test_prompts_are_answered_before_at_evaluations_and_after_and_by_the_export(tmp_path, capsys):
-    def options():
-        net = tiny.published(tmp_path / "base", tiny.model(attention_dropout=0.1, max_position_embeddings=24))
+    def options(base):  # Some stacks map the base's file, so saving to it again would change the trained model.
+        net = tiny.published(tmp_path / base, tiny.model(attention_dropout=0.1, max_position_embeddings=24))
         data = {"train_dataset": chats([chat("a b", "c d")] * 4), "eval_dataset": chats([chat("e", "f")])}
         return {"model": net, "max_steps": 16, "learning_rate": 5e-2, "eval_strategy": "steps", "eval_steps": 9, **data}
 
-    trainer = tiny.trained(tiny.ours(tmp_path / "run", sample_prompts=["a b", chat("a b")], save_steps=16, **options()))
-    assert tiny.same_weights(trainer, tiny.trained(tiny.stock(tmp_path / "stock", **options())))
+    trainer = tiny.trained(
+        tiny.ours(tmp_path / "run", sample_prompts=["a b", chat("a b")], save_steps=16, **options("base"))
+    )
+    assert tiny.same_weights(trainer, tiny.trained(tiny.stock(tmp_path / "stock", **options("twin"))))
     first, second, *_, last = answered(tmp_path / "run")
     assert [(row["moment"], row["step"]) for row in (first, second, last)] == [
         ("before", 0),
