@@ -82,8 +82,8 @@ def test_stocks_update_from_regrouped_rows_that_are_computed_once(tmp_path):
     assert sum(ours) < sum(stocks) / 3.5
     (event,) = faults.events(tmp_path, "speed")
     assert event["stock_positions"] == sum(stocks) / 2
-    # Where each micro-batch is regrouped by itself, one of the passes is compacted, which a hook doesn't see.
-    assert event["positions"] == (sum(ours) if REGROUPS_WINDOWS else pytest.approx(sum(ours), rel=0.05))
+    # Where each micro-batch is regrouped by itself, some passes are compacted, which a hook doesn't see.
+    assert event["positions"] == sum(ours) if REGROUPS_WINDOWS else 0.9 * sum(ours) < event["positions"] <= sum(ours)
     assert main(["report", str(tmp_path)]) == 0 and event["message"] in (tmp_path / "report.html").read_text()
 
 
