@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import math
-import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import IntEnum
@@ -27,7 +26,7 @@ from ..step.fast.compact import Compactor
 from ..step.fast.compact_call import Doubt
 from ..step.fast.hook_watch import HookWatch
 from ..step.fast.planner import RegroupedStep, StepPlanner, costs_of
-from ..step.fast.regroup import Costs
+from ..step.fast.work import Work, of_compacted, of_regrouped
 from ..step.own_state import OwnState, code_of_loss
 from ..step.passes import Context, Pass, Plan
 from ..step.pieces import updates_in_backward
@@ -45,15 +44,6 @@ _REENTRANT = (
 _GIVEN_UP = {Doubt.READS_PADDING: "computes the padding", Doubt.PREFIXES_DIFFER: "shares no prefixes"}
 
 
-class _Work(NamedTuple):
-    """The positions of the regrouped or compacted passes so far, and their cost by the cost model."""
-
-    stocks_positions: int = 0
-    positions: int = 0
-    stocks_cost: float = 0.0
-    cost: float = 0.0
-
-
 class _Objection(IntEnum):
     """What speaks against the passes that a rank has in mind. The ranks go by the highest."""
 
@@ -69,7 +59,7 @@ class _StepStart(NamedTuple):
     """What a step began with, which is needed to take it back if its passes prove unsound."""
 
     random_state: RandomState
-    work: _Work
+    work: Work
 
 
 class FastSteps(Guard):
@@ -83,7 +73,7 @@ class FastSteps(Guard):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._budget = memory_model.Budget()
-        self._work = _Work()
+        self._work = Work()
         self._is_tried = False
         self._needs: memory_model.BytesPerPosition | None = None  # None if it does nothing at all.
         self._chooser: Chooser | None = None  # Likewise.
@@ -109,7 +99,7 @@ class FastSteps(Guard):
         if saved:
             self._budget.planned_bytes = saved["room"]
             self._budget.kept_failed = saved["kept_failed"]
-            self._work = _Work(*saved["work"])
+            self._work = Work(*saved["work"])
             self._watch.acted = set(saved.get("acting_hooks", ()))
             self._compactor.refuted = {Doubt[name] for name in saved.get("refuted", ())}
 
@@ -149,7 +139,8 @@ class FastSteps(Guard):
         is_last = self._slot_of(inputs) in (len(self._window) - 1, None)
         if is_last and self._planner:
             self._step = None
-            self._count_work(self._window_of(inputs), step, self._planner.costs)
+            work = of_regrouped(self._window_of(inputs), step, self._planner.costs, bool(self._budget.checkpointed))
+            self._work = self._work.plus(work)
         return self._watched(step.plan_for(inputs, is_last))
 
     @property
@@ -354,25 +345,8 @@ class FastSteps(Guard):
         self._budget.recomputes_all = False
         self._step_start = None
         for (rows, width), distinct in self._compactor.calls:
-            costs = costs_of(self.adapter)
-            size = rows * width
-            self._add_work(_Work(size, distinct, costs.of(size, width), costs.of(size, width, distinct)))
+            self._work = self._work.plus(of_compacted(rows, width, distinct, costs_of(self.adapter)))
         self._compactor.forget_passes()
-
-    def _count_work(self, window: list[Batch], step: RegroupedStep, costs: Costs) -> None:
-        as_stock = replace(costs, kept=0 if self._budget.checkpointed else math.inf)
-        stocks_ids = [batch["input_ids"] for batch in window]
-        groups = [(planned.group, costs if planned.keeps_activations else as_stock) for planned in step.planned]
-        work = _Work(
-            stocks_positions=sum(ids.numel() for ids in stocks_ids),
-            positions=sum(group.distinct or group.size for group, _ in groups),
-            stocks_cost=sum(as_stock.of(ids.numel(), ids.shape[1]) for ids in stocks_ids),
-            cost=sum(its_costs.total([group]) for group, its_costs in groups),
-        )
-        self._add_work(work)
-
-    def _add_work(self, work: _Work) -> None:
-        self._work = _Work(*map(operator.add, self._work, work))
 
     def on_train_end(self) -> None:
         work = self._work
