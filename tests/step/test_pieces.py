@@ -187,7 +187,7 @@ def test_what_cannot_be_trimmed_exactly_passes_through_with_one_notice(tmp_path,
 def measured(rows):
     mask = torch.tensor([[1] * length + [0] * (40 - length) for length, _ in rows])
     labelled = mask.bool() & torch.tensor([has_labels for _, has_labels in rows])[:, None]
-    return Rows({"attention_mask": mask, "labels": torch.where(labelled, 1, -100)})
+    return Rows({"input_ids": mask, "attention_mask": mask, "labels": torch.where(labelled, 1, -100)})
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
