@@ -4,6 +4,7 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
 from transformers import TrainerCallback
 
 from tests import faults, processes, tiny
@@ -46,6 +47,7 @@ def ended_by(folder, fault):
     trainer.train(resume_from_checkpoint=True)
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_a_kill_a_hang_and_a_failing_tracker(tmp_path):
     run = tmp_path / "run"
     assert processes.run(ended_by, run, "kill") == -signal.SIGKILL

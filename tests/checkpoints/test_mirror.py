@@ -22,6 +22,8 @@ from tests import faults, minio, processes, tiny
 from tests.checkpoints.test_resume import damage
 from tests.guards.test_steps import ROLLBACK, blow_up
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -9,6 +9,8 @@ import pytest
 from tests import faults, processes, tiny
 from tests.guards import tracker_servers
 
+pytestmark = pytest.mark.slow
+
 
 def train_up_to(step, folder, tracker):
     pause = faults.At("on_step_end", step, faults.pause)
