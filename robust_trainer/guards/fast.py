@@ -344,8 +344,10 @@ class FastSteps(Guard):
     def on_step_end(self) -> None:
         self._budget.recomputes_all = False
         self._step_start = None
-        for (rows, width), distinct in self._compactor.calls:
-            self._work = self._work.plus(of_compacted(rows, width, distinct, costs_of(self.adapter)))
+        if calls := self._compactor.calls:
+            costs = costs_of(self.adapter)
+            for (rows, width), distinct in calls:
+                self._work = self._work.plus(of_compacted(rows, width, distinct, costs))
         self._compactor.forget_passes()
 
     def on_train_end(self) -> None:

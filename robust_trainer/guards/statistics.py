@@ -4,10 +4,9 @@ import torch
 
 from ..compat.libraries import is_from_libraries
 from ..session import Session
+from ..step.isolation import LARGEST_COPIED
 from ..step.runner import Skip, StepStats
 from .base import Guard
-
-_LARGEST = 1 << 20  # A larger buffer is a mask or a table.
 
 
 class RunningStatistics(Guard):
@@ -35,7 +34,7 @@ class RunningStatistics(Guard):
             (module, name, buffer.detach().clone())
             for module in self._holders
             for name, buffer in module.named_buffers(recurse=False)
-            if buffer.is_floating_point() and buffer.element_size() > 1 and buffer.numel() <= _LARGEST
+            if buffer.is_floating_point() and buffer.element_size() > 1 and buffer.numel() <= LARGEST_COPIED
         ]
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:

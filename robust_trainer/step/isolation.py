@@ -14,7 +14,7 @@ from ..engines import Engine
 from ..engines.tensors import is_compiled, unwrapped
 from .trial import trial_mode
 
-_LARGEST_COPIED = 1 << 20  # A larger buffer is a mask or a table, and no running statistic.
+LARGEST_COPIED = 1 << 20  # A larger buffer is a mask or a table, and no running statistic.
 _CONTAINERS = (dict, OrderedDict, list, set)
 _WEIGHT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -55,7 +55,7 @@ def modules_restored(model: torch.nn.Module) -> Iterator[None]:
     held = [value for table in attributes for value in table.values() if type(value) in _CONTAINERS]
     containers: list[Any] = [*attributes, *held]
     before = [container.copy() for container in containers]
-    small = [buffer for buffer in model.buffers() if buffer.numel() <= _LARGEST_COPIED and not buffer.is_inference()]
+    small = [buffer for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED and not buffer.is_inference()]
     copies = [(buffer, buffer._version, buffer.detach().clone()) for buffer in small]
     try:
         yield

@@ -19,9 +19,9 @@ from transformers import Trainer, TrainingArguments
 from ..compat.attacher import Wrapper
 from ..compat.libraries import is_from_libraries
 from ..compat.overrides import overrides
+from .isolation import LARGEST_COPIED
 
 _LARGEST_SEARCHED = 1 << 12  # A longer container is data. It is set back, but its items aren't.
-_LARGEST_COPIED = 1 << 20
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ONLY_REPORT = (logging.Logger, logging.LoggerAdapter)  # They lead to open files, which are iterators.
 _OF_A_LIVE_CLIENT = (threading.Thread, type(threading.Lock()), type(threading.RLock()), socket.socket)
@@ -63,7 +63,7 @@ class OwnState:
 
     def _visit(self, name: str, value: Any) -> None:
         is_array = isinstance(value, torch.Tensor | np.ndarray)
-        if isinstance(value, _MOVES_FOR_GOOD) or (is_array and np.prod(value.shape) > _LARGEST_COPIED):
+        if isinstance(value, _MOVES_FOR_GOOD) or (is_array and np.prod(value.shape) > LARGEST_COPIED):
             self.why_not_restored = self.why_not_restored or name
         elif is_array:
             self._arrays.append(value)
@@ -93,7 +93,7 @@ class OwnState:
     def _visit_module(self, name: str, module: torch.nn.Module) -> None:
         """Its tables of weights and buffers are left alone, as a loss may move it to the device on the first call."""
         self._other_model = self._other_model or name
-        self._arrays += [buffer for buffer in module.buffers() if buffer.numel() <= _LARGEST_COPIED]
+        self._arrays += [buffer for buffer in module.buffers() if buffer.numel() <= LARGEST_COPIED]
         if not is_from_libraries(module):
             own = vars(module).keys() - vars(torch.nn.Module()).keys()
             self._variables += ((vars(module), key) for key in own)

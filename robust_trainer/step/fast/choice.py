@@ -9,7 +9,7 @@ from ...engines import Engine
 from ...engines.tensors import is_compiled, unwrapped
 from ...ranks import Ranks
 from . import check
-from .census import Census
+from .census import Census, Code
 from .check import TrialResult
 from .compact import Compactor
 from .compact_call import Doubt
@@ -62,12 +62,13 @@ class Chooser:
         """Collective. ``known_reason`` speaks against regrouping, and ``is_counted`` is as in ``try_speedups``."""
         ranks = self._ranks
         trainer = self._engine.trainer
-        unwatched = ranks.first(self._watch_what_can_be(census))
+        foreign = census.foreign()
+        unwatched = ranks.first(self._watch_what_can_be(foreign))
         why = ranks.first(known_reason) or unwatched
         if acting := self._acting():
             return _stocks_passes(why, acting)
         may_trim = not unwatched or trainer.loss_is_token_mean
-        why_not_compacted = ranks.first(self._why_not_compacted(census))
+        why_not_compacted = ranks.first(self._why_not_compacted(foreign))
         if why_not_compacted and not may_trim:
             return _stocks_passes(why, why_not_compacted)
         with self._watch.watching(shown_in_eval=[trainer.model, unwrapped(trainer.model)]):
@@ -78,7 +79,8 @@ class Chooser:
                 why = why or _BRIEFING
                 why_not_compacted = _BRIEFING
             choice = self._tried(why, is_counted) if may_trim else Choice(why)
-            against = self._against_compaction(census, why_not_compacted, bool(unwatched), is_counted)
+            code = (foreign, census.modules)
+            against = self._against_compaction(code, why_not_compacted, bool(unwatched), is_counted)
         acting = self._acting()
         return _stocks_passes(why, acting) if acting else replace(choice, against_compaction=against)
 
@@ -87,17 +89,16 @@ class Chooser:
             return "this engine can't take a step back"
         return "the model is compiled" if is_compiled(self._engine.trainer.model_wrapped) else None
 
-    def _watch_what_can_be(self, census: Census) -> str | None:
+    def _watch_what_can_be(self, foreign: list[Code]) -> str | None:
         """Hands the script's hooks to the watch, and names what else is the script's."""
-        foreign = census.foreign()
         # A step in which a hook has acted is taken back. A compiled model would take the watch into its graph.
         can_watch = not self._why_no_step_is_taken_back()
         self._watch.hooks = [code for code in foreign if can_watch and code.hooked is not None]
         others = [code for code in foreign if not can_watch or code.hooked is None]
         return f"{others[0]} is your own code, which other passes could bypass or mislead" if others else None
 
-    def _why_not_compacted(self, census: Census) -> str | None:
-        if own := [code for code in census.foreign() if code.is_in_model]:
+    def _why_not_compacted(self, foreign: list[Code]) -> str | None:
+        if own := [code for code in foreign if code.is_in_model]:
             return f"{own[0]} is your own code, which may treat equal tokens differently"
         if any(hasattr(module, "checkpoint_fn") for module in self._engine.trainer.model.modules()):
             return "FSDP's activation checkpointing recomputes layers out of our sight"
@@ -125,13 +126,13 @@ class Chooser:
         return Choice(why, trims=check.ignores_padding(engine, ranks, self._rows))
 
     def _against_compaction(
-        self, census: Census, known_reason: str | None, is_own_loss: bool, is_counted: bool
+        self, code: object, known_reason: str | None, is_own_loss: bool, is_counted: bool
     ) -> dict[Doubt, str]:
         if known_reason:
             return dict.fromkeys(Doubt, known_reason)
         model = self._engine.trainer.model
         # A loss that generates has transformers add a hook in every step, which is no reason to call it for a trial.
-        if self._ranks.most((code := (census.foreign(), census.modules)) != self._compaction_tried_for):
+        if self._ranks.most(code != self._compaction_tried_for):
             self._compaction_tried_for = code
             trial = CompactTrial(self._engine, self._ranks, self._compactor, self._batch, is_counted)
             self._objections = trial.objections()

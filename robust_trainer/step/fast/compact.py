@@ -169,11 +169,8 @@ class Compactor:
         if not tensors or not all(map(call.has_positions, tensors)):
             return forward(*args, **kwargs)
         few_args, few_kwargs = cast(Any, tree_unflatten(_with_tensors(call.gather, arguments), layout))
-        self._call = None  # Its parts may be attached for another call's sake.
-        try:
+        with assigned(self, "_call", None):  # Its parts may be attached for another call's sake.
             results, layout = tree_flatten(forward(*few_args, **few_kwargs))
-        finally:
-            self._call = call
         if all(map(call.has_computed, filter(torch.is_tensor, results))):
             return tree_unflatten(_with_tensors(call.spread, results), layout)
         self._unspreadable.add(type(module))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from .distinct import Distinct
+from .scoring import upload
 
 _DISTORTION = -4.0
 
@@ -56,7 +57,7 @@ class CompactCall:
 
     def _indices(self, device: torch.device) -> _Indices:
         if device not in self._on_devices:
-            joined = torch.from_numpy(np.concatenate(self._on_host)).to(device, non_blocking=True)
+            joined = upload(np.concatenate(self._on_host), device)
             self._on_devices[device] = _Indices(*joined.split(list(map(len, self._on_host))))
         return self._on_devices[device]
 

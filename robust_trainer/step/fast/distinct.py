@@ -40,7 +40,7 @@ def find_distinct(
         tokens = np.stack([ids, mask, position_ids], -1).reshape(ids.size, 3)
         in_order = sorted(_sequences(position_ids, ends), key=lambda places: tokens[places].tobytes())
         for before, places in itertools.pairwise(in_order):
-            shared = _shared_length(tokens[before], tokens[places])
+            shared = common_start(tokens[before], tokens[places])
             stand_ins[places[:shared]] = stand_ins[before[:shared]]
     padded = np.flatnonzero(np.arange(width) >= ends[:, None])
     stand_ins[padded] = padded[:1]
@@ -56,7 +56,8 @@ def _sequences(position_ids: np.ndarray, ends: np.ndarray) -> Iterator[np.ndarra
         yield from np.split(row * width + np.arange(end), starts)
 
 
-def _shared_length(one: np.ndarray, other: np.ndarray) -> int:
+def common_start(one: np.ndarray, other: np.ndarray) -> int:
+    """How many tokens two sequences begin with alike. A token is one number, or a row of them."""
     width = min(len(one), len(other))
-    differs = (one[:width] != other[:width]).any(1)
-    return int(differs.argmax()) if differs.any() else width
+    differing, *_ = np.nonzero(one[:width] != other[:width])
+    return int(differing[0]) if len(differing) else width

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .distinct import common_start
+
 RECOMPUTATION = 1.4  # A second forward pass adds a third to a full fine-tune, and half to an adapter's.
 AROUND_COMPACTED = 0.15  # What a position costs that only the norms and the like still compute.
 _Widths = TypeVar("_Widths", int, np.ndarray)
@@ -77,9 +79,7 @@ class _Growing(NamedTuple):
 
 
 def shared_length(one: Row, other: Row) -> int:
-    width = min(len(one.ids), len(other.ids))
-    differs = one.ids[:width] != other.ids[:width]
-    return int(differs.argmax()) if differs.any() else width
+    return common_start(one.ids, other.ids)
 
 
 def regroup(rows: Sequence[Row], costs: Costs, may_share: bool, may_compact: bool = False) -> list[Group]:
