@@ -1,5 +1,7 @@
 """A list of paths is a mixture, whose rows are trained on as they would be alone."""
 
+import json
+
 import pytest
 
 from robust_trainer import DataError, load_sft_dataset
@@ -92,3 +94,17 @@ def test_each_row_is_trained_on_as_it_is_alone(paths, tmp_path, caplog, options)
     assert list(sizes) == [*names[:4], "chats-2"]
     assert sizes["chats"] == ((1, 11, 1) if options else (1, 12, 0))
     assert not [event for event in faults.events(tmp_path, "preflight_finding") if "unchecked" in event["finding"]]
+
+
+@pytest.mark.skipif(tiny.TRL < (0, 19), reason="this trl can't pack a mixture's masked prompts")
+@pytest.mark.parametrize("held_out", [[6, 7], [5, 7]], ids=["apart", "one shared"])
+def test_a_packed_mixtures_pairs_overlap_only_if_their_texts_do(tmp_path, held_out):
+    files = {"alpaca": "instruction output", "pairs": "prompt completion"}
+    for name, columns in files.items():
+        rows = [dict(zip(columns.split(), (f"{letter} ", "z"), strict=True)) for letter in "abcd"]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    mixture = load_sft_dataset([tmp_path / f"{name}.jsonl" for name in files])
+    sets = {"train_dataset": mixture.select(range(6)), "eval_dataset": mixture.select(held_out)}
+    tiny.ours(tmp_path / "run", packing=True, eval_strategy="steps", max_steps=1, **sets).train()
+    said = (tmp_path / "run/_robust/events.jsonl").read_text()
+    assert ("1 of 2 rows are also trained on" in said, "eval_overlap" in said) == (5 in held_out,) * 2
