@@ -25,7 +25,7 @@ _POINTS_OF = {
 
 def _hooks_needed_by(guard: Guard) -> list[Hook]:
     """Those through which the points that it defines are called."""
-    own = {point for points in _POINTS_OF.values() for point in points if getattr(type(guard), point.__name__) != point}
+    own = {point for points in _POINTS_OF.values() for point in points if guard.defines(point.__name__)}
     shared = [Hook.TRAIN_BEGIN, Hook.STEP_END, Hook.LOG, Hook.TRAIN_END]
     return shared + [hook for hook, points in _POINTS_OF.items() if own.intersection(points)]
 
@@ -59,7 +59,8 @@ class Dispatcher:
         for hook in Hook:  # So that what a save would miss is missed before step 1.
             if hook.owner in (Owner.TRAINER, Owner.STATE) and any(map(session.options.enabled, hook.needed_by)):
                 adapter.require(hook)
-        self._rows = [row for guard in reversed(self._guards) if not guard.lasting for row in guard.hooks().items()]
+        passing = [guard for guard in self._guards if not guard.lasting]
+        self._rows = [row for guard in reversed(passing) for row in guard.hooks().items()]
         self._rows += [(hook, handler) for hook, handler in self._points().items() if hook in adapter.needs]
         self._attach_rows()
 
@@ -121,7 +122,7 @@ class Dispatcher:
         session.phase = Phase.TRAINING
         self._first_step = int(state.global_step)
         session.events.step = self._first_step
-        for guard in self._guards:
+        for guard in self._guards.at("on_train_begin"):
             guard.on_train_begin()
         session.status.write(step=state.global_step, max_steps=state.max_steps)
         self._call(callbacks, args, kwargs)
@@ -131,7 +132,7 @@ class Dispatcher:
     def _epoch_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         self._session.phase = Phase.TRAINING
         self._call(callbacks, args, kwargs)
-        for guard in self._guards:
+        for guard in self._guards.at("on_epoch_begin"):
             guard.on_epoch_begin()
         return self._trainer.control
 
@@ -146,7 +147,7 @@ class Dispatcher:
             self._adapter.fired.add(Hook.TRAINING_STEP)  # This call is the next step's.
         self._epoch_has_batches = True
         self._batches_since_check = True
-        for guard in self._guards:
+        for guard in self._guards.at("on_micro_batch"):
             guard.on_micro_batch()
         if Hook.CLIP not in self._adapter.needs:
             return training_step(*args, **kwargs)
@@ -162,7 +163,7 @@ class Dispatcher:
             self._call(callbacks, args, kwargs)
             session.deliver()
         finally:
-            for guard in self._guards:
+            for guard in self._guards.at("on_step_end"):
                 guard.on_step_end()
             session.phase = Phase.TRAINING
         return self._trainer.control
@@ -176,14 +177,14 @@ class Dispatcher:
         session.phase = Phase.BOUNDARY
         call = Call("_maybe_log_save_evaluate", args, kwargs)
         boundary = Boundary(call, outer is Phase.EPOCH_END, control.should_log, is_busy)
-        for guard in self._guards:
+        for guard in self._guards.at("before_log_save_evaluate"):
             guard.before_log_save_evaluate(boundary)
         result = boundary.call.to(log_save_evaluate)
-        for guard in self._guards:
+        for guard in self._guards.at("after_log_save_evaluate"):
             guard.after_log_save_evaluate(boundary)
         boundary.is_busy |= bool(session.events.notices)
         session.deliver()
-        for guard in self._guards:
+        for guard in self._guards.at("on_boundary_end"):
             guard.on_boundary_end(boundary)
         # After an epoch without a batch, it is upstream that asks for the stop.
         if self._trainer.control.should_training_stop and (self._epoch_has_batches or not boundary.ends_epoch):
@@ -197,13 +198,13 @@ class Dispatcher:
     def _log(self, log: Original, logs: dict[str, float], *args: object, **kwargs: object) -> object:
         is_final = "train_loss" in logs and "train_runtime" in logs
         if is_final or ("loss" in logs and self._session.phase is Phase.BOUNDARY):
-            for guard in self._guards:
+            for guard in self._guards.at("on_log"):
                 guard.on_log(logs, is_final)
             logs.update({f"interventions/{kind}": n for kind, n in self._session.events.interventions().items()})
         return log(logs, *args, **kwargs)
 
     def _prediction_step(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
-        for guard in self._guards:
+        for guard in self._guards.at("on_prediction_step"):
             guard.on_prediction_step()
         return callbacks(*args, **kwargs)
 
@@ -212,7 +213,7 @@ class Dispatcher:
         return callbacks(*args, **kwargs)
 
     def _train_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
-        for guard in self._guards:
+        for guard in self._guards.at("on_train_end"):
             guard.on_train_end()
         self._session.deliver()
         return callbacks(*args, **kwargs)

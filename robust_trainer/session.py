@@ -27,6 +27,7 @@ from .record.events import Events
 from .record.findings import Findings
 from .record.log_file import LogFile
 from .record.status import StatusFile
+from .roster import Roster
 from .step.culprits import RowNamer
 from .step.passes import PassRunner
 from .step.pieces import PiecePlanner
@@ -87,7 +88,7 @@ class Session:
         self.trial: object = None  # Of a hyperparameter search.
         self.ignore_keys_for_eval: list[str] | None = None
         self.has_own_stops = False  # Whether the trained turns end in a token at which an adapter's base doesn't stop.
-        self.guards: list[Guard] = []
+        self.guards: Roster[Guard] = Roster()
         self.last_guard_report: dict[str, str] = {}  # As of the last train().
         self._kinds = kinds
         self._engine: Engine | None = None
@@ -108,10 +109,7 @@ class Session:
 
     def guard(self, kind: type[_Guard]) -> _Guard | None:
         """The guard of that class. None if it is disabled, or works only during ``train()``."""
-        for guard in self.guards:
-            if type(guard) is kind:
-                return guard
-        return None
+        return self.guards.of_kind(kind)
 
     def wanted_by(self, kind: type["Guard"]) -> list[str]:
         """The enabled guard names and options that turn a guard on."""
@@ -144,7 +142,7 @@ class Session:
         finally:
             self.phase = Phase.IDLE
             self.trial = None
-            self.guards = [guard for guard in self.guards if guard.lasting]
+            self.guards = Roster(guard for guard in self.guards if guard.lasting)
             for name in ("ranks", "status", "runner", "passes"):
                 vars(self).pop(name, None)
 
@@ -153,7 +151,7 @@ class Session:
         self.log_file.writes = args.should_save and self.options.enabled("log_file")
         kept = {type(guard): guard for guard in self.guards if guard.lasting}
         kinds = [kind for kind in self._kinds if self.wanted_by(kind) and (training or kind.lasting)]
-        self.guards = [kept.get(kind) or kind(self) for kind in kinds]
+        self.guards = Roster(kept.get(kind) or kind(self) for kind in kinds)
         for disabled in set(kept.values()) - set(self.guards):
             for hook, handler in disabled.hooks().items():
                 self.adapter.detach_lasting(hook, handler)
@@ -184,7 +182,7 @@ class Session:
     def state_dict(self) -> dict[str, Part]:
         """The state of all guards, as a resume file holds it."""
         parts: dict[str, Part] = {}
-        for guard in self.guards:
+        for guard in self.guards.at("state_dict"):
             if state := guard.state_dict():
                 parts.setdefault(guard.part or guard.name, {}).update(state)
         return parts

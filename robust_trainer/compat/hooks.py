@@ -155,6 +155,8 @@ class Hook(Enum):
     ANSWERS_ONLY = Owner.GIVEN, "assistant_only_loss"
     AFTER_FORWARD = Owner.GIVEN, "register_forward_hook"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and a step looks hooks up fifty times.
+
     def __init__(
         self,
         owner: Owner,

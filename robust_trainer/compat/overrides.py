@@ -3,8 +3,7 @@
 import functools
 import inspect
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
@@ -35,8 +34,7 @@ _COME_AND_GO = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One call to an overridable method, readable by parameter name however it was spelled."""
 
     method: str
@@ -50,8 +48,8 @@ class Call:
     def changed(self, name: str, value: object) -> "Call":
         index = PARAMETERS[self.method].index(name)
         if index < len(self.args):
-            return replace(self, args=(*self.args[:index], value, *self.args[index + 1 :]))
-        return replace(self, kwargs={**self.kwargs, name: value})
+            return Call(self.method, (*self.args[:index], value, *self.args[index + 1 :]), self.kwargs)
+        return Call(self.method, self.args, {**self.kwargs, name: value})
 
     def to(self, function: Original) -> Any:
         return function(*self.args, **self.kwargs)
@@ -103,10 +101,15 @@ def installed_parameters(base: type, method: str) -> tuple[str, ...]:
 
 def installed_call(base: type, method: str, values: dict[str, object]) -> Call:
     """The call that upstream would make with these values."""
-    names = [name for name in installed_parameters(base, method) if name in values]
     by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
-    positional = tuple(values[name] for name in names if name not in by_keyword)
-    return Call(method, positional, {name: values[name] for name in names if name in by_keyword})
+    args = []
+    kwargs = {}
+    for name in installed_parameters(base, method):
+        if name in values and name in by_keyword:
+            kwargs[name] = values[name]
+        elif name in values:
+            args.append(values[name])
+    return Call(method, tuple(args), kwargs)
 
 
 class Overrides:
@@ -194,7 +197,8 @@ class Overrides:
 
     def upstream(self, method: str, function: Original, **values: object) -> Any:
         """Call ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""
-        if method != "compute_loss":  # Whether a loss gets the token count back is for loss_scaling to decide.
+        # Whether a loss gets the token count back is for loss_scaling to decide.
+        if method in self._overridden and method != "compute_loss":
             values = {name: self.given(method, name, value) for name, value in values.items()}
         call = installed_call(self._base, method, values)
         if method in self._overridden:

@@ -50,6 +50,10 @@ class Guard:
     def switches(cls) -> tuple[str, ...]:
         return cls.serves or (cls.name,)
 
+    @classmethod
+    def defines(cls, point: str) -> bool:
+        return getattr(cls, point) is not getattr(Guard, point)
+
     def inactive_reason(self) -> str | None:
         """Why it can't work in this set-up, for ``status.json`` and ``robust-trainer check``."""
         return None

@@ -19,7 +19,7 @@ from ..session import Session
 from ..step.rows import by_source
 from ..step.rows.label_losses import ForwardWatch, Reading, Scored
 from ..step.rows.notes import Notes, Origin
-from ..step.rows.ranking import SHOWN, Ranked, Ranking
+from ..step.rows.ranking import Ranked, Ranking
 from ..step.rows.sequences import digest_of
 from ..step.rows.table import RowTable
 from ..step.runner import Skip, StepStats
@@ -168,7 +168,7 @@ class RowLosses(Guard):
         if not self.session.task.knows_loss:
             return
         ranks = self.session.ranks
-        worst = list(Ranking.merged(ranks.gather(self._ranking)).earlier.values())[:SHOWN]
+        worst = Ranking.merged(ranks.gather(self._ranking)).worst()
         if not worst:
             return
         of_ranks = ranks.gather([self._text_of(row) for row in worst])

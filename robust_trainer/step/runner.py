@@ -67,6 +67,12 @@ class StepGuard(Protocol):
     def before_update(self, stats: StepStats, skip: Skip | None) -> None: ...
 
 
+class StepGuards(Protocol):
+    """The guards of a run."""
+
+    def at(self, point: str) -> Sequence[StepGuard]: ...
+
+
 class Loop(Protocol):
     """The record of where the training loop is, which a step keeps up to date."""
 
@@ -82,7 +88,7 @@ class StepRunner:
     """
 
     def __init__(
-        self, engine: Engine, ranks: Ranks, task: Task, namer: RowNamer, guards: Sequence[StepGuard], loop: Loop
+        self, engine: Engine, ranks: Ranks, task: Task, namer: RowNamer, guards: StepGuards, loop: Loop
     ) -> None:
         self._engine = engine
         self._trainer = engine.trainer
@@ -161,11 +167,11 @@ class StepRunner:
     def _measure(self, squared_norm: Callable[[], torch.Tensor], redone: bool = False) -> StepStats:
         """Collective. The step's one all-reduce, and one more for each time that it is redone."""
         step = self._trainer.state.global_step + 1
-        flags = {name: value for guard in self._guards for name, value in guard.flags().items()}
+        flags = {name: value for guard in self._guards.at("flags") for name, value in guard.flags().items()}
         # Such a callback, on any rank, may change the gradient after it was measured.
         callbacks = self._trainer.callback_handler.callbacks
         flags["watched"] = any(handles(callback, "on_pre_optimizer_step") for callback in callbacks)
-        sums = {"loss": torch.stack(self._losses).sum(), "labels": torch.stack(self._labels).sum()}
+        sums = {"loss": _sum(self._losses), "labels": _sum(self._labels)}
         # A rank that asks for a redo may have no gradient to unscale and clip.
         sums["squares"] = torch.zeros((), device=self._device) if flags.get(REDO) else squared_norm()
         totals = self._ranks.total({**sums, **flags})
@@ -179,7 +185,7 @@ class StepRunner:
     def _redo(self) -> None:
         """A failed pass may have added part of its gradient, so the whole step starts again."""
         self._trainer.model.zero_grad()
-        for guard in self._guards:
+        for guard in self._guards.at("before_redo"):
             guard.before_redo(time.monotonic() - self._started)
         self._adapter.restore_running_metrics(self._metrics_before)
         self._adapter.forget_unscaling()
@@ -224,8 +230,8 @@ class StepRunner:
                 self._unclipped = None
         if scaler_knows and not math.isfinite(stats.norm):
             stats.loss_scale = self._engine.overflowed_scale(self.bad_parameters)
-        skip = next(filter(None, (guard.check_step(stats) for guard in self._guards)), None)
-        for guard in self._guards:
+        skip = next(filter(None, (guard.check_step(stats) for guard in self._guards.at("check_step"))), None)
+        for guard in self._guards.at("before_update"):
             guard.before_update(stats, skip)
         self._loop.phase = Phase.UPDATE
         if skip is None:
@@ -235,6 +241,10 @@ class StepRunner:
     def bad_parameters(self) -> list[str]:
         """Collective. The names of those with a non-finite gradient on any rank, in backward order."""
         return self._ranks.first(self._engine.non_finite_gradients(self._unclipped)[::-1]) or []
+
+
+def _sum(scalars: list[torch.Tensor]) -> torch.Tensor:
+    return scalars[0] if len(scalars) == 1 else torch.stack(scalars).sum()
 
 
 def _ignores_every_label(inputs: object, device: torch.device) -> torch.Tensor:

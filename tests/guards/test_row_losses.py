@@ -117,7 +117,7 @@ def test_the_high_losses_of_an_earlier_epoch_crowd_out_no_row():
         for key in range(1000):
             ranks[(key + epoch) % 2].add(Ranked(scale * (key * (epoch * 6 + 1) % 1000), epoch, key, None))
         ranks = [Ranking.merged(ranks), Ranking.merged(ranks)]
-    assert [row.loss for row in ranks[0].earlier.values()][:3] == [999, 998, 997]
+    assert [row.loss for row in ranks[0].worst()][:3] == [999, 998, 997]
 
 
 def test_the_rows_of_a_trial_are_not_among_the_worst(tmp_path):
