@@ -1,4 +1,4 @@
-"""Lists the modules of a model that compute each position by itself: linear layers, MLPs and mixtures of experts."""
+"""Lists the modules of a model that compute each position by itself: linear layers, MLPs, experts and RMS norms."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from .census import MODULE_HOOKS
 
-_BLOCK = re.compile(r"(mlp|moe|moeblock|experts)$", re.IGNORECASE)  # A name only proposes. The trial decides.
+# A name only proposes. The trial decides. A LayerNorm is one kernel, which costs less than gathering its input.
+_BLOCK = re.compile(r"(mlp|moe|moeblock|experts|rmsnorm)$", re.IGNORECASE)
 
 
 def outermost_within(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

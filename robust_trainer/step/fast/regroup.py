@@ -16,7 +16,7 @@ import numpy as np
 from .distinct import common_start
 
 RECOMPUTATION = 1.4  # A second forward pass adds a third to a full fine-tune, and half to an adapter's.
-AROUND_COMPACTED = 0.15  # What a position costs that only the norms and the like still compute.
+AROUND_COMPACTED = 0.15  # What a position costs that only the residual sums and the like still compute.
 _Widths = TypeVar("_Widths", int, np.ndarray)
 _Counts = int | np.ndarray  # Of one pass, or of each of several.
 
