@@ -2,8 +2,8 @@
 
 ``models`` trains 8 steps on the model-written chats in ``examples/``, with each model's own template:
 SmolLM2-135M-Instruct, SmolLM2-360M-Instruct and SmolLM-135M-Instruct with LoRA, and the two small ones also whole.
-The base SmolLM2-135M gets its chat model's template and LoRA, so its frozen head can't learn the end token, and it
-doesn't stop there.
+The base SmolLM2-135M gets its chat model's template and LoRA, so its frozen head can't learn the end token, and the
+run should be refused.
 
 ``templates`` needs no download. It gives each template that trl ships a small tokenizer that has the template's markers
 as tokens, and splits words as Llama 3 and Qwen do. Each alarm is shown with its evidence, which is read from stock's
@@ -24,7 +24,7 @@ import tokenizers
 import transformers
 from datasets import Dataset, disable_progress_bars
 
-from robust_trainer import load_sft_dataset, preflight
+from robust_trainer import PreflightError, load_sft_dataset, preflight
 from robust_trainer.record.report.run import read_run
 from robust_trainer.record.report.verdict import verdict
 from robust_trainer.sft.checks import check_data
@@ -53,7 +53,11 @@ def models():
         options |= {"model": transformers.AutoModelForCausalLM.from_pretrained(name).float(), "eval_dataset": held}
         options |= {"tokenizer": transformers.AutoTokenizer.from_pretrained(words), "per_device_train_batch_size": 1}
         with tempfile.TemporaryDirectory() as folder:
-            build("ours", folder, "cpu", max_steps=8, warmup_steps=1, **options).train()
+            try:
+                build("ours", folder, "cpu", max_steps=8, warmup_steps=1, **options).train()
+            except PreflightError as refusal:
+                print(f"{name}, {method}: refused. {refusal}")
+                continue
             rows = faults.json_lines(Path(folder, "_robust/events.jsonl"))
             print(f"{name}, {method}: {verdict(read_run(Path(folder), ()))['answer']}", flush=True)
             for row in rows:

@@ -14,9 +14,13 @@ _DECORATORS = ("builtins", "functools", "contextlib", "typing_extensions")
 _LIBRARIES = frozenset([*_TRAINING, *_KERNELS, *_QUANTIZERS, *_DECORATORS])
 
 
+def library_packages() -> frozenset[str]:
+    return _LIBRARIES | _hub_kernels()
+
+
 def is_from_libraries(function: object) -> bool:
     """Whether a callable is a library's, with all that it wraps. ``functools.wraps`` disguises nothing here."""
-    libraries = _LIBRARIES | _hub_kernels()
+    libraries = library_packages()
     seen = {id(function): function}
     waiting = [function]
     while waiting:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -26,7 +26,8 @@ from ..step.fast.compact import Compactor
 from ..step.fast.compact_call import Doubt
 from ..step.fast.hook_watch import HookWatch
 from ..step.fast.planner import RegroupedStep, StepPlanner, costs_of
-from ..step.fast.work import Work, of_compacted, of_regrouped
+from ..step.fast.untried import UntriedOperations
+from ..step.fast.work import Work, of_compacted, of_regrouped, of_trimming
 from ..step.own_state import OwnState, code_of_loss
 from ..step.passes import Context, Pass, Plan
 from ..step.pieces import updates_in_backward
@@ -80,6 +81,7 @@ class FastSteps(Guard):
         self._chosen_for: object = None  # The code and the settings of the last choice.
         self._watch = HookWatch()
         self._compactor = Compactor(self.adapter, self._notice)
+        self._untried = UntriedOperations(self.adapter, self._compactor)
         self._is_watching = False  # Whether the choice rests on the script's hooks only looking.
         self._step_start: _StepStart | None = None
         self._scripts_state = contextlib.ExitStack()  # Closing it sets that back to the step's start.
@@ -130,11 +132,17 @@ class FastSteps(Guard):
             self._measure(inputs)
         if self._chooser is not None and self._slot_of(inputs) in (0, None):
             self._step = self._plan_step(self._chooser, inputs, count)
+        if self._untried.begin_micro_batch() and self._chooser is not None and self._compactor.skips_padding:
+            self._try_again(self._chooser, inputs, is_counted=count is not None)
         if (self._is_watching or self._compacts) and self._step_start is None:
             self._step_start = _StepStart(randomness.capture(), self._work)
         if (step := self._step) is None:
             self.session.passes.planner.shares_prefixes = self._compactor.shares_prefixes
-            return self._watched(self.session.passes.plan(inputs, self._sped_up))
+            plan = self.session.passes.plan(inputs, self._sped_up)
+            if self._compacts and not plan.passes[-1].is_whole:
+                pieces = [planned.inputs for planned in plan.passes]
+                self._work = self._work.plus(of_trimming(inputs, pieces, costs_of(self.adapter)))
+            return self._watched(plan)
         self.session.runner.is_regrouped = True
         is_last = self._slot_of(inputs) in (len(self._window) - 1, None)
         if is_last and self._planner:
@@ -216,7 +224,9 @@ class FastSteps(Guard):
             return
         self._needs = needs
         self._note_free_memory()
-        self._chooser = Chooser(session.engine, session.ranks, self._watch, self._compactor, rows, inputs)
+        self._chooser = Chooser(
+            session.engine, session.ranks, self._watch, self._compactor, self._untried, rows, inputs
+        )
 
     def _why_nothing(self, inputs: Batch) -> str | None:
         is_decoder = not getattr(self.adapter.text_config, "is_encoder_decoder", True)
@@ -243,10 +253,7 @@ class FastSteps(Guard):
         budget = self._budget
         budget.checkpointed = memory_model.checkpointed(self.trainer.model)
         code = census.take(self.trainer)
-        with (
-            memory_model.keeping_activations(budget.checkpointed),  # A reentrant recomputation allows no trial.
-            assigned(session.passes, "is_idle", True),
-        ):
+        with self._on_trial():
             choice = chooser.choose(code, self._known_reason(), is_counted)
         self._chosen_for = self._code()
         pieces.trims = session.options.trim_padding or choice.trims
@@ -271,11 +278,29 @@ class FastSteps(Guard):
             self._notice("shares no prefixes", trial.why_not_shared)
         pieces.announce_dropout("fast_steps")
 
+    @contextlib.contextmanager
+    def _on_trial(self) -> Iterator[None]:
+        layers = memory_model.checkpointed(self.trainer.model)  # A reentrant recomputation allows no trial.
+        with memory_model.keeping_activations(layers), assigned(self.session.passes, "is_idle", True):
+            yield
+
+    def _try_again(self, chooser: Chooser, inputs: Batch, is_counted: bool) -> None:
+        """Collective. For a loss that has taken a new turn."""
+        risked = self._compactor.allowed - self._compactor.refuted
+        with self._on_trial():
+            objections = chooser.objections_at(inputs, is_counted)
+        for doubt in sorted(risked & objections.keys(), key=lambda doubt: doubt.name):
+            self._notice_taken_back(doubt, objections[doubt])
+
+    def _notice_taken_back(self, doubt: Doubt, why: str) -> None:
+        step = self.trainer.state.global_step + 1
+        self._notice(f"takes step {step} back, and from there on {_GIVEN_UP[doubt]}", why)
+
     def _announce_without_regrouping(self, choice: Choice, why: str | None) -> None:
         against = choice.against_compaction
         if len(against) == len(Doubt):
             reasons = dict.fromkeys([why, *against.values()])
-            self._notice("neither regroups rows nor shares prefixes", ", and ".join(filter(None, reasons)))
+            self._notice("neither regroups nor compacts rows", ", and ".join(filter(None, reasons)))
             return
         self.events.once("fast_steps", f"fast_steps compacts each micro-batch by itself, because {why}.", logging.INFO)
         for doubt, its_reason in against.items():
@@ -301,6 +326,8 @@ class FastSteps(Guard):
     def _sped_up(self, planned: Pass) -> Pass:
         """A pass through the trainer's own loss."""
         planned = self._keeping_what_fits(planned)
+        if self._compactor.skips_padding:
+            planned = _within(planned, self._untried.watching)
         return _within(planned, self._compactor.compacting) if self._compacts else planned
 
     def _keeping_what_fits(self, planned: Pass) -> Pass:
@@ -320,20 +347,23 @@ class FastSteps(Guard):
         return replace(_within(planned, keeping), keeps_activations=True)
 
     def flags(self) -> dict[str, bool | torch.Tensor]:
-        return {TAKE_BACK: self._compactor.is_in_doubt(*Doubt) | self._watch.is_step_spoiled}
+        is_known_on_host = self._watch.is_step_spoiled or self._untried.are_found
+        return {TAKE_BACK: self._compactor.is_in_doubt(*Doubt) | is_known_on_host}
 
     def before_redo(self, seconds_lost: float) -> None:
         ranks = self.session.ranks
-        proven = [doubt for doubt in Doubt if ranks.most(bool(self._compactor.is_in_doubt(doubt)))]
+        proven = {doubt: doubt.value for doubt in Doubt if ranks.most(bool(self._compactor.is_in_doubt(doubt)))}
+        is_untried, beyond_trial = self._untried.before_redo(ranks)
+        if beyond_trial:
+            proven.setdefault(Doubt.READS_PADDING, f"no trial reaches {beyond_trial}, which might read the padding")
         self._compactor.refuted.update(proven)
         self._compactor.forget_passes()
-        if proven:
+        if proven or is_untried:
             self._scripts_state.close()
             self._scripts_state = self._snapshot_of_script()
-        for doubt in proven:
-            step = self.trainer.state.global_step + 1
-            self._notice(f"takes step {step} back, and from there on {_GIVEN_UP[doubt]}", doubt.value)
-        if (ranks.most(self._watch.is_step_spoiled) or proven) and self._step_start:
+        for doubt, why in proven.items():
+            self._notice_taken_back(doubt, why)
+        if (ranks.most(self._watch.is_step_spoiled) or proven or is_untried) and self._step_start:
             randomness.restore(self._step_start.random_state)
             self._work = self._step_start.work
         self._watch.is_step_spoiled = False
@@ -344,6 +374,9 @@ class FastSteps(Guard):
     def on_step_end(self) -> None:
         self._budget.recomputes_all = False
         self._step_start = None
+        self._untried.end_step()
+        if not self._is_tried and not self.inactive_reason():
+            self._notice("does nothing", "your training_step doesn't call super().training_step")
         if calls := self._compactor.calls:
             costs = costs_of(self.adapter)
             for (rows, width), distinct in calls:

@@ -21,6 +21,7 @@ from ..engines.tensors import is_compiled, unwrapped
 from ..formats import Part
 from ..session import Session
 from ..step.audit import Inflation
+from ..step.own_state import OwnState
 from ..task import OWN_LOSS
 from .base import Guard
 
@@ -63,6 +64,7 @@ class LossScaling(Guard):
         self._current: _MicroBatch | None = None
         self.inflation: Inflation | None = None  # What the audit or the first micro-batch has shown of stock's loss.
         self._override_is_scaled: bool | None = None  # Of its latest loss. None if that was stock's.
+        self._reads_accumulation: bool | None = None  # None until the attempt's first loss.
         self._overridden = {
             name
             for name in ("compute_loss", "training_step")
@@ -89,6 +91,7 @@ class LossScaling(Guard):
     def on_start(self) -> None:
         self._count_was_followed = False
         self._loss_function = getattr(self.trainer, "compute_loss_func", None)
+        self._reads_accumulation = None
         self._models_code = None  # accelerate has yet to wrap the forward.
         self.inflation = None
 
@@ -214,14 +217,15 @@ class LossScaling(Guard):
         return loss * batch.accumulated if scaled else loss / batch.accumulated
 
     def _is_divided_by_accumulation(self, loss: object) -> bool:
-        """Whether the override reads the accumulation count, and its last operation divides by that number.
+        """Whether the override or a helper of it reads the accumulation count, and the last operation divides by that.
 
         Either alone proves nothing: the count may be read for a log, and a mean of two terms is divided by 2.
         """
         trainer = self.trainer
-        methods = [inspect.unwrap(method) for method in overrides(trainer, "compute_loss")]
-        names = [name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())]
-        if trainer.loss_is_scaled_for_ga is not None or not any("accumulation_steps" in name for name in names):
+        if self._reads_accumulation is None:
+            names = OwnState(trainer, map(inspect.unwrap, overrides(trainer, "compute_loss"))).names
+            self._reads_accumulation = any("accumulation_steps" in name for name in names)
+        if trainer.loss_is_scaled_for_ga is not None or not self._reads_accumulation:
             return False
         operation = getattr(loss, "grad_fn", None)
         divisor = getattr(operation, "_saved_other", None) if "DivBackward" in type(operation).__name__ else None

@@ -45,7 +45,7 @@ class OwnState:
     def __init__(self, trainer: Trainer, functions: Iterable[object]) -> None:
         self._trainer = trainer
         self._containers: list[Any] = []
-        self._arrays: list[Any] = []
+        self.arrays: list[Any] = []
         self._variables: list[tuple[dict[str, object], str]] = []
         self._attributes: list[tuple[object, str]] = []
         self._other_model: str | None = None
@@ -66,7 +66,7 @@ class OwnState:
         if isinstance(value, _MOVES_FOR_GOOD) or (is_array and np.prod(value.shape) > LARGEST_COPIED):
             self.why_not_restored = self.why_not_restored or name
         elif is_array:
-            self._arrays.append(value)
+            self.arrays.append(value)
         elif isinstance(value, torch.nn.Module):
             self._visit_module(name, value)
         elif isinstance(value, (dict, tuple, *_SEQUENCES)):
@@ -93,7 +93,7 @@ class OwnState:
     def _visit_module(self, name: str, module: torch.nn.Module) -> None:
         """Its tables of weights and buffers are left alone, as a loss may move it to the device on the first call."""
         self._other_model = self._other_model or name
-        self._arrays += [buffer for buffer in module.buffers() if buffer.numel() <= LARGEST_COPIED]
+        self.arrays += [buffer for buffer in module.buffers() if buffer.numel() <= LARGEST_COPIED]
         if not is_from_libraries(module):
             own = vars(module).keys() - vars(torch.nn.Module()).keys()
             self._variables += ((vars(module), key) for key in own)
@@ -121,7 +121,7 @@ class OwnState:
         undo = contextlib.ExitStack()
         for container in self._containers:
             undo.callback(_refill, container, copy.copy(container))
-        for array in self._arrays:
+        for array in self.arrays:
             undo.callback(_rewrite, array, array.detach().clone() if torch.is_tensor(array) else array.copy())
         for variables, name in self._variables:
             if not isinstance(value := variables.get(name, _ABSENT), Wrapper):  # Our hooks come and go by themselves.

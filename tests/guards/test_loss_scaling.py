@@ -37,6 +37,14 @@ class DividesByTheAccumulation(RobustSFTTrainer):
         return mean_loss(model, inputs) / self.args.gradient_accumulation_steps
 
 
+class DividesInAHelper(RobustSFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return self.share_of_the_step(mean_loss(model, inputs))
+
+    def share_of_the_step(self, loss):
+        return loss / self.args.gradient_accumulation_steps
+
+
 class MeanOfFourTerms(RobustSFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         return sum([mean_loss(model, inputs)] * 4) / 4
@@ -119,7 +127,7 @@ def doubts(folder):
     [
         OldMean, MeanIgnoringTheCount, MeanSwallowingKeywords, MeanAfterPassingTheCountOn, DividesByTheCount,
         GivesTheModelTheCount, SuperPlusAMean, DropsTheCount, MasksMoreLabels, OwnBackward, DeclaredMean,
-        DividesByTheAccumulation, MeanOfFourTerms,
+        DividesByTheAccumulation, DividesInAHelper, MeanOfFourTerms,
     ],
 )  # fmt: skip
 def test_accumulation_does_not_change_the_scale(tmp_path, subclass):

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from robust_trainer import RobustSFTTrainer
 from robust_trainer.step.fast.distinct import find_distinct
 from tests import faults, tiny
-from tests.preflight.cases import pad
+from tests.preflight.cases import Table, pad
 from tests.step.test_audit import experts, needs_count
 from tests.step.test_fast import CHECKPOINTING, behind_prompts, build, mixing_without_a_mask, notices
 
@@ -140,6 +140,103 @@ def test_a_step_that_proves_it_unsound_is_taken_back(tmp_path, loss, given_up):
     assert sum(f"takes step 2 back, and from there on {given_up}" in one for one in notices(tmp_path)) == 1
 
 
+def scaled_in_call_4(trainer, model, inputs, masked=False):
+    """That is the middle of a step, and neither the first nor the last."""
+    trainer.calls = getattr(trainer, "calls", 0) + 1
+    logits = logits_of(model, inputs)
+    loss = focal(logits, inputs["labels"])
+    if trainer.calls == 4:
+        loss = loss / (logits[inputs["attention_mask"].bool()] if masked else logits).detach().std()
+    return loss
+
+
+def weighed_in_from_call_2(trainer, model, inputs):
+    trainer.calls = getattr(trainer, "calls", 0) + 1
+    logits = logits_of(model, inputs)
+    return focal(logits, inputs["labels"]) * (1 + (trainer.calls - 1) * logits.detach().std())
+
+
+def scaled_in_a_wide_batch(_, model, inputs):
+    logits = logits_of(model, inputs)
+    loss = focal(logits, inputs["labels"])
+    return loss / logits.detach().std() if logits.shape[1] > 24 else loss
+
+
+def as_a_mean(trainer):
+    trainer.model_accepts_loss_kwargs = False
+
+
+ACCUMULATED = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4, "script": as_a_mean}
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason", "options"),
+    [
+        (scaled_in_call_4, "the loss depends", ACCUMULATED),
+        pytest.param(weighed_in_from_call_2, "the loss depends", {}, marks=pytest.mark.versioned),
+        (scaled_in_a_wide_batch, "no trial reaches line", {}),
+    ],
+)
+def test_a_later_read_of_the_padding_is_found_without_a_gradient(tmp_path, loss, reason, options):
+    share_of_stocks_work(tmp_path, loss, **options)
+    assert sum(f"from there on computes the padding, because {reason}" in one for one in notices(tmp_path)) == 1
+
+
+def test_a_later_turn_that_reads_no_padding_costs_no_compaction(tmp_path):
+    assert share_of_stocks_work(tmp_path, functools.partial(scaled_in_call_4, masked=True), **ACCUMULATED) < 0.5
+    assert ["compacts each micro-batch" in one for one in notices(tmp_path)] == [True]
+
+
+def keeping(trainer, statistic):
+    earlier = getattr(trainer, "scale", 1.0)
+    trainer.scale = 0.5 * earlier + 0.5 * statistic
+    return earlier
+
+
+def logging_a_tensor(trainer, statistic):
+    trainer.log({"spread": statistic})
+    return 1.0
+
+
+def printing(_, statistic):
+    print(f"{statistic:.3f}")
+    return 1.0
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("use", [keeping, logging_a_tensor, printing])
+def test_the_trial_finds_padding_in_what_the_loss_keeps_or_logs(tmp_path, use, masked):
+    def loss(trainer, model, inputs):
+        logits = logits_of(model, inputs)
+        statistic = (logits[inputs["attention_mask"].bool()] if masked else logits).detach().std()
+        return focal(logits, inputs["labels"]) * use(trainer, statistic)
+
+    share_of_stocks_work(tmp_path, loss)
+    assert any("what your loss logs or keeps" in one for one in notices(tmp_path)) != masked
+
+
+def test_the_closing_count_has_the_padding_that_was_trimmed(tmp_path):
+    def counted(folder, is_token_mean):
+        kind = type("Declared", (RobustSFTTrainer,), {"loss_is_token_mean": is_token_mean})
+        launch(kind, folder, own, fast_steps=True, train_dataset=uneven)
+        return faults.events(folder, "speed")[0]["stock_positions"]
+
+    rows = [[6 + (row * at) % 26 for at in range(8 + 50 * (row % 4 == 0))] for row in range(1, 25)]
+    uneven = Table.from_dict({"input_ids": rows, "labels": rows})
+    assert counted(tmp_path / "trimmed", True) == counted(tmp_path, False)
+
+
+def test_a_training_step_that_bypasses_it_is_named(tmp_path):
+    class Team(RobustSFTTrainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = self.compute_loss(model, self._prepare_inputs(inputs))
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    launch(Team, tmp_path, None, fast_steps=True)
+    assert ["does nothing, because your training_step" in one for one in notices(tmp_path)] == [True]
+
+
 def test_a_resume_remembers_what_was_given_up(tmp_path):
     def only_in_step_1(trainer, model, inputs):
         is_real_first = trainer.state.global_step == 0 and len(inputs["labels"]) == 8
@@ -234,7 +331,7 @@ def test_a_loss_that_draws_from_an_iterator_is_not_tried(tmp_path):
         return own(trainer, model, inputs) / next(trainer.factors)
 
     assert share_of_stocks_work(tmp_path, drawing, script=script) == 1
-    assert "might change factors" in notices(tmp_path)[0]
+    assert "might change what it calls 'factors'" in notices(tmp_path)[0]
 
 
 @pytest.mark.parametrize("is_averaged", [False, True])

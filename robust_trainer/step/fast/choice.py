@@ -18,6 +18,7 @@ from .hook_watch import HookWatch
 from .position_wise import outermost_within
 from .regroup import Row
 from .training_mode import Habits, habits_of, with_dropout
+from .untried import UntriedOperations
 
 _NOISE = "the model adds noise in training, which other passes would draw differently"
 _BRIEFING = "the adapter acts on each row by that row's own tokens"
@@ -46,17 +47,25 @@ class Chooser:
     """
 
     def __init__(
-        self, engine: Engine, ranks: Ranks, watch: HookWatch, compactor: Compactor, rows: list[Row], inputs: Batch
+        self,
+        engine: Engine,
+        ranks: Ranks,
+        watch: HookWatch,
+        compactor: Compactor,
+        untried: UntriedOperations,
+        rows: list[Row],
+        inputs: Batch,
     ) -> None:
         self._engine = engine
         self._ranks = ranks
         self._watch = watch
         self._rows = rows
-        pad_id = getattr(engine.adapter.text_config, "pad_token_id", None) or 0
+        self._untried = untried
+        self._pad_id = getattr(engine.adapter.text_config, "pad_token_id", None) or 0
         self._compactor = compactor
         self._compaction_tried_for: object = None
         self._objections: dict[Doubt, str] = {}  # Of that trial.
-        self._batch = small_batch(inputs, pad_id)
+        self._batch = small_batch(inputs, self._pad_id)
 
     def choose(self, census: Census, known_reason: str | None, is_counted: bool) -> Choice:
         """Collective. ``known_reason`` speaks against regrouping, and ``is_counted`` is as in ``try_speedups``."""
@@ -83,6 +92,21 @@ class Chooser:
             against = self._against_compaction(code, why_not_compacted, bool(unwatched), is_counted)
         acting = self._acting()
         return _stocks_passes(why, acting) if acting else replace(choice, against_compaction=against)
+
+    def objections_at(self, inputs: Batch, is_counted: bool) -> dict[Doubt, str]:
+        """Collective. Tries compaction again, on rows of this micro-batch."""
+        if getattr(inputs.get("input_ids"), "ndim", 0) == 2:
+            self._batch = small_batch(inputs, self._pad_id)
+        trainer = self._engine.trainer
+        with self._watch.watching(shown_in_eval=[trainer.model, unwrapped(trainer.model)]):
+            return self._try_compaction(is_counted)
+
+    def _try_compaction(self, is_counted: bool) -> dict[Doubt, str]:
+        trial = CompactTrial(self._engine, self._ranks, self._compactor, self._batch, is_counted)
+        self._objections = trial.objections()
+        self._untried.tried |= trial.operations
+        self._compactor.refuted.update(self._objections)  # A resume's trial has other rows, and must not allow more.
+        return self._objections
 
     def _why_no_step_is_taken_back(self) -> str | None:
         if self._engine.updates_in_backward:
@@ -134,10 +158,8 @@ class Chooser:
         # A loss that generates has transformers add a hook in every step, which is no reason to call it for a trial.
         if self._ranks.most(code != self._compaction_tried_for):
             self._compaction_tried_for = code
-            trial = CompactTrial(self._engine, self._ranks, self._compactor, self._batch, is_counted)
-            self._objections = trial.objections()
+            self._try_compaction(is_counted)
         against = dict(self._objections)
-        self._compactor.refuted.update(against)  # A resume's trial has other rows, and must not allow more.
         within = {part for module in outermost_within(model) for part in module.modules()}
         dropping = set(with_dropout(model))
         if self._ranks.most(bool(dropping - within)):

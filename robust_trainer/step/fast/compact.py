@@ -45,7 +45,10 @@ class Compactor:
         self.allowed: set[Doubt] = set()  # The doubts that the trial has dispelled.
         self.refuted: set[Doubt] = set()
         self._is_on_trial = False
-        self.calls: list[tuple[tuple[int, ...], int]] = []  # The shape of each, and how many positions it computed.
+        self._distorts_padding = False
+        # The shape of each call, and if it was compacted, how many positions it computed.
+        self.calls: list[tuple[tuple[int, ...], int | None]] = []
+        self.padded_calls = 0  # How many have left padding out.
 
     @property
     def skips_padding(self) -> bool:
@@ -55,11 +58,12 @@ class Compactor:
     def shares_prefixes(self) -> bool:
         return Doubt.PREFIXES_DIFFER in self.allowed - self.refuted
 
-    def for_a_trial_of(self, doubt: Doubt) -> "Compactor":
-        """One that risks only this, and distorts the padding so that a loss which reads it can't come out right."""
+    def for_a_trial_of(self, doubt: Doubt, distorts_padding: bool = True) -> "Compactor":
+        """One that risks only this. If the padding is distorted, a loss that reads it can't come out right."""
         other = Compactor(self._adapter, ignore)
         other.allowed = {doubt}
         other._is_on_trial = True
+        other._distorts_padding = distorts_padding
         other._unspreadable = self._unspreadable
         return other
 
@@ -104,7 +108,8 @@ class Compactor:
         call = None
         if distinct is not None:
             tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * rounding_unit(self._adapter))
-            call = CompactCall(distinct, tolerance, self._evidence, distorts_padding=self._is_on_trial)
+            call = CompactCall(distinct, tolerance, self._evidence, self._distorts_padding)
+            self.padded_calls += distinct.padding is not None
         with assigned(self, "_is_in_model", True), self._within(call), contextlib.ExitStack() as stack:
             for layer in checkpointed(model):  # Only now, since a loss that generates turns checkpointing off and on.
                 stack.enter_context(self._adapter.attach(Hook.RECOMPUTED, self._checkpoint, layer))
@@ -128,6 +133,7 @@ class Compactor:
         distinct = find_distinct(on_host["input_ids"], mask, position_ids, self.skips_padding, self.shares_prefixes)
         computed = len(distinct.computed)
         if computed > (1 - AROUND_COMPACTED / 2) * ids.numel() and not self._is_on_trial:
+            self.calls.append((tuple(ids.shape), None))
             return None  # Gathering and spreading would cost more than they save.
         self.calls.append((tuple(ids.shape), computed))
         return distinct

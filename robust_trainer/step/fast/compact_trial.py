@@ -4,8 +4,9 @@ import contextlib
 import copy
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import BatchEncoding
 
@@ -18,13 +19,16 @@ from ...ranks import Ranks
 from ..isolation import weights_unwatched
 from ..own_state import OwnState, code_of_loss
 from ..pieces import BOUNDS, IGNORED
-from ..trial import GradientSample, tolerance_of
+from ..trial import GradientSample, rounding_unit, tolerance_of
 from .compact import Compactor
 from .compact_call import Doubt
+from .loss_watch import LossWatch, Operation
 from .training_mode import as_in_training
 
 _WIDTHS = (24, 17, 21, 12)  # An even number of rows, since a loss may take them in pairs.
 _SHARED = 6
+_LEAST_TOLERANCE = 1e-5
+_IN_STATISTICS = "what your loss logs or keeps depends on what the model computes for it (mask those statistics)"
 
 
 def small_batch(inputs: Batch, pad_id: int) -> Batch:
@@ -66,6 +70,14 @@ def small_batch(inputs: Batch, pad_id: int) -> Batch:
     return BatchEncoding(batch) if isinstance(inputs, BatchEncoding) else batch
 
 
+class _Outcome(NamedTuple):
+    """What one call of the loss gives. ``leftovers`` are the numbers that it logs, or keeps for its next call."""
+
+    loss: float
+    gradient: torch.Tensor
+    leftovers: list[torch.Tensor]
+
+
 class CompactTrial:
     """Runs the trainer's own loss on a small batch: as stock does, with distorted padding, and with shared prefixes.
 
@@ -80,11 +92,14 @@ class CompactTrial:
         self._is_counted = is_counted
         self._gradients = GradientSample(engine.trainer.model, tolerance_of(engine.adapter))
         self._state = OwnState(engine.trainer, code_of_loss(engine.trainer))
+        self.operations: set[Operation] = set()  # That the loss has shown.
 
     def objections(self) -> dict[Doubt, str]:
         """Collective. Why each doubt remains, if it does."""
         if why := self._ranks.first(self._state.why_not_restored):
-            return dict.fromkeys(Doubt, f"a trial of your loss might change {why}, which can't be set back")
+            return dict.fromkeys(
+                Doubt, f"a trial of your loss might change what it calls {why!r}, which can't be set back"
+            )
         found = self._objections_now(list(Doubt))
         follows_a_schedule = self._ranks.most(bool(self._state.names & {"global_step", "epoch"}))
         if follows_a_schedule and Doubt.READS_PADDING not in found:  # A pass can't see a read that has no gradient.
@@ -104,30 +119,54 @@ class CompactTrial:
         if why := self._ranks.first(why):
             return dict.fromkeys(doubts, why)
         assert stocks is not None
-        found = {doubt: self._ranks.first(self._objection(doubt, *stocks)) for doubt in doubts}
+        found = {doubt: self._ranks.first(self._objection(doubt, stocks)) for doubt in doubts}
         return {doubt: why for doubt, why in found.items() if why}
 
-    def _objection(self, doubt: Doubt, stocks_loss: float, stocks_gradient: torch.Tensor) -> str | None:
+    def _objection(self, doubt: Doubt, stocks: _Outcome) -> str | None:
+        """Collective."""
         compactor = self._compactor.for_a_trial_of(doubt)
         try:
-            loss, gradient = self._outcome(compactor)
+            ours = self._outcome(compactor)
+            why = self._difference(doubt, compactor, ours, stocks)
         except Exception as error:
-            return f"a compacted trial failed ({type(error).__name__}: {str(error)[:200]})"
+            why = f"a compacted trial failed ({type(error).__name__}: {str(error)[:200]})"
+        if why := self._ranks.first(why):
+            return why
+        if doubt is not Doubt.READS_PADDING or not self._ranks.most(self._leave_other_numbers(ours, stocks)):
+            return None
+        # Stock's kernels have other shapes, and round differently. These differ in nothing but the padding.
+        undistorted = self._outcome(self._compactor.for_a_trial_of(doubt, distorts_padding=False))
+        return _IN_STATISTICS if self._leave_other_numbers(ours, undistorted) else None
+
+    def _difference(self, doubt: Doubt, compactor: Compactor, ours: _Outcome, stocks: _Outcome) -> str | None:
         if compactor.is_in_doubt(doubt):
             return doubt.value
-        is_same_loss = math.isclose(loss, stocks_loss, rel_tol=self._gradients.tolerance / 4)
-        if is_same_loss and self._gradients.agree(gradient, stocks_gradient):
+        is_same_loss = math.isclose(ours.loss, stocks.loss, rel_tol=self._gradients.tolerance / 4)
+        if is_same_loss and self._gradients.agree(ours.gradient, stocks.gradient):
             return None
         return doubt.value if doubt is Doubt.READS_PADDING else "a trial gave another loss or gradient than stock"
 
-    def _outcome(self, compactor: Compactor | None) -> tuple[float, torch.Tensor]:
-        """The loss and its sampled gradient."""
+    def _leave_other_numbers(self, one: _Outcome, other: _Outcome) -> bool:
+        if [values.shape for values in one.leftovers] != [values.shape for values in other.leftovers]:
+            return True
+        tolerance = max(rounding_unit(self._engine.adapter), _LEAST_TOLERANCE)
+        pairs = zip(one.leftovers, other.leftovers, strict=True)
+        return any((ours - theirs).norm() > tolerance * theirs.norm() for ours, theirs in pairs)
+
+    def _outcome(self, compactor: Compactor | None) -> _Outcome:
         trainer = self._engine.trainer
         adapter = self._engine.adapter
+        watch = LossWatch(adapter, keeps_values=True)
+        logged: list[object] = []
+
+        def log(_: object, logs: dict[str, object], *_args: object, **_kwargs: object) -> None:
+            logged.extend(filter(torch.is_tensor, logs.values()))
+
         with contextlib.ExitStack() as stack:
             model = stack.enter_context(as_in_training(self._engine, with_gradient=True))
             stack.enter_context(self._state.snapshot())
-            stack.enter_context(adapter.attach(Hook.LOG, ignore))
+            stack.enter_context(adapter.attach(Hook.LOG, log))
+            stack.enter_context(watch.watching())
             stack.enter_context(adapter.attach(Hook.BACKWARD, ignore))  # A loss may run that for a term of its own.
             if not self._engine.is_sharded:
                 stack.enter_context(weights_unwatched(trainer.model))
@@ -137,4 +176,17 @@ class CompactTrial:
             count = torch.tensor(sum(_WIDTHS), device=trainer.args.device) if self._is_counted else None
             values = {"model": model, "inputs": adapter.prepared(copies), "num_items_in_batch": count}
             loss = installed_call(adapter.base, "compute_loss", values).to(trainer.compute_loss).mean()
-            return float(loss.detach()), self._gradients.of(loss)
+            self.operations |= watch.operations
+            kept = OwnState(trainer, code_of_loss(trainer)).arrays
+            leftovers = [_as_numbers(values) for values in (*watch.values, *logged, *kept)]
+            return _Outcome(float(loss.detach()), self._gradients.of(loss), leftovers)
+
+
+def _as_numbers(values: Any) -> torch.Tensor:
+    """A finite copy of a tensor or an array. One that holds no plain numbers gives none."""
+    if isinstance(values, np.ndarray):
+        return torch.tensor(np.nan_to_num(values.astype(float)) if values.dtype.kind in "biuf" else ())
+    is_plain = type(values) in (torch.Tensor, torch.nn.Parameter) and values.layout is torch.strided
+    if not is_plain or values.is_meta:
+        return torch.zeros(0)
+    return values.detach().to("cpu", torch.float64, copy=True).nan_to_num(0, 0, 0)

@@ -34,6 +34,16 @@ def of_regrouped(window: list[Batch], step: RegroupedStep, costs: Costs, stock_r
     )
 
 
-def of_compacted(rows: int, width: int, distinct: int, costs: Costs) -> Work:
+def of_compacted(rows: int, width: int, distinct: int | None, costs: Costs) -> Work:
     size = rows * width
-    return Work(size, distinct, costs.of(size, width), costs.of(size, width, distinct))
+    return Work(size, distinct or size, costs.of(size, width), costs.of(size, width, distinct))
+
+
+def of_trimming(inputs: Batch, pieces: list[Batch], costs: Costs) -> Work:
+    """What stock computes in a micro-batch beyond its pieces."""
+    whole = inputs["input_ids"]
+    parts = [piece["input_ids"] for piece in pieces]
+    return Work(
+        stocks_positions=whole.numel() - sum(ids.numel() for ids in parts),
+        stocks_cost=costs.of(whole.numel(), whole.shape[1]) - sum(costs.of(ids.numel(), ids.shape[1]) for ids in parts),
+    )
