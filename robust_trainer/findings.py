@@ -153,6 +153,12 @@ FINDINGS = {
         "steps",
         "finding",
     ),
+    "router_loss_cut": _cured_at_the_start(
+        "Reentrant checkpointing leaves a router's auxiliary loss without a gradient.",
+        "Layers are recomputed with use_reentrant=False.",
+        "steps",
+        "finding",
+    ),
     "updates_round_away": _cured_at_the_start(
         "Most updates are too small for the weights' 16-bit type.",
         "Each update is made in float32 and rounded stochastically.",

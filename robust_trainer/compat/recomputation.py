@@ -1,6 +1,6 @@
 """What gradient checkpointing will do on the installed transformers."""
 
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 # Later releases have the embeddings' output require a gradient whenever they turn checkpointing on for text.
 _KEEPS_THE_GRAPH = any(
@@ -29,3 +29,17 @@ def has_input_gradient(model: PreTrainedModel) -> bool:
     hooks = [hook for layer in layers for hook in vars(layer)["_forward_hooks"].values()]
     names = [name for hook in hooks for name in getattr(getattr(hook, "__code__", None), "co_names", ())]
     return any(name.startswith("requires_grad") for name in names)
+
+
+def loss_overhears_routers(trainer: Trainer) -> bool:
+    """Whether the loss has a term of the routers' logits, which the model takes from within its layers by hooks.
+
+    Older models hand them out as the layers' results, and those have a gradient under any recomputation.
+    """
+    for model in trainer.model.modules():
+        if "router_logits" in (getattr(model, "_can_record_outputs", None) or ()):
+            is_asked_for = getattr(model.config, "output_router_logits", False)
+            weight = getattr(trainer, "router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0))
+            if weight and (is_asked_for or getattr(trainer, "aux_loss_enabled", False)):
+                return True
+    return False

@@ -28,6 +28,7 @@ from .rehearsal import Rehearsal
 from .replay import Replay
 from .rollbacks import Rollbacks
 from .rounding import Rounding
+from .router import RouterGradient
 from .row_losses import RowLosses
 from .samples import Samples
 from .signals import Signals
@@ -64,6 +65,7 @@ GUARDS: tuple[type[Guard], ...] = (
     Losses,
     LossTrend,
     Learning,
+    RouterGradient,
     Rounding,
     SynchronisedSteps,
     OptimizerState,

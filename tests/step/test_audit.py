@@ -166,6 +166,16 @@ def test_a_routers_loss_counts_once_under_accumulation(tmp_path):
     assert torch.equal(ours, stocks) or faults.cures(tmp_path / "ours")
 
 
+def test_a_routers_loss_gets_its_gradient_under_reentrant_checkpointing(tmp_path):
+    reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    kept = update(tmp_path / "kept", experts, gradient_checkpointing=False)
+    ours = update(tmp_path / "ours", experts, **reentrant)
+    stocks = update(tmp_path / "stock", experts, tiny.trl.SFTTrainer, **reentrant)
+    assert torch.allclose(ours, kept, atol=1e-6)
+    assert faults.cures(tmp_path / "ours") == ([] if torch.allclose(stocks, kept, atol=1e-6) else ["router_loss_cut"])
+    assert torch.equal(update(tmp_path / "accepted", experts, accept_findings=["router_loss_cut"], **reentrant), stocks)
+
+
 def experts_on_a_rank(folder):
     torch.save(
         update(folder, experts, train_dataset=SAME_ROWS, per_device_train_batch_size=2, ddp_backend="gloo"),

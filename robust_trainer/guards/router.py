@@ -1,0 +1,37 @@
+"""The guard that keeps a gradient for a router's auxiliary loss under gradient checkpointing."""
+
+import functools
+
+import torch
+
+from ..compat import recomputation
+from ..session import Session
+from ..step.fast import memory_model
+from .base import Guard
+
+
+class RouterGradient(Guard):
+    """Has layers recomputed in the non-reentrant way, where the reentrant one would leave that loss a constant."""
+
+    name = "steps"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._layers: list[torch.nn.Module] = []  # Those that are cured.
+
+    def on_train_begin(self) -> None:
+        layers = memory_model.checkpointed(self.trainer.model)
+        if not memory_model.is_reentrant(layers) or not recomputation.loss_overhears_routers(self.trainer):
+            return
+        message = (
+            "The router's auxiliary loss would get no gradient, as reentrant gradient checkpointing gives the routers' "
+            "logits none. So nothing would balance the experts."
+        )
+        self._layers = layers if self.findings.cure("router_loss_cut", message) else []
+
+    def on_micro_batch(self) -> None:
+        """Each time, since a callback that generates may turn checkpointing off and on again."""
+        for layer in self._layers:
+            if memory_model.is_reentrant([layer]):
+                recompute = vars(layer)["_gradient_checkpointing_func"]
+                vars(layer)["_gradient_checkpointing_func"] = functools.partial(recompute, use_reentrant=False)
