@@ -21,6 +21,17 @@ def reading_padding_on_one_rank(trainer, model, inputs):
     return focal(logits, inputs["labels"]) + rank() * (trainer.state.global_step == 1) * logits.square().mean()
 
 
+def scaled_by_padding_on_one_rank(trainer, model, inputs):
+    """No gradient shows this."""
+    logits = logits_of(model, inputs)
+    loss = focal(logits, inputs["labels"])
+    trainer.accelerator.gather_for_metrics(loss.detach())
+    return loss / logits.detach().std() if rank() and trainer.state.global_step == 1 else loss
+
+
+OWN_LOSSES = {"own": reading_padding_on_one_rank, "scaled": scaled_by_padding_on_one_rank}
+
+
 def train(engine, folder):
     def launch(kind, name, **options):
         rows = [
@@ -54,9 +65,12 @@ def train(engine, folder):
     launch(tiny.stock, "start", max_steps=1, learning_rate=0.0)
     launch(tiny.stock, "control_hooked")
     launch(tiny.ours, "hooked", fast_steps=True)
-    for base, name in ((trl.SFTTrainer, "control_own"), (RobustSFTTrainer, "own")):
-        own_options = {"gradient_accumulation_steps": 1} | ({"fast_steps": True} if name == "own" else {})
-        launch(functools.partial(tiny.build, with_loss(base, reading_padding_on_one_rank)), name, **own_options)
+    for name, loss in OWN_LOSSES.items():
+        control, ours = (
+            functools.partial(tiny.build, with_loss(base, loss)) for base in (trl.SFTTrainer, RobustSFTTrainer)
+        )
+        launch(control, f"control_{name}", gradient_accumulation_steps=1)
+        launch(ours, name, gradient_accumulation_steps=1, fast_steps=True)
     stocks = launch(tiny.stock, "stock")
     for name in ["ours", "short"] if engine == "ddp" else ["ours"]:
         for entry, expected in zip(launch(tiny.ours, name, fast_steps=True), stocks, strict=True):
@@ -86,8 +100,9 @@ def test_stocks_update(tmp_path, engine):
     assert processes.run_ranks(train, engine, tmp_path) == [0, 0]
     assert_same_update(tmp_path, "ours")
     assert_same_update(tmp_path, "hooked", "control_hooked")  # A hook woke up on one rank, in step 2.
-    assert_same_update(tmp_path, "own", "control_own")
-    assert any("takes step 2 back" in one for one in notices(tmp_path / "own")) != engine.startswith("zero")
+    for name in OWN_LOSSES:
+        assert_same_update(tmp_path, name, f"control_{name}")
+        assert any("takes step 2 back" in one for one in notices(tmp_path / name)) != engine.startswith("zero")
     assert faults.events(tmp_path / "ours", "speed")
     assert tiny.TRANSFORMERS < (4, 42) or not notices(tmp_path / "ours")
     if engine == "ddp":

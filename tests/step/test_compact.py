@@ -187,6 +187,19 @@ def test_a_later_turn_that_reads_no_padding_costs_no_compaction(tmp_path):
     assert ["compacts each micro-batch" in one for one in notices(tmp_path)] == [True]
 
 
+def test_a_resume_is_exact_across_a_later_turn(tmp_path):
+    def turning(trainer, model, inputs):
+        loss = own(trainer, model, inputs)
+        return loss.sqrt() if trainer.state.global_step == 2 else loss
+
+    def run(folder, **options):
+        options |= {"peft_config": tiny.lora(lora_dropout=0.2), "fast_steps": True, "save_steps": 2, "max_steps": 4}
+        return launch(RobustSFTTrainer, folder, turning, **options)[0]
+
+    run(tmp_path / "paused", callbacks=[faults.At("on_step_end", 2, faults.pause)])
+    assert torch.equal(run(tmp_path / "paused"), run(tmp_path))
+
+
 def keeping(trainer, statistic):
     earlier = getattr(trainer, "scale", 1.0)
     trainer.scale = 0.5 * earlier + 0.5 * statistic

@@ -16,6 +16,8 @@ from ...compat.hooks import Hook, Original
 from ...compat.libraries import library_packages
 
 _WAYS_OUT_OF_TORCH = {"item", "tolist", "numpy", "__float__", "__int__", "__array__", "__format__"}
+# Stock's own loss is reached through us. The others wrap the model or talk to other ranks, which a trial leaves out.
+_NOT_THE_SCRIPTS_WORK = ("robust_trainer.", "accelerate.", "torch.nn.parallel.", "torch.distributed.")
 
 
 class Operation(NamedTuple):
@@ -84,17 +86,17 @@ class LossWatch(TorchFunctionMode):
             self.values.append(args[0].detach().clone())
 
     def _scripts_frame(self) -> tuple[FrameType | None, bool]:
-        """The nearest one, and whether only torch lies between. None for stock's work, which is reached through us."""
+        """The nearest one, and whether only torch lies between."""
         frame = inspect.currentframe()
         while frame is not None and frame.f_globals is globals():
             frame = frame.f_back
         is_direct = True
         while frame is not None:
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in self._libraries:
-                return frame, is_direct
-            if package == "robust_trainer":
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(_NOT_THE_SCRIPTS_WORK):
                 break
+            if (package := module.partition(".")[0]) not in self._libraries:
+                return frame, is_direct
             is_direct = is_direct and package == "torch"
             frame = frame.f_back
         return None, False
