@@ -1,6 +1,11 @@
 """What gradient checkpointing will do on the installed transformers."""
 
+import torch
+from peft import PeftModel
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, Trainer, TrainingArguments
+
+from .versions import installed
 
 # Later releases have the embeddings' output require a gradient whenever they turn checkpointing on for text.
 _KEEPS_THE_GRAPH = any(
@@ -43,3 +48,16 @@ def loss_overhears_routers(trainer: Trainer) -> bool:
             if weight and (is_asked_for or getattr(trainer, "aux_loss_enabled", False)):
                 return True
     return False
+
+
+def uses_reentrant_checkpoint(layer: torch.nn.Module) -> bool:
+    """Whether this layer is recomputed in the reentrant way, by a function that also knows the other."""
+    recompute = vars(layer).get("_gradient_checkpointing_func")
+    choice = getattr(recompute, "keywords", {}).get("use_reentrant")
+    return getattr(recompute, "func", None) is checkpoint if choice is None else bool(choice)
+
+
+def needs_reentrance(trainer: Trainer) -> bool:
+    """Before DeepSpeed 0.19.3, ZeRO-3 with an adapter fails under any other recomputation (trl issue 2514)."""
+    stage = getattr(getattr(trainer.accelerator.state, "deepspeed_plugin", None), "zero_stage", 0)
+    return stage == 3 and isinstance(trainer.model, PeftModel) and installed("deepspeed").release < (0, 19, 3)

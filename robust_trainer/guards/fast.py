@@ -384,15 +384,8 @@ class FastSteps(Guard):
         self._compactor.forget_passes()
 
     def on_train_end(self) -> None:
-        work = self._work
-        if work.positions:
-            gain = work.stocks_cost / work.cost
-            message = (
-                f"fast_steps computed {work.positions:,} positions where stock computes {work.stocks_positions:,}. "
-                f"By its cost model, those passes were {gain:.1f}x as fast."
-            )
-            details = {"positions": work.positions, "stock_positions": work.stocks_positions, "gain": gain}
-            self.events.record("speed", message, logging.INFO, details)
+        if self._work.positions:
+            self._work.report(self.events)
 
 
 def _within(planned: Pass, context: Context) -> Pass:

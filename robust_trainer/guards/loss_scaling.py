@@ -1,8 +1,10 @@
 """The loss-scaling contract: on every stack, an override's own mean counts once per step, not once per micro-batch."""
 
 import contextlib
+import dis
 import functools
 import inspect
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -217,20 +219,19 @@ class LossScaling(Guard):
         return loss * batch.accumulated if scaled else loss / batch.accumulated
 
     def _is_divided_by_accumulation(self, loss: object) -> bool:
-        """Whether the override or a helper of it reads the accumulation count, and the last operation divides by that.
+        """Whether the override reads the accumulation count, and its last operation divides by that number.
 
         Either alone proves nothing: the count may be read for a log, and a mean of two terms is divided by 2.
         """
         trainer = self.trainer
         if self._reads_accumulation is None:
-            names = OwnState(trainer, map(inspect.unwrap, overrides(trainer, "compute_loss"))).names
-            self._reads_accumulation = any("accumulation_steps" in name for name in names)
+            self._reads_accumulation = _reads_accumulation(trainer)
         if trainer.loss_is_scaled_for_ga is not None or not self._reads_accumulation:
             return False
         operation = getattr(loss, "grad_fn", None)
         divisor = getattr(operation, "_saved_other", None) if "DivBackward" in type(operation).__name__ else None
         counts = (trainer.args.gradient_accumulation_steps, self.adapter.micro_batches)
-        return divisor is not None and float(divisor) in counts
+        return divisor is not None and divisor.is_cpu and float(divisor) in counts
 
     def _is_scaled(self, loss: object, batch: _MicroBatch) -> bool:
         declared = self.trainer.loss_is_scaled_for_ga
@@ -376,6 +377,17 @@ class LossScaling(Guard):
                 f"{'multiplied' if declared else 'divided'} by {steps} to suit this stack. If that's wrong: {_DECLARE}",
             )
         return backward(loss, **options)
+
+
+def _reads_accumulation(trainer: Trainer) -> bool:
+    """Whether the override names the accumulation count, or a helper of it divides by that outright."""
+    methods = [inspect.unwrap(method) for method in overrides(trainer, "compute_loss")]
+    names = [name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())]
+    for helper in OwnState(trainer, methods).functions:
+        for operand, operator in itertools.pairwise(dis.get_instructions(helper)):
+            if "TRUE_DIVIDE" in operator.opname or operator.argrepr in ("/", "/="):
+                names.append(operand.argrepr)
+    return any("accumulation_steps" in name for name in names)
 
 
 def _with_loss(result: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

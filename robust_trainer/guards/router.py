@@ -20,18 +20,23 @@ class RouterGradient(Guard):
         self._layers: list[torch.nn.Module] = []  # Those that are cured.
 
     def on_train_begin(self) -> None:
-        layers = memory_model.checkpointed(self.trainer.model)
-        if not memory_model.is_reentrant(layers) or not recomputation.loss_overhears_routers(self.trainer):
+        layers = list(filter(recomputation.uses_reentrant_checkpoint, memory_model.checkpointed(self.trainer.model)))
+        if not layers or not recomputation.loss_overhears_routers(self.trainer):
             return
         message = (
             "The router's auxiliary loss would get no gradient, as reentrant gradient checkpointing gives the routers' "
             "logits none. So nothing would balance the experts."
         )
-        self._layers = layers if self.findings.cure("router_loss_cut", message) else []
+        if recomputation.needs_reentrance(self.trainer):
+            way_out = "Upgrade DeepSpeed to 0.19.3, or turn gradient checkpointing off."
+            self.findings.add("router_loss_cut", f"{message} {way_out}")
+            self.findings.enforce(self.session.ranks)
+        elif self.findings.cure("router_loss_cut", message):
+            self._layers = layers
 
     def on_micro_batch(self) -> None:
         """Each time, since a callback that generates may turn checkpointing off and on again."""
         for layer in self._layers:
-            if memory_model.is_reentrant([layer]):
+            if recomputation.uses_reentrant_checkpoint(layer):
                 recompute = vars(layer)["_gradient_checkpointing_func"]
                 vars(layer)["_gradient_checkpointing_func"] = functools.partial(recompute, use_reentrant=False)

@@ -9,11 +9,12 @@ import random
 import socket
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from peft import PeftModel
 from transformers import Trainer, TrainingArguments
 
 from ..compat.attacher import Wrapper
@@ -36,6 +37,20 @@ def code_of_loss(trainer: Trainer) -> list[object]:
     return [*overrides(trainer, "compute_loss", "_prepare_inputs"), *([] if function is None else [function])]
 
 
+def batch_snapshot(batch: Mapping[str, object]) -> Callable[[], None]:
+    """Returns what undoes writes into the batch, such as ``labels[ignored] = 0``. Large media are left out."""
+    tensors = [value for value in batch.values() if isinstance(value, torch.Tensor) and not value.is_inference()]
+    kept = [tensor for tensor in tensors if not tensor.is_floating_point() or tensor.numel() <= LARGEST_COPIED]
+    copies = [(tensor, tensor._version, tensor.detach().clone()) for tensor in kept]
+
+    def restore() -> None:
+        for tensor, version, before in copies:
+            if tensor._version != version:
+                tensor.detach().copy_(before)
+
+    return restore
+
+
 class OwnState:
     """The variables and the trainer's attributes that some functions name, and what a script's objects hold in those.
 
@@ -49,8 +64,11 @@ class OwnState:
         self._variables: list[tuple[dict[str, object], str]] = []
         self._attributes: list[tuple[object, str]] = []
         self._other_model: str | None = None
+        self.functions: list[Any] = []  # All of the script's that were reached.
         self.names: set[str] = set()  # Of all the variables and attributes in those functions.
         self.why_not_restored: str | None = None
+        models = [trainer.model, *([trainer.model.get_base_model()] if isinstance(trainer.model, PeftModel) else [])]
+        self._models_tables = [table for model in models for table in (vars(model), model._buffers)]
         seen = {id(one): one for one in (trainer, trainer.model, trainer.model_wrapped)}
         self._waiting = deque(("the loss", function) for function in functions)
         while self._waiting:
@@ -74,6 +92,8 @@ class OwnState:
             if len(value) <= _LARGEST_SEARCHED:
                 items = value.values() if isinstance(value, dict) else value
                 self._waiting += ((name, item) for item in items)
+        elif isinstance(value, staticmethod | classmethod):
+            self._waiting.append((name, value.__func__))
         elif inspect.ismethod(value):
             self._waiting += [(name, value.__func__), (name, value.__self__)]
         elif isinstance(value, functools.partial):
@@ -102,8 +122,10 @@ class OwnState:
     def _visit_function(self, function: Any) -> None:
         if is_from_libraries(function):
             return
+        self.functions.append(function)
         for name in _names_in(function.__code__):
             self.names.add(name)
+            self._visit_on_model(name)
             if name in function.__globals__:
                 self._variables.append((function.__globals__, name))
                 self._waiting.append((name, function.__globals__[name]))
@@ -115,6 +137,13 @@ class OwnState:
             with contextlib.suppress(ValueError):  # An empty cell.
                 self._waiting.append((name, cell.cell_contents))
                 self._attributes.append((cell, "cell_contents"))
+
+    def _visit_on_model(self, name: str) -> None:
+        """A counter or a running mean may be kept on the model too."""
+        for table in self._models_tables:
+            if isinstance(value := table.get(name), int | float | torch.Tensor):
+                self._variables.append((table, name))
+                self._waiting.append((name, value))
 
     def snapshot(self) -> contextlib.ExitStack:
         """Closing it sets all back to how it is now."""

@@ -4,14 +4,15 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
+from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original
-from ..compat.overrides import Call, handles
+from ..compat.overrides import Call, handles, overrides
 from ..engines.base import Engine, Update
 from ..engines.tensors import norms, whole
 from ..formats import Part
@@ -19,6 +20,7 @@ from ..phase import Phase
 from ..ranks import Ranks
 from ..task import Task
 from .culprits import Culprits, RowNamer
+from .own_state import batch_snapshot, code_of_loss
 from .pieces import IGNORED
 
 REDO = "redo"  # The flag that has every rank throw its gradient away and run the step again.
@@ -100,6 +102,8 @@ class StepRunner:
         self._loop = loop
         self._device = self._trainer.args.device
         self._attached = contextlib.ExitStack()
+        self._has_own_code = bool(code_of_loss(self._trainer) or overrides(self._trainer, "training_step"))
+        self._restorers: list[Callable[[], None]] = []  # Of the window's batches, which that code may write into.
         self._losses: list[torch.Tensor] = []
         self._labels: list[torch.Tensor] = []
         self._has_no_labels = torch.zeros((), dtype=torch.bool)  # Of the latest micro-batch.
@@ -126,10 +130,13 @@ class StepRunner:
         # A copy is kept for a redo, because overrides take things out of the batch.
         kept = call.changed("inputs", copy.copy(inputs)) if isinstance(inputs, Mapping) else call
         self.window.append((training_step, kept))
+        if self._has_own_code and isinstance(inputs, Mapping):
+            self._restorers.append(batch_snapshot(inputs))
         return self._run(training_step, call)
 
     def close_window(self) -> None:
         self.window.clear()
+        self._restorers.clear()
         self.is_regrouped = False
         self._attached.close()
 
@@ -192,10 +199,18 @@ class StepRunner:
         self._started = time.monotonic()
         self._losses = []
         self._labels = []
+        for restore in self._restorers:
+            restore()
         for index, (training_step, call) in enumerate(self.window, 1):
-            with self._engine.unsynchronised() if index < len(self.window) else contextlib.nullcontext():
+            with self._before_the_last() if index < len(self.window) else contextlib.nullcontext():
                 self._run(training_step, call.changed("inputs", copy.copy(call.values["inputs"])))
             self._loop.tick()
+
+    @contextlib.contextmanager
+    def _before_the_last(self) -> Iterator[None]:
+        """A script's loss may ask the accelerator whether its micro-batch ends the step."""
+        with self._engine.unsynchronised(), assigned(self._trainer.accelerator.gradient_state, "sync_gradients", False):
+            yield
 
     def _clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
         """Upstream computes the norm here anyway, which saves us a pass over the gradient."""

@@ -50,6 +50,15 @@ class MeanOfFourTerms(RobustSFTTrainer):
         return sum([mean_loss(model, inputs)] * 4) / 4
 
 
+class MeanOfFourTermsWithALog(RobustSFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.note_progress()
+        return sum([mean_loss(model, inputs)] * 4) / 4
+
+    def note_progress(self):
+        self.batches_seen = self.state.global_step * self.args.gradient_accumulation_steps
+
+
 class MeanSwallowingKeywords(RobustSFTTrainer):
     def compute_loss(self, model, inputs, **kwargs):
         return model(**inputs).loss
@@ -127,7 +136,7 @@ def doubts(folder):
     [
         OldMean, MeanIgnoringTheCount, MeanSwallowingKeywords, MeanAfterPassingTheCountOn, DividesByTheCount,
         GivesTheModelTheCount, SuperPlusAMean, DropsTheCount, MasksMoreLabels, OwnBackward, DeclaredMean,
-        DividesByTheAccumulation, DividesInAHelper, MeanOfFourTerms,
+        DividesByTheAccumulation, DividesInAHelper, MeanOfFourTerms, MeanOfFourTermsWithALog,
     ],
 )  # fmt: skip
 def test_accumulation_does_not_change_the_scale(tmp_path, subclass):

@@ -187,6 +187,31 @@ def test_a_later_turn_that_reads_no_padding_costs_no_compaction(tmp_path):
     assert ["compacts each micro-batch" in one for one in notices(tmp_path)] == [True]
 
 
+def test_a_step_that_is_taken_back_begins_as_it_began(tmp_path):
+    class Averaging(transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            torch.tensor([logs.get("mean", 0.0)]).mean()
+
+    def script(trainer):
+        as_a_mean(trainer)
+        trainer.model.calls = 0
+        trainer.add_callback(Averaging())
+
+    def habitual(trainer, model, inputs):
+        model.calls += 1
+        is_label = inputs["labels"] != -100
+        inputs["labels"][~is_label] = 0
+        losses = torch.nn.functional.cross_entropy(logits_of(model, inputs).mT, inputs["labels"], reduction="none")
+        loss = losses[is_label].mean() / model.calls
+        if trainer.accelerator.sync_gradients:
+            loss = loss.square()
+            trainer.log({"mean": loss.item()})
+        return loss
+
+    assert share_of_stocks_work(tmp_path, habitual, **ACCUMULATED | {"script": script}) < 0.5
+    assert len(notices(tmp_path)) == 1
+
+
 def test_a_resume_is_exact_across_a_later_turn(tmp_path):
     def turning(trainer, model, inputs):
         loss = own(trainer, model, inputs)
@@ -212,7 +237,7 @@ def logging_a_tensor(trainer, statistic):
 
 
 def printing(_, statistic):
-    print(f"{statistic:.3f}")
+    print(statistic)
     return 1.0
 
 

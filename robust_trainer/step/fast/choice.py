@@ -104,7 +104,7 @@ class Chooser:
     def _try_compaction(self, is_counted: bool) -> dict[Doubt, str]:
         trial = CompactTrial(self._engine, self._ranks, self._compactor, self._batch, is_counted)
         self._objections = trial.objections()
-        self._untried.tried |= trial.operations
+        self._untried.tried |= trial.tried
         self._compactor.refuted.update(self._objections)  # A resume's trial has other rows, and must not allow more.
         return self._objections
 

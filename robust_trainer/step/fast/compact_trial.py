@@ -92,7 +92,8 @@ class CompactTrial:
         self._is_counted = is_counted
         self._gradients = GradientSample(engine.trainer.model, tolerance_of(engine.adapter))
         self._state = OwnState(engine.trainer, code_of_loss(engine.trainer))
-        self.operations: set[Operation] = set()  # That the loss has shown.
+        self._operations: set[Operation] = set()
+        self.tried: set[Operation] = set()  # What the loss did in the run's present state.
 
     def objections(self) -> dict[Doubt, str]:
         """Collective. Why each doubt remains, if it does."""
@@ -101,6 +102,7 @@ class CompactTrial:
                 Doubt, f"a trial of your loss might change what it calls {why!r}, which can't be set back"
             )
         found = self._objections_now(list(Doubt))
+        self.tried = set(self._operations)
         follows_a_schedule = self._ranks.most(bool(self._state.names & {"global_step", "epoch"}))
         if follows_a_schedule and Doubt.READS_PADDING not in found:  # A pass can't see a read that has no gradient.
             state = self._engine.trainer.state
@@ -176,7 +178,7 @@ class CompactTrial:
             count = torch.tensor(sum(_WIDTHS), device=trainer.args.device) if self._is_counted else None
             values = {"model": model, "inputs": adapter.prepared(copies), "num_items_in_batch": count}
             loss = installed_call(adapter.base, "compute_loss", values).to(trainer.compute_loss).mean()
-            self.operations |= watch.operations
+            self._operations |= watch.operations
             kept = OwnState(trainer, code_of_loss(trainer)).arrays
             leftovers = [_as_numbers(values) for values in (*watch.values, *logged, *kept)]
             return _Outcome(float(loss.detach()), self._gradients.of(loss), leftovers)

@@ -15,9 +15,10 @@ from ...compat.attacher import assigned
 from ...compat.hooks import Hook, Original
 from ...compat.libraries import library_packages
 
-_WAYS_OUT_OF_TORCH = {"item", "tolist", "numpy", "__float__", "__int__", "__array__", "__format__"}
+_WAYS_OUT_OF_TORCH = {"item", "tolist", "numpy", "__float__", "__int__", "__array__", "__format__", "__repr__"}
 # Stock's own loss is reached through us. The others wrap the model or talk to other ranks, which a trial leaves out.
 _NOT_THE_SCRIPTS_WORK = ("robust_trainer.", "accelerate.", "torch.nn.parallel.", "torch.distributed.")
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # From torch 2.3.
 
 
 class Operation(NamedTuple):
@@ -53,6 +54,7 @@ class LossWatch(TorchFunctionMode):
         body = next((model for model in models if model.base_model is model), None)
         with (
             adapter.attach(Hook.COMPUTE_LOSS, self._loss),
+            adapter.attach(Hook.LOG, self._unwatched),  # A trial never gets to the callbacks.
             contextlib.nullcontext() if body is None else adapter.attach(Hook.MODULE_FORWARD, self._unwatched, body),
         ):
             yield
@@ -61,14 +63,14 @@ class LossWatch(TorchFunctionMode):
         with self, assigned(self, "_is_listening", True):
             return compute_loss(*args, **kwargs)
 
-    def _unwatched(self, forward: Original, /, *args: object, **kwargs: object) -> object:
+    def _unwatched(self, method: Original, /, *args: object, **kwargs: object) -> object:
         """torch shows a mode nothing from within one function, so the body's many operations cost nothing."""
         if not self._is_listening:
-            return forward(*args, **kwargs)
-        return handle_torch_function(lambda: forward(*args, **kwargs), ())
+            return method(*args, **kwargs)
+        return handle_torch_function(lambda: method(*args, **kwargs), ())
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if torch.compiler.is_compiling():
+        if _is_compiling():
             return function(*args, **(kwargs or {}))
         self._note(getattr(function, "__name__", ""), args)
         with assigned(self, "_is_listening", False):

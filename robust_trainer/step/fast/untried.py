@@ -46,14 +46,14 @@ class UntriedOperations:
 
     def before_redo(self, ranks: Ranks) -> tuple[bool, str | None]:
         """Collective. Whether any rank has found one, and if the trial was repeated in vain, where one is."""
-        found = {operation: number for theirs in ranks.gather(self._found) for operation, number in theirs.items()}
+        found = [pair for theirs in ranks.gather(self._found) for pair in theirs.items()]
         self._found = {}
         self._micro_batch = 0
         if found and self._trials_due:
-            first = min(found, key=lambda operation: (operation.file, operation.line))
+            file, line = min((operation.file, operation.line) for operation, _ in found)
             self._trials_due = set()
-            return True, f"line {first.line} of {first.file}"
-        self._trials_due |= set(found.values())
+            return True, f"line {line} of {file}"
+        self._trials_due |= {number for _, number in found}
         return bool(found), None
 
     def end_step(self) -> None:

@@ -1,11 +1,13 @@
 """Counts what the passes of ``fast_steps`` have computed, beside what stock's would have."""
 
+import logging
 import math
 import operator
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...compat.adapter import Batch
+from ...record.events import Events
 from .planner import RegroupedStep
 from .regroup import Costs
 
@@ -20,6 +22,15 @@ class Work(NamedTuple):
 
     def plus(self, other: "Work") -> "Work":
         return Work(*map(operator.add, self, other))
+
+    def report(self, events: Events) -> None:
+        gain = self.stocks_cost / self.cost
+        message = (
+            f"fast_steps computed {self.positions:,} positions where stock computes {self.stocks_positions:,}. "
+            f"By its cost model, those passes were {gain:.1f}x as fast."
+        )
+        details = {"positions": self.positions, "stock_positions": self.stocks_positions, "gain": gain}
+        events.record("speed", message, logging.INFO, details)
 
 
 def of_regrouped(window: list[Batch], step: RegroupedStep, costs: Costs, stock_recomputes: bool) -> Work:
