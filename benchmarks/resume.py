@@ -38,6 +38,7 @@ def _prepare(folder, device, hidden, layers, step):
     """Reaches a late step quickly, by leaving out the passes of all steps but the last."""
     logging.disable(logging.WARNING)
     trainer = _build(tiny.ours, folder, device, hidden, layers, step)
+    trainer.args.accept_findings = ["not_moved"]
     real, nothing = trainer.training_step, torch.ones((), device=trainer.args.device)
     trainer.training_step = lambda *args: real(*args) if trainer.state.global_step == step - 1 else nothing
     trainer.add_callback(faults.At("on_step_end", step, faults.pause))

@@ -68,7 +68,7 @@ class OwnState:
         self.names: set[str] = set()  # Of all the variables and attributes in those functions.
         self.why_not_restored: str | None = None
         models = [trainer.model, *([trainer.model.get_base_model()] if isinstance(trainer.model, PeftModel) else [])]
-        self._models_tables = [table for model in models for table in (vars(model), model._buffers)]
+        self._models_tables = [table for model in models for table in (vars(model), vars(model)["_buffers"])]
         seen = {id(one): one for one in (trainer, trainer.model, trainer.model_wrapped)}
         self._waiting = deque(("the loss", function) for function in functions)
         while self._waiting:
