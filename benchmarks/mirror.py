@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from robust_trainer.checkpoints import manifest
-from robust_trainer.checkpoints.mirror import Mirror
+from robust_trainer.checkpoints.mirror import Mirror, Original
 from robust_trainer.formats import MANIFEST_FILE
 from robust_trainer.storage.files import checksum, write_json
 from robust_trainer.storage.remote import Remote
@@ -54,8 +54,8 @@ def _round_trip(folder, megabytes):
             seen.append(process.memory_info().rss)
 
     threading.Thread(target=sample, daemon=True).start()
-    mirror.upload(checkpoint, content, 0, int)
-    mirror.fetch(mirror.copies()[-1], files, checkpoint, int)
+    mirror.upload(Original(checkpoint, content, {}), 0, int)
+    mirror.fetch(mirror.copies()[-1], "weights", checkpoint, int)
     done.set()
     print(f"upload and fetch of {megabytes} MB: {(max(seen) - seen[0]) / 1e6:.0f} MB more memory at the peak")
 

@@ -3,9 +3,7 @@
 Contenders run in processes of their own and take turns, so that drift in the machine hits all alike. A figure is a
 median, with the least and the most. A second stock process shows the noise.
 
-``guards`` runs all default guards, in rounds of 40 steps of about 0.3 s. Under ``cProfile`` our largest parts, at 0.3
-to 0.4 ms each, are capturing the random state, checking the hooks and checking the optimizer's state. Two ranks add
-one all-reduce.
+``guards`` runs all default guards, in rounds of 40 steps of about 0.3 s. Two ranks add one all-reduce.
 
 ``saves`` times how long a checkpoint of 0.6 GB holds training up, over 7 saves. Ours includes sync and checksums, on
 another thread; stock has neither. ``background_save`` should also take no longer than torch's ``async_save``.
