@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 COMPILED = "_orig_mod"
@@ -59,6 +60,11 @@ def steps_on_its_gradient(parameter: torch.Tensor) -> bool:
 def is_flattened(model: torch.nn.Module) -> bool:
     """Whether FSDP1 has wrapped the model, which hides the names and sizes of its parameters."""
     return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+
+
+def with_base_model(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The model, and the one inside it if it has an adapter. A script may assign things on either."""
+    return [model, model.get_base_model()] if isinstance(model, PeftModel) else [model]
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

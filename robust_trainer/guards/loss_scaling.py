@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from peft import PeftModel
 from transformers import Trainer
 
 from ..compat import tracing, versions
@@ -19,7 +18,7 @@ from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, assigned_on, installed_parameters, overrides, parameters
-from ..engines.tensors import is_compiled, unwrapped
+from ..engines.tensors import is_compiled, unwrapped, with_base_model
 from ..formats import Part
 from ..session import Session
 from ..step.audit import Inflation
@@ -277,8 +276,7 @@ class LossScaling(Guard):
 
     def _judge_anew_if_changed(self) -> None:
         """A callback may put in another loss at any step, to which the verdict on the last one doesn't apply."""
-        model = unwrapped(self.trainer.model)
-        models = [model, model.get_base_model()] if isinstance(model, PeftModel) else [model]
+        models = with_base_model(unwrapped(self.trainer.model))
         code = [vars(one).get(slot) for one in models for slot in _LOSS_MAKERS_OF_A_MODEL]
         function = getattr(self.trainer, "compute_loss_func", None)
         if function != self._loss_function or self._models_code not in (None, code):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -55,17 +55,26 @@ def modules_restored(model: torch.nn.Module) -> Iterator[None]:
     held = [value for table in attributes for value in table.values() if type(value) in _CONTAINERS]
     containers: list[Any] = [*attributes, *held]
     before = [container.copy() for container in containers]
-    small = [buffer for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED and not buffer.is_inference()]
-    copies = [(buffer, buffer._version, buffer.detach().clone()) for buffer in small]
+    restore_buffers = tensors_snapshot(buffer for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED)
     try:
         yield
     finally:
         for container, items in zip(containers, before, strict=True):
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(items)
-        for buffer, version, copy in copies:
-            if buffer._version != version:
-                buffer.detach().copy_(copy)
+        restore_buffers()
+
+
+def tensors_snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """Returns what undoes all later writes into these tensors."""
+    copies = [(tensor, tensor._version, tensor.detach().clone()) for tensor in tensors if not tensor.is_inference()]
+
+    def restore() -> None:
+        for tensor, version, before in copies:
+            if tensor._version != version:
+                tensor.detach().copy_(before)
+
+    return restore
 
 
 @contextlib.contextmanager

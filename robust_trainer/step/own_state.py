@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
 from transformers import Trainer, TrainingArguments
 
 from ..compat.attacher import Wrapper
 from ..compat.libraries import is_from_libraries
 from ..compat.overrides import overrides
-from .isolation import LARGEST_COPIED
+from ..engines.tensors import with_base_model
+from .isolation import LARGEST_COPIED, tensors_snapshot
 
 _LARGEST_SEARCHED = 1 << 12  # A longer container is data. It is set back, but its items aren't.
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -39,16 +39,8 @@ def code_of_loss(trainer: Trainer) -> list[object]:
 
 def batch_snapshot(batch: Mapping[str, object]) -> Callable[[], None]:
     """Returns what undoes writes into the batch, such as ``labels[ignored] = 0``. Large media are left out."""
-    tensors = [value for value in batch.values() if isinstance(value, torch.Tensor) and not value.is_inference()]
-    kept = [tensor for tensor in tensors if not tensor.is_floating_point() or tensor.numel() <= LARGEST_COPIED]
-    copies = [(tensor, tensor._version, tensor.detach().clone()) for tensor in kept]
-
-    def restore() -> None:
-        for tensor, version, before in copies:
-            if tensor._version != version:
-                tensor.detach().copy_(before)
-
-    return restore
+    tensors = [value for value in batch.values() if isinstance(value, torch.Tensor)]
+    return tensors_snapshot(one for one in tensors if not one.is_floating_point() or one.numel() <= LARGEST_COPIED)
 
 
 class OwnState:
@@ -67,7 +59,7 @@ class OwnState:
         self.functions: list[Any] = []  # All of the script's that were reached.
         self.names: set[str] = set()  # Of all the variables and attributes in those functions.
         self.why_not_restored: str | None = None
-        models = [trainer.model, *([trainer.model.get_base_model()] if isinstance(trainer.model, PeftModel) else [])]
+        models = with_base_model(trainer.model)
         self._models_tables = [table for model in models for table in (vars(model), vars(model)["_buffers"])]
         seen = {id(one): one for one in (trainer, trainer.model, trainer.model_wrapped)}
         self._waiting = deque(("the loss", function) for function in functions)

@@ -92,7 +92,6 @@ class CompactTrial:
         self._is_counted = is_counted
         self._gradients = GradientSample(engine.trainer.model, tolerance_of(engine.adapter))
         self._state = OwnState(engine.trainer, code_of_loss(engine.trainer))
-        self._operations: set[Operation] = set()
         self.tried: set[Operation] = set()  # What the loss did in the run's present state.
 
     def objections(self) -> dict[Doubt, str]:
@@ -102,12 +101,15 @@ class CompactTrial:
                 Doubt, f"a trial of your loss might change what it calls {why!r}, which can't be set back"
             )
         found = self._objections_now(list(Doubt))
-        self.tried = set(self._operations)
         follows_a_schedule = self._ranks.most(bool(self._state.names & {"global_step", "epoch"}))
         if follows_a_schedule and Doubt.READS_PADDING not in found:  # A pass can't see a read that has no gradient.
             state = self._engine.trainer.state
             last_epoch = max(state.num_train_epochs - 0.5, 0)
-            with assigned(state, "global_step", state.max_steps - 1), assigned(state, "epoch", last_epoch):
+            with (
+                assigned(state, "global_step", state.max_steps - 1),
+                assigned(state, "epoch", last_epoch),
+                assigned(self, "tried", set()),  # What passes there may not pass at an earlier step.
+            ):
                 found |= self._objections_now([Doubt.READS_PADDING])
         return found
 
@@ -121,11 +123,11 @@ class CompactTrial:
         if why := self._ranks.first(why):
             return dict.fromkeys(doubts, why)
         assert stocks is not None
-        found = {doubt: self._ranks.first(self._objection(doubt, stocks)) for doubt in doubts}
+        found = {doubt: self._objection(doubt, stocks) for doubt in doubts}
         return {doubt: why for doubt, why in found.items() if why}
 
     def _objection(self, doubt: Doubt, stocks: _Outcome) -> str | None:
-        """Collective."""
+        """Collective. Why the doubt remains on any rank, if it does."""
         compactor = self._compactor.for_a_trial_of(doubt)
         try:
             ours = self._outcome(compactor)
@@ -138,7 +140,7 @@ class CompactTrial:
             return None
         # Stock's kernels have other shapes, and round differently. These differ in nothing but the padding.
         undistorted = self._outcome(self._compactor.for_a_trial_of(doubt, distorts_padding=False))
-        return _IN_STATISTICS if self._leave_other_numbers(ours, undistorted) else None
+        return _IN_STATISTICS if self._ranks.most(self._leave_other_numbers(ours, undistorted)) else None
 
     def _difference(self, doubt: Doubt, compactor: Compactor, ours: _Outcome, stocks: _Outcome) -> str | None:
         if compactor.is_in_doubt(doubt):
@@ -178,7 +180,7 @@ class CompactTrial:
             count = torch.tensor(sum(_WIDTHS), device=trainer.args.device) if self._is_counted else None
             values = {"model": model, "inputs": adapter.prepared(copies), "num_items_in_batch": count}
             loss = installed_call(adapter.base, "compute_loss", values).to(trainer.compute_loss).mean()
-            self._operations |= watch.operations
+            self.tried |= watch.operations
             kept = OwnState(trainer, code_of_loss(trainer)).arrays
             leftovers = [_as_numbers(values) for values in (*watch.values, *logged, *kept)]
             return _Outcome(float(loss.detach()), self._gradients.of(loss), leftovers)
