@@ -46,6 +46,13 @@ class Dispatcher:
         self._rows: list[tuple[Hook, Handler]] = []
         self._attached = contextlib.ExitStack()
         self._is_displaced: Callable[[], bool] = lambda: False
+        self._on_micro_batch = self._guards.at(Guard.on_micro_batch)
+        self._on_step_end = self._guards.at(Guard.on_step_end)
+        self._before_log_save_evaluate = self._guards.at(Guard.before_log_save_evaluate)
+        self._on_log = self._guards.at(Guard.on_log)
+        self._on_prediction_step = self._guards.at(Guard.on_prediction_step)
+        self._after_log_save_evaluate = self._guards.at(Guard.after_log_save_evaluate)
+        self._on_boundary_end = self._guards.at(Guard.on_boundary_end)
 
     def attach(self) -> None:
         """Attach every hook that a guard needs, and make sure that upstream has those that are attached later."""
@@ -83,7 +90,7 @@ class Dispatcher:
         return {
             Hook.TRAIN_BEGIN: self._train_begin,
             Hook.EPOCH_BEGIN: self._epoch_begin,
-            Hook.STEP_BEGIN: lambda callbacks, *args, **kwargs: self._call(callbacks, args, kwargs),
+            Hook.STEP_BEGIN: self._call,
             Hook.TRAINING_STEP: self._micro_batch,
             Hook.STEP_END: self._step_end,
             Hook.BOUNDARY: self._boundary,
@@ -108,7 +115,7 @@ class Dispatcher:
             self._adapter.check_fired(moment, steps=False)
         self._checked_step = step
 
-    def _call(self, callbacks: Original, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _call(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         self._trainer.control = callbacks(*args, **kwargs)
         self._keep_attached()
         return self._trainer.control
@@ -122,18 +129,18 @@ class Dispatcher:
         session.phase = Phase.TRAINING
         self._first_step = int(state.global_step)
         session.events.step = self._first_step
-        for guard in self._guards.at("on_train_begin"):
-            guard.on_train_begin()
+        for point in self._guards.at(Guard.on_train_begin):
+            point()
         session.status.write(step=state.global_step, max_steps=state.max_steps)
-        self._call(callbacks, args, kwargs)
+        self._call(callbacks, *args, **kwargs)
         self._checked_step = int(self._trainer.state.global_step)  # A callback may number the steps anew.
         return session.deliver()
 
     def _epoch_begin(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
         self._session.phase = Phase.TRAINING
-        self._call(callbacks, args, kwargs)
-        for guard in self._guards.at("on_epoch_begin"):
-            guard.on_epoch_begin()
+        self._call(callbacks, *args, **kwargs)
+        for point in self._guards.at(Guard.on_epoch_begin):
+            point()
         return self._trainer.control
 
     def _micro_batch(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
@@ -147,8 +154,8 @@ class Dispatcher:
             self._adapter.fired.add(Hook.TRAINING_STEP)  # This call is the next step's.
         self._epoch_has_batches = True
         self._batches_since_check = True
-        for guard in self._guards.at("on_micro_batch"):
-            guard.on_micro_batch()
+        for point in self._on_micro_batch:
+            point()
         if Hook.CLIP not in self._adapter.needs:
             return training_step(*args, **kwargs)
         return session.runner.micro_batch(training_step, Call("training_step", args, kwargs))
@@ -160,11 +167,11 @@ class Dispatcher:
         session.events.step = self._trainer.state.global_step
         session.status.fields["step"] = session.events.step
         try:
-            self._call(callbacks, args, kwargs)
+            self._call(callbacks, *args, **kwargs)
             session.deliver()
         finally:
-            for guard in self._guards.at("on_step_end"):
-                guard.on_step_end()
+            for point in self._on_step_end:
+                point()
             session.phase = Phase.TRAINING
         return self._trainer.control
 
@@ -177,15 +184,15 @@ class Dispatcher:
         session.phase = Phase.BOUNDARY
         call = Call("_maybe_log_save_evaluate", args, kwargs)
         boundary = Boundary(call, outer is Phase.EPOCH_END, control.should_log, is_busy)
-        for guard in self._guards.at("before_log_save_evaluate"):
-            guard.before_log_save_evaluate(boundary)
+        for point in self._before_log_save_evaluate:
+            point(boundary)
         result = boundary.call.to(log_save_evaluate)
-        for guard in self._guards.at("after_log_save_evaluate"):
-            guard.after_log_save_evaluate(boundary)
+        for point in self._after_log_save_evaluate:
+            point(boundary)
         boundary.is_busy |= bool(session.events.notices)
         session.deliver()
-        for guard in self._guards.at("on_boundary_end"):
-            guard.on_boundary_end(boundary)
+        for point in self._on_boundary_end:
+            point(boundary)
         # After an epoch without a batch, it is upstream that asks for the stop.
         if self._trainer.control.should_training_stop and (self._epoch_has_batches or not boundary.ends_epoch):
             self.stop_was_asked = True
@@ -198,14 +205,14 @@ class Dispatcher:
     def _log(self, log: Original, logs: dict[str, float], *args: object, **kwargs: object) -> object:
         is_final = "train_loss" in logs and "train_runtime" in logs
         if is_final or ("loss" in logs and self._session.phase is Phase.BOUNDARY):
-            for guard in self._guards.at("on_log"):
-                guard.on_log(logs, is_final)
+            for point in self._on_log:
+                point(logs, is_final)
             logs.update({f"interventions/{kind}": n for kind, n in self._session.events.interventions().items()})
         return log(logs, *args, **kwargs)
 
     def _prediction_step(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
-        for guard in self._guards.at("on_prediction_step"):
-            guard.on_prediction_step()
+        for point in self._on_prediction_step:
+            point()
         return callbacks(*args, **kwargs)
 
     def _epoch_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
@@ -213,7 +220,7 @@ class Dispatcher:
         return callbacks(*args, **kwargs)
 
     def _train_end(self, callbacks: Original, /, *args: object, **kwargs: object) -> object:
-        for guard in self._guards.at("on_train_end"):
-            guard.on_train_end()
+        for point in self._guards.at(Guard.on_train_end):
+            point()
         self._session.deliver()
         return callbacks(*args, **kwargs)

@@ -201,9 +201,9 @@ class RobustTrainerMixin(_Base):
 
         if session.guard(Memory) is None or not session.task.knows_loss:  # Then there are only stock's passes.
             return one_pass(inputs, label_share=1.0)
-        fast = session.guard(FastSteps)
-        plan = fast.plan(inputs, count) if fast else session.passes.plan(inputs)
-        return session.passes.run(one_pass, plan)
+        if fast := session.guard(FastSteps):
+            return session.passes.run(one_pass, fast.plan(inputs, count))
+        return session.passes.run_whole(one_pass, inputs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device | None = None

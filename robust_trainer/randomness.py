@@ -1,6 +1,7 @@
 """The random generators of a run, captured as data that restricted unpickling accepts."""
 
 import contextlib
+import functools
 import json
 import random
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import torch
 import torch.mps
 
 from .formats import RandomState
+from .global_generators import NUMPY, PYTHON
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -28,17 +30,24 @@ def _accelerators() -> dict[str, ModuleType]:
     return found
 
 
-def _generators(holder: object, depth: int = 2) -> Iterator[Any]:
+@functools.cache
+def _is_generator(kind: type) -> bool:
+    return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+
+
+def _generators(holder: object, depth: int = 2) -> list[Any]:
     """The generators that an object keeps in its attributes, or a function in its closure."""
     held = list(getattr(holder, "__dict__", {}).values())
-    with contextlib.suppress(ValueError):  # An empty cell.
-        held += [cell.cell_contents for cell in getattr(holder, "__closure__", None) or ()]
+    if cells := getattr(holder, "__closure__", None):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            held += [cell.cell_contents for cell in cells]
+    found = []
     for value in held:
-        if isinstance(value, _GENERATORS):
-            if not isinstance(value, random.SystemRandom):
-                yield value
-        elif depth > 1 and callable(value) and not isinstance(value, type) and not hasattr(type(value), "decode"):
-            yield from _generators(value, depth - 1)
+        if _is_generator(value.__class__):
+            found.append(value)
+        elif callable(value) and depth > 1 and not isinstance(value, type) and not hasattr(type(value), "decode"):
+            found += _generators(value, depth - 1)
+    return found
 
 
 def _state_of(generator: Any) -> object:
@@ -62,11 +71,17 @@ def capture(collator: object = None) -> RandomState:
 
     A collator's own generators are included because evaluation advances them too, which no replay would repeat.
     """
-    legacy: Any = np.random.get_state()
-    kind, keys, *rest = legacy
-    state = {"python": random.getstate(), "numpy": (kind, keys.tobytes().hex(), *rest), "cpu": torch.get_rng_state()}
-    state["collator"] = [(type(generator).__name__, _state_of(generator)) for generator in _generators(collator)]
-    return state | {name: _device_state(module) for name, module in _accelerators().items()}
+    state: RandomState = {
+        "python": PYTHON.state(),
+        "numpy": NUMPY.state(),
+        "cpu": torch.get_rng_state(),
+        "collator": [],
+    }
+    for generator in _generators(collator):
+        state["collator"].append((type(generator).__name__, _state_of(generator)))
+    for name, module in _accelerators().items():
+        state[name] = _device_state(module)
+    return state
 
 
 def _device_state(module: ModuleType) -> object:
@@ -82,10 +97,8 @@ def restore(state: RandomState, collator: object = None) -> None:
     for generator, (kind, saved) in zip(_generators(collator), state["collator"], strict=False):
         if type(generator).__name__ == kind:
             _set_state(generator, saved)
-    random.setstate(state["python"])
-    kind, keys, *rest = state["numpy"]
-    legacy: Any = (kind, np.frombuffer(bytes.fromhex(keys), dtype=np.uint32), *rest)
-    np.random.set_state(legacy)
+    PYTHON.restore(state["python"])
+    NUMPY.restore(state["numpy"])
     torch.set_rng_state(state["cpu"])
     for name, module in _accelerators().items():
         if isinstance(state.get(name), list):

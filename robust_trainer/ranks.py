@@ -156,11 +156,16 @@ class Ranks:
 
         A name must be a tensor on every rank or on none.
         """
-        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-        numbers = {name: float(value) for name, value in values.items() if name not in tensors}
-        parts = [value.to(self._device, torch.float32).reshape(1) for value in tensors.values()]
+        numbers = {}
+        tensors = {}
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor):
+                tensors[name] = value.to(self._device, torch.float32)
+            else:
+                numbers[name] = float(value)
+        parts = [torch.stack([part.reshape(()) if part.ndim else part for part in tensors.values()])] if tensors else []
         if self.size == 1:
-            return numbers | dict(zip(tensors, torch.cat(parts).tolist() if parts else (), strict=True))
+            return numbers | dict(zip(tensors, parts[0].tolist() if parts else (), strict=True))
         on_host = torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu")
         packed = torch.cat([*parts, on_host.to(self._device, non_blocking=True)])
         dist.all_reduce(packed)

@@ -1,7 +1,7 @@
 """``Session``: a trainer's guards, and all that they share. It decides nothing."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +11,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from . import randomness
+from .checkpoints.parts import Parts
 from .checkpoints.weights import WeightIndex
 from .compat.adapter import TrainerAdapter
 from .compat.overrides import Overrides
@@ -109,7 +110,7 @@ class Session:
 
     def guard(self, kind: type[_Guard]) -> _Guard | None:
         """The guard of that class. None if it is disabled, or works only during ``train()``."""
-        return self.guards.of_kind(kind)
+        return self.guards.by_kind.get(kind)
 
     def wanted_by(self, kind: type["Guard"]) -> list[str]:
         """The enabled guard names and options that turn a guard on."""
@@ -143,7 +144,7 @@ class Session:
             self.phase = Phase.IDLE
             self.trial = None
             self.guards = Roster(guard for guard in self.guards if guard.lasting)
-            for name in ("ranks", "status", "runner", "passes"):
+            for name in ("ranks", "status", "runner", "passes", "_state_dicts"):
                 vars(self).pop(name, None)
 
     def _build_guards(self, args: TrainingArguments, training: bool) -> None:
@@ -162,6 +163,9 @@ class Session:
                 self.adapter.attach_lasting(hook, handler)
 
     def _build_runners(self) -> None:
+        stateful = [guard for guard in self.guards if guard.defines("state_dict")]
+        self._part_names = [guard.part or guard.name for guard in stateful]
+        self._state_dicts = [guard.state_dict for guard in stateful]
         namer = RowNamer(self.engine, self.task)
         planner = PiecePlanner(self.engine, self.task, self.options, self.events)
         # auto_find_batch_size needs to see a shortage itself.
@@ -179,15 +183,11 @@ class Session:
         if self.trainer.model is not None and not is_flattened(self.trainer.model):
             self.weights = WeightIndex(uncompiled(self.trainer.model))
 
-    def state_dict(self) -> dict[str, Part]:
+    def state_dict(self) -> Parts:
         """The state of all guards, as a resume file holds it."""
-        parts: dict[str, Part] = {}
-        for guard in self.guards.at("state_dict"):
-            if state := guard.state_dict():
-                parts.setdefault(guard.part or guard.name, {}).update(state)
-        return parts
+        return Parts(self._part_names, [state_dict() for state_dict in self._state_dicts])
 
-    def load_state_dict(self, parts: dict[str, Part]) -> None:
+    def load_state_dict(self, parts: Mapping[str, Part]) -> None:
         for guard in self.guards:
             guard.load_state_dict(parts.get(guard.part or guard.name, {}))
 

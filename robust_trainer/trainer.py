@@ -12,7 +12,7 @@ from trl import SFTTrainer
 
 from .compat import constructor
 from .compat.adapter import Batch
-from .compat.token_counts import counted_on_device
+from .compat.token_counts import counted_on_device, counts_off_device
 from .guards.loss_scaling import LossScaling
 from .guards.optimizer_state import OptimizerState
 from .guards.values import Values
@@ -44,12 +44,14 @@ class RobustSFTTrainer(RobustTrainerMixin, SFTTrainer):
     ) -> torch.Tensor | tuple[torch.Tensor, object]:
         """Stock's loss. Without ``num_items_in_batch`` it has the scale of a mean over this batch."""
         session = session_of(self)
-        stock = functools.partial(session.overrides.upstream, "compute_loss", super().compute_loss)
+        upstream = functools.partial(session.overrides.upstream, "compute_loss", super().compute_loss)
+        stock = functools.partial(upstream, model=model, inputs=inputs, return_outputs=return_outputs)
 
         def compute(count: torch.Tensor | None) -> torch.Tensor:
-            # trl gathers its token counts, which fails unless they are on the accelerator's device.
+            if not counts_off_device(inputs):
+                return stock(num_items_in_batch=count)
             with counted_on_device(session.adapter, model, inputs, self.accelerator.device):
-                return stock(model=model, inputs=inputs, return_outputs=return_outputs, num_items_in_batch=count)
+                return stock(num_items_in_batch=count)
 
         scaling = session.guard(LossScaling)
         return scaling.upstream_loss(compute, inputs, num_items_in_batch) if scaling else compute(num_items_in_batch)

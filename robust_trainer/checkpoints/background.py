@@ -97,7 +97,7 @@ class Snapshot:
 
         # A prompt encoder's output is computed when it is saved, so that can't wait.
         live = isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
-        with attach(Hook.OPTIMIZER_STATE, optimizer_state) as stack:
+        with attach(Hook.OPTIMIZER_STATE, optimizer_state), contextlib.ExitStack() as stack:
             if isinstance(model, PeftModel | PreTrainedModel) and not live:
                 stack.enter_context(attach(Hook.SAVE_PRETRAINED, save_pretrained))
             if not overrides(self._trainer, "create_model_card"):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -285,7 +285,7 @@ class Resume:
                 )
             )
 
-    def restore_counters(self, load_parts: Callable[[dict[str, Part]], None]) -> ResumePoint | None:
+    def restore_counters(self, load_parts: Callable[[Mapping[str, Part]], None]) -> ResumePoint | None:
         """Returns the latest point of the checkpoint. Of stock's, as much is recalled as its state tells."""
         if self.point is not None:
             latest = self.point["closed"] or self.point

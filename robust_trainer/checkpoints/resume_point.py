@@ -3,7 +3,7 @@
 One is taken at every step, so that a failure at any later moment can still save that step exactly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +31,11 @@ def has_stopped_early(trainer: Trainer) -> bool:
     return spent and trainer.control.should_training_stop
 
 
-def take(adapter: TrainerAdapter, log_file: LogFile, parts: dict[str, Part]) -> ResumePoint:
+def take(adapter: TrainerAdapter, log_file: LogFile, parts: Mapping[str, Part]) -> ResumePoint:
     """Record this moment of the run. ``parts`` is the guards' state."""
     trainer = adapter.trainer
     of_state, of_trainer = adapter.counters()
+    stoppers = early_stoppers(trainer)
     return {
         "step": trainer.state.global_step,
         "random": randomness.capture(trainer.data_collator),
@@ -43,15 +44,15 @@ def take(adapter: TrainerAdapter, log_file: LogFile, parts: dict[str, Part]) -> 
         "state": of_state,
         "trainer": of_trainer,
         "metrics": adapter.running_metrics(),
-        "patience": [stopper.early_stopping_patience_counter for stopper in early_stoppers(trainer)],
-        "patience_limits": [stopper.early_stopping_patience for stopper in early_stoppers(trainer)],
-        "stopped_early": has_stopped_early(trainer),
+        "patience": [stopper.early_stopping_patience_counter for stopper in stoppers],
+        "patience_limits": [stopper.early_stopping_patience for stopper in stoppers],
+        "stopped_early": bool(stoppers) and has_stopped_early(trainer),
         "evaluation_workers": adapter.evaluation_workers(),
         "parts": parts,
     }
 
 
-def restore(adapter: TrainerAdapter, point: ResumePoint, load_parts: Callable[[dict[str, Part]], None]) -> None:
+def restore(adapter: TrainerAdapter, point: ResumePoint, load_parts: Callable[[Mapping[str, Part]], None]) -> None:
     """Restore all but the random state and the data position, which have to be restored together."""
     adapter.restore_counters(point["state"], point["trainer"])
     adapter.restore_running_metrics(point["metrics"])

@@ -14,7 +14,7 @@ from ..compat import loop, versions
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, overrides
 from ..formats import ResumePoint
-from . import resume_point, state_journal
+from . import parts, resume_point, state_journal
 from .loader import ResumableLoader, length_of, packed
 from .resume import Resume
 from .resume_point import early_stoppers
@@ -303,14 +303,15 @@ class ResumeTracker:
         return self.with_digests(self._point if self._point and is_current else self.take_point())
 
     def with_digests(self, point: ResumePoint) -> ResumePoint:
-        """Return the point as it is saved: its places in the log have digests, and its position is packed."""
+        """Return the point as it is saved: with digests of the log, plain parts and a packed position."""
         closed = point["closed"]
         log = self._session.log_file
-        closed = closed and {**closed, "log": log.with_digest(closed["log"])}
+        closed = closed and {**closed, "log": log.with_digest(closed["log"]), "parts": parts.plain(closed["parts"])}
         journal = point.get("journal")
         return {
             **point,
             "log": log.with_digest(point["log"]),
+            "parts": parts.plain(point["parts"]),
             "closed": closed,
             "position": packed(point["position"]),
             "journal": journal and state_journal.loadable(journal),

@@ -1,5 +1,6 @@
 """Restores an earlier checkpoint in place. Steps, data and the schedule go on, so the bad batches are left behind."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ def find_target(
     return None
 
 
-def load(trainer: Trainer, weight_loader: WeightLoader, target: Target, rank: int) -> dict[str, Part]:
+def load(trainer: Trainer, weight_loader: WeightLoader, target: Target, rank: int) -> Mapping[str, Part]:
     """Collective. Load the weights and the optimizer, but keep the schedule. Returns what the guards had saved."""
     schedule = trainer.lr_scheduler.state_dict()
     # The target may date from before a resume that changed these.

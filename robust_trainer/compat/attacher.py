@@ -6,6 +6,7 @@ A few changes to upstream's objects don't go through ``Attacher``. ``hooks.py`` 
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..options import Options
 from .hooks import Due, Handler, Hook, Original, Owner
 from .versions import installed
 
+_OF_EACH_STEP = [hook for hook in Hook if hook.due is Due.EACH_STEP]
+
 
 class Wrapper:
     """Stands in for a hooked method, and passes each call through its handlers.
@@ -24,21 +27,32 @@ class Wrapper:
     """
 
     def __init__(self, hook: Hook, original: Original, fired: set[Hook], was_assigned: bool) -> None:
-        functools.update_wrapper(self, original)
+        self.__wrapped__ = original
         self.hook = hook
         self.original = original
         self.fired = fired
         self.was_assigned = was_assigned
         self.handlers: list[Handler] = []
+        self._outermost = original
 
-    @property
-    def __func__(self) -> object:
-        """A new scheduler of torch's takes the optimizer's ``step`` for a bound method."""
-        return self.original.__func__  # type: ignore[attr-defined]
+    def __getattr__(self, name: str) -> Any:
+        """It passes for the method. A scheduler of torch's, for one, reads ``__func__`` off an optimizer's ``step``."""
+        if "original" not in vars(self):  # It is being unpickled.
+            raise AttributeError(name)
+        return getattr(self.original, name)
 
-    @property
-    def __self__(self) -> object:
-        return self.original.__self__  # type: ignore[attr-defined]
+    def add(self, handler: Handler) -> None:
+        self.handlers.append(handler)
+        self._outermost = functools.partial(handler, self._outermost)
+
+    def remove(self, handler: Handler) -> None:
+        staying = self.handlers
+        if handler in staying:
+            staying.remove(handler)
+        self.handlers = []
+        self._outermost = self.original
+        for other in staying:
+            self.add(other)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Original:
         """A copy of its owner is no part of the run."""
@@ -46,10 +60,40 @@ class Wrapper:
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         self.fired.add(self.hook)
-        call = self.original
-        for handler in self.handlers:
-            call = functools.partial(handler, call)
-        return call(*args, **kwargs)
+        return self._outermost(*args, **kwargs)
+
+
+class Attachment:
+    """One handler on one object's method. Closing it, or leaving it as a context, takes the handler off."""
+
+    def __init__(self, owner: object, wrapper: Wrapper | None, handler: Handler) -> None:
+        self._owner = owner
+        self._wrapper = wrapper  # None if there is nothing to take off.
+        self._handler = handler
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The wrapper goes with its last handler.
+
+        If the user has since put something in the wrapper's place, theirs stays, and the wrapper passes calls on.
+        """
+        wrapper = self._wrapper
+        if wrapper is None:
+            return
+        self._wrapper = None
+        wrapper.remove(self._handler)
+        attributes = vars(self._owner)
+        name = wrapper.hook.attribute
+        is_in_place = attributes.get(name) is wrapper
+        if is_in_place and not wrapper.handlers:
+            del attributes[name]
+            if wrapper.was_assigned:
+                attributes[name] = wrapper.original
 
 
 @contextlib.contextmanager
@@ -82,7 +126,7 @@ class Attacher:
             return on
         if hook.owner in (Owner.TRAINER, Owner.ADAPTER):
             return self.trainer if hook.owner is Owner.TRAINER else self
-        return getattr(self.trainer, hook.owner.value)
+        return getattr(self.trainer, hook.owners_name)
 
     def require(self, hook: Hook, on: object = None) -> bool:
         """Whether the hook's target is there. Raises if it isn't and no quirk excuses that."""
@@ -94,27 +138,30 @@ class Attacher:
             return is_there
         raise self.lost(hook, "is missing")
 
-    def attach(self, hook: Hook, handler: Handler, on: object = None) -> contextlib.ExitStack:
-        """From now on the method calls ``handler(original, ...)``. Leaving the returned context undoes that."""
-        undo = contextlib.ExitStack()
+    def attach(self, hook: Hook, handler: Handler, on: object = None) -> Attachment:
+        """From now on the method calls ``handler(original, ...)``."""
         owner = self._owner(hook, on)
-        if self.require(hook, on):
-            wrapper = vars(owner).get(hook.attribute)
-            if not (isinstance(wrapper, Wrapper) and wrapper.fired is self.fired):
-                wrapper = Wrapper(hook, getattr(owner, hook.attribute), self.fired, hook.attribute in vars(owner))
-                vars(owner)[hook.attribute] = wrapper
-            wrapper.handlers.append(handler)
-            self._attached.add(hook)
-            undo.callback(_detach, owner, wrapper, handler)
-        return undo
+        if not self.require(hook, owner):
+            return Attachment(owner, None, handler)
+        attributes = vars(owner)
+        wrapper = attributes.get(hook.attribute)
+        if not (isinstance(wrapper, Wrapper) and wrapper.fired is self.fired):
+            wrapper = Wrapper(hook, getattr(owner, hook.attribute), self.fired, hook.attribute in attributes)
+            attributes[hook.attribute] = wrapper
+        wrapper.add(handler)
+        self._attached.add(hook)
+        return Attachment(owner, wrapper, handler)
 
     def watch(self, hooks: Iterable[Hook]) -> Callable[[], bool]:
         """Tells whether something has since taken the place of one of these hooks. It is asked thrice a step."""
         owners = [(self._owner(hook), hook) for hook in hooks if hook in self._attached]
         places = [(vars(owner), hook.attribute, vars(owner).get(hook.attribute)) for owner, hook in owners]
-        held = [(hook.owner.value, owner) for owner, hook in owners if owner is not self.trainer and owner is not self]
+        held = [(hook.owners_name, owner) for owner, hook in owners if owner is not self.trainer and owner is not self]
         places += [(vars(self.trainer), name, owner) for name, owner in dict(held).items()]
-        return lambda: any(names.get(name) is not value for names, name, value in places)
+        tables = [table for table, _, _ in places]
+        names = [name for _, name, _ in places]
+        values = [value for _, _, value in places]
+        return lambda: any(map(operator.is_not, map(dict.get, tables, names), values))
 
     def attach_lasting(self, hook: Hook, handler: Handler) -> None:
         """Attaches a hook that outlasts ``train()``.
@@ -123,13 +170,13 @@ class Attacher:
         """
         if hook.owner is Owner.CALLBACKS:
             self._on_callbacks.append((hook, handler))
-        if hook.owner is not Owner.CALLBACKS or hook.owner.value in vars(self.trainer):
+        if hook.owner is not Owner.CALLBACKS or hook.owners_name in vars(self.trainer):
             self.attach(hook, handler)
 
     def detach_lasting(self, hook: Hook, handler: Handler) -> None:
         self._on_callbacks = [row for row in self._on_callbacks if row != (hook, handler)]
         if isinstance(wrapper := vars(owner := self._owner(hook)).get(hook.attribute), Wrapper):
-            _detach(owner, wrapper, handler)
+            Attachment(owner, wrapper, handler).close()
 
     def callback_handler_replaced(self) -> None:
         for hook, handler in self._on_callbacks:
@@ -153,13 +200,12 @@ class Attacher:
 
     def check_fired(self, moment: Due, steps: bool = True) -> None:
         """Raises for a hook that upstream should have called by now. Without ``steps``, no step has ended."""
-        for hook in self.needs:
-            is_due = hook.due <= moment and (steps or hook.due is not Due.EACH_STEP)
-            if is_due and hook in self._attached and hook not in self.fired:
+        for hook in _due_by(moment, steps):
+            if hook not in self.fired and hook in self.needs and hook in self._attached:
                 raise self.lost(hook, "was not called when it should have been")
 
     def step_checked(self) -> None:
-        self.fired.difference_update([hook for hook in self.fired if hook.due is Due.EACH_STEP])
+        self.fired.difference_update(_OF_EACH_STEP)
 
     def lost(self, hook: Hook, what: str) -> ConfigError:
         needs = self.needs.get(hook) or hook.needed_by
@@ -175,6 +221,11 @@ class Attacher:
         return agreed(ConfigError(message))
 
 
+@functools.cache
+def _due_by(moment: Due, steps: bool) -> list[Hook]:
+    return [hook for hook in Hook if hook.due <= moment and (steps or hook.due is not Due.EACH_STEP)]
+
+
 def unhooked(owner: object) -> dict[str, Any]:
     """An object's attributes, as they would be without our hooks."""
     found = {}
@@ -184,19 +235,6 @@ def unhooked(owner: object) -> dict[str, Any]:
         if not isinstance(value, Wrapper):
             found[name] = value
     return found
-
-
-def _detach(owner: object, wrapper: Wrapper, handler: Handler) -> None:
-    """Removes a handler, and the wrapper with its last one.
-
-    If the user has since put something in the wrapper's place, theirs stays, and the wrapper passes calls on.
-    """
-    if handler in wrapper.handlers:
-        wrapper.handlers.remove(handler)
-    if not wrapper.handlers and vars(owner).get(wrapper.hook.attribute) is wrapper:
-        del vars(owner)[wrapper.hook.attribute]
-        if wrapper.was_assigned:
-            vars(owner)[wrapper.hook.attribute] = wrapper.original
 
 
 class Watched:

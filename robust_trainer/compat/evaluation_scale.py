@@ -30,7 +30,7 @@ class EvaluationScale:
 
     @contextlib.contextmanager
     def watching(self, model: torch.nn.Module) -> Iterator[None]:
-        with self._adapter.attach(Hook.LABEL_COUNT, self._note_count) as stack:
+        with self._adapter.attach(Hook.LABEL_COUNT, self._note_count), contextlib.ExitStack() as stack:
             if self._is_overridden:
                 stack.enter_context(self._adapter.attach(Hook.COMPUTE_LOSS, self._follow_count))
                 stack.enter_context(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))

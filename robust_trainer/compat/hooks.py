@@ -166,6 +166,7 @@ class Hook(Enum):
         absent_when: Quirk | None = None,
     ) -> None:
         self.owner = owner
+        self.owners_name: str = owner.value
         self.attribute = attribute
         self.due = due
         self.needed_by = needed_by

@@ -47,7 +47,7 @@ def _unpacked(joined: bytes, kind: type, ends: np.ndarray) -> list[np.ndarray]:
     return np.split(np.frombuffer(whole, kind).astype(np.int64), ends[:-1])
 
 
-def count_sequences(row: Row) -> int:
+def count_sequences(row: Mapping[str, Any]) -> int:
     earlier = row.get(EARLIER_LENGTHS)
     return 1 if earlier is None else 1 + int(np.count_nonzero(earlier))
 

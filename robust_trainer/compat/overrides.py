@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import time
 from typing import Any, NamedTuple
 
@@ -74,6 +75,10 @@ def handles(callback: TrainerCallback, event: str) -> bool:
     return getattr(method, "__func__", method) is not getattr(TrainerCallback, event, None)
 
 
+def any_handles(callbacks: list[TrainerCallback], event: str) -> bool:
+    return any(map(handles, callbacks, itertools.repeat(event)))
+
+
 def never_called(adapter: Attacher) -> list[str]:
     return [name for name in _COME_AND_GO if overrides(adapter.trainer, name) and not hasattr(adapter.base, name)]
 
@@ -99,17 +104,18 @@ def installed_parameters(base: type, method: str) -> tuple[str, ...]:
     return ()
 
 
+@functools.cache
+def _installed_order(base: type, method: str, given: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Those of the given names that upstream passes by position, and those that it passes by keyword."""
+    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
+    taken = [name for name in installed_parameters(base, method) if name in given]
+    return [name for name in taken if name not in by_keyword], [name for name in taken if name in by_keyword]
+
+
 def installed_call(base: type, method: str, values: dict[str, object]) -> Call:
     """The call that upstream would make with these values."""
-    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
-    args = []
-    kwargs = {}
-    for name in installed_parameters(base, method):
-        if name in values and name in by_keyword:
-            kwargs[name] = values[name]
-        elif name in values:
-            args.append(values[name])
-    return Call(method, tuple(args), kwargs)
+    by_position, by_keyword = _installed_order(base, method, tuple(values))
+    return Call(method, tuple(map(values.get, by_position)), {name: values[name] for name in by_keyword})
 
 
 class Overrides:
@@ -197,10 +203,11 @@ class Overrides:
 
     def upstream(self, method: str, function: Original, **values: object) -> Any:
         """Call ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""
-        # Whether a loss gets the token count back is for loss_scaling to decide.
-        if method in self._overridden and method != "compute_loss":
+        if method not in self._overridden:
+            by_position, by_keyword = _installed_order(self._base, method, tuple(values))
+            return function(*map(values.get, by_position), **{name: values[name] for name in by_keyword})
+        if method != "compute_loss":  # Whether a loss gets the token count back is for loss_scaling to decide.
             values = {name: self.given(method, name, value) for name, value in values.items()}
         call = installed_call(self._base, method, values)
-        if method in self._overridden:
-            call = self._fitted(call, parameters(function))  # A mixin may stand between us and upstream.
+        call = self._fitted(call, parameters(function))  # A mixin may stand between us and upstream.
         return call.to(function)

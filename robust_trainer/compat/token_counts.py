@@ -19,14 +19,16 @@ _FLOATS_ARE_SUMS = "entropy_sum" in SFTTrainer.compute_loss.__code__.co_varnames
 GATHERS_LOGITS = "compute_token_accuracy" in SFTTrainer.compute_loss.__code__.co_names
 
 
+def counts_off_device(inputs: Batch) -> bool:
+    """Whether trl would gather a count of these tokens that is not on the accelerator's device, which fails."""
+    return bool(versions.COUNT_WITHOUT_DEVICE) and "attention_mask" not in inputs and "position_ids" in inputs
+
+
 @contextlib.contextmanager
 def counted_on_device(
     adapter: TrainerAdapter, model: torch.nn.Module, inputs: Batch, device: torch.device
 ) -> Iterator[None]:
     """Steer trl 0.16 to its padded path, which counts on the device, with a mask that the model never sees."""
-    if not versions.COUNT_WITHOUT_DEVICE or "attention_mask" in inputs or "position_ids" not in inputs:
-        yield
-        return
 
     def add_mask(*_: object) -> None:
         inputs["attention_mask"] = torch.ones(inputs["position_ids"].size(1), dtype=torch.long, device=device)

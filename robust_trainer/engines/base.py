@@ -14,7 +14,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from ..compat.adapter import TrainerAdapter
-from ..compat.attacher import assigned
+from ..compat.attacher import Attachment, assigned
 from ..compat.hooks import Hook, Original
 from ..formats import Part, Settings
 from ..ranks import Ranks
@@ -22,6 +22,7 @@ from . import paged
 from .tensors import active_adapters, innermost, is_out_of_memory, local, norms, plain_name
 
 Block = contextlib.AbstractContextManager[object]
+LossNoter = Callable[[torch.Tensor], object]
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
@@ -95,14 +96,14 @@ class Engine:
         """Whether ``accelerator.backward`` divides by the accumulation count: with these options, or with stock's."""
         return self.trainer.accelerator.gradient_accumulation_steps > 1
 
-    def intercept_update(self, decide: Callable[[], Update], note_loss: Callable[[torch.Tensor], object]) -> Block:
+    def intercept_update(self, decide: Callable[[], Update], note_loss: LossNoter) -> list[Attachment]:
         def step(original: Original, /, *args: object, **kwargs: object) -> object:
             if decide() is not Update.SKIP:
                 return original(*args, **kwargs)
             self.adapter.forget_unscaling()
             return None
 
-        return self.adapter.attach(Hook.OPTIMIZER_STEP, step)
+        return [self.adapter.attach(Hook.OPTIMIZER_STEP, step)]
 
     def updated_parameters(self) -> list[torch.Tensor]:
         groups = self.trainer.optimizer.param_groups

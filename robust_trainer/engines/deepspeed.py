@@ -10,10 +10,10 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from ..compat import versions
 from ..compat.adapter import TrainerAdapter
-from ..compat.attacher import assigned
+from ..compat.attacher import Attachment, assigned
 from ..compat.hooks import Hook, Original, ignore
 from ..ranks import Ranks
-from .base import Block, Feature, ShardedEngine, Update
+from .base import Block, Feature, LossNoter, ShardedEngine, Update
 from .tensors import innermost
 from .universal import UniversalLoad
 
@@ -93,7 +93,8 @@ class DeepSpeed(ShardedEngine):
         if last:
             return contextlib.nullcontext()
         engine = self.trainer.model_wrapped
-        attached = self.adapter.attach(Hook.ZERO_ENGINE_STEP, ignore, engine)
+        attached = contextlib.ExitStack()
+        attached.enter_context(self.adapter.attach(Hook.ZERO_ENGINE_STEP, ignore, engine))
         attached.enter_context(self.adapter.attach(Hook.ZERO_ENDS_STEP, lambda _: False, engine))
         attached.enter_context(self.adapter.attach(Hook.ZERO_SET_ENDS_STEP, lambda call, **_: call(False), engine))
         return attached
@@ -121,7 +122,7 @@ class DeepSpeed(ShardedEngine):
     def backward_divides(self, options: Mapping[str, object] | None = None) -> bool:
         return bool(versions.DEEPSPEED_DIVIDES_LOSS if options is None else options.get("scale_wrt_gas", True))
 
-    def intercept_update(self, decide: Callable[[], Update], note_loss: Callable[[torch.Tensor], object]) -> Block:
+    def intercept_update(self, decide: Callable[[], Update], note_loss: LossNoter) -> list[Attachment]:
         def backward(original: Original, loss: torch.Tensor, **options: object) -> object:
             steps = self.trainer.args.gradient_accumulation_steps
             note_loss(loss.detach() / (steps if self.backward_divides(options) else 1))
@@ -133,9 +134,8 @@ class DeepSpeed(ShardedEngine):
             self._skip(lambda: original(*args, **kwargs))
             return None
 
-        attached = self.adapter.attach(Hook.ZERO_STEP, step, self.trainer.model_wrapped.optimizer)
-        attached.enter_context(self.adapter.attach(Hook.BACKWARD, backward))
-        return attached
+        optimizer = self.trainer.model_wrapped.optimizer
+        return [self.adapter.attach(Hook.ZERO_STEP, step, optimizer), self.adapter.attach(Hook.BACKWARD, backward)]
 
     def _skip(self, step: Callable[[], object]) -> None:
         """Let it clear its buffers and update its loss scale, with the optimizers inside it idle."""
@@ -145,7 +145,7 @@ class DeepSpeed(ShardedEngine):
             zero.clear_hp_grads()
             zero.clear_lp_grads()
         elif innermost(zero) is not zero:
-            with attach(Hook.ZERO_INNER_STEP, ignore, innermost(zero)) as stack:
+            with attach(Hook.ZERO_INNER_STEP, ignore, innermost(zero)), contextlib.ExitStack() as stack:
                 if on_device := getattr(zero, "backup_optimizer", None):  # With partial offload.
                     stack.enter_context(attach(Hook.ZERO_INNER_STEP, ignore, on_device))
                 if self._offloads:  # DeepSpeed 0.15 marks a bad norm with the integer -1, then fails on its dtype.

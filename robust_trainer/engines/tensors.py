@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import PreTrainedModel
 
 COMPILED = "_orig_mod"
 _WRAPPERS = (COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -30,6 +31,8 @@ def spread_sample(weight: torch.Tensor) -> torch.Tensor:
 
 
 def whole(norm: torch.Tensor | float) -> torch.Tensor:
+    if type(norm) is torch.Tensor:
+        return norm
     return norm.full_tensor() if hasattr(norm, "full_tensor") else torch.as_tensor(norm)
 
 
@@ -68,7 +71,8 @@ def with_base_model(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    return getattr(model, COMPILED, model)
+    # A module raises for what it lacks, which is slow for something that each step asks.
+    return model if isinstance(model, PreTrainedModel) else getattr(model, COMPILED, model)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

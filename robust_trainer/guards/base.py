@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import torch
 
+from ..checkpoints.parts import State
 from ..compat.hooks import Handler, Hook
 from ..compat.overrides import Call
 from ..formats import Part, ResumePoint
@@ -124,10 +125,10 @@ class Guard:
 
     def before_commit(self, point: ResumePoint) -> None: ...
 
-    def on_resume(self, parts: dict[str, Part]) -> None:
+    def on_resume(self, parts: Mapping[str, Part]) -> None:
         """After the callbacks of the epoch that a resume re-enters, which the unbroken run did not call again."""
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         """The weights are those of an earlier checkpoint, which was saved with these parts."""
 
     # The end, and what runs beside the loop.
@@ -143,7 +144,7 @@ class Guard:
     def on_poll(self) -> None:
         """On the watchdog's thread, about twice a second."""
 
-    def state_dict(self) -> Part:
+    def state_dict(self) -> State:
         """Taken at every step, and never changed afterwards. It must load with ``weights_only=True``."""
         return {}
 

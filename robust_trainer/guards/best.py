@@ -53,7 +53,7 @@ class BestModel(Guard):
     def load_state_dict(self, saved: Part) -> None:
         self._evaluated_step = saved.get("evaluated_step")
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         self._evaluated_step = None
 
     def hooks(self) -> dict[Hook, Handler]:

@@ -1,6 +1,7 @@
 """Verifies and commits saves, keeps the last completed step ready to be saved, and makes a resume exact."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -287,7 +288,7 @@ class Checkpoints(Guard):
         return not (steps and steps.streak)
 
     def _count_changes(self) -> int:
-        return sum(weight._version for weight in self._learned)
+        return sum(map(operator.attrgetter("_version"), self._learned))
 
     def why_weights_are_mixed(self) -> str | None:
         """Why the weights are no longer the last step's. Some optimizers update each as soon as it has a gradient."""

@@ -19,11 +19,12 @@ from ..session import Session
 from ..step.rows import by_source
 from ..step.rows.bad import BadRow, described
 from ..step.rows.label_losses import Reading
+from ..step.rows.ledger import with_origins
 from ..step.rows.notes import Notes
 from ..step.rows.table import RowTable
 from ..step.rows.watched import Tolerance
 from .base import Guard
-from .row_losses import watched_loss, with_origins
+from .row_losses import watched_loss
 from .watched_rows import allowance_of, watched_loader
 
 _READ_EVERY = 64  # Batches. Each reading waits for the device.
@@ -92,7 +93,7 @@ class EvaluatedRows(Guard):
     def _compute_loss(self, tally: "_Tally", compute_loss: Original, /, *args: object, **kwargs: object) -> object:
         if not tally.has_sources():
             return compute_loss(*args, **kwargs)
-        return watched_loss(self.session, compute_loss, Call("compute_loss", args, kwargs), tally.add)
+        return watched_loss(self.session, compute_loss, Call("compute_loss", args, kwargs), tally.device, tally.add)
 
     def _judge(self, bad: list[BadRow], dataset: Any) -> None:
         bad = list(dict.fromkeys(bad))
@@ -109,7 +110,7 @@ class _Tally:
     def __init__(self, notes: Notes, table: RowTable, args: TrainingArguments) -> None:
         self._notes = notes
         self._table = table
-        self._device = args.device
+        self.device = args.device
         self._rank = args.process_index
         self._readings: list[Reading] = []
         self.rows: dict[object, tuple[str, Sequence[float]]] = {}
@@ -125,7 +126,7 @@ class _Tally:
 
     def read(self) -> None:
         if self._readings:
-            torch.zeros((), device=self._device).item()  # The copies that were begun before this have then arrived.
+            torch.zeros((), device=self.device).item()  # The copies that were begun before this have then arrived.
         self._notes.collect()
         for scored, digest, origin in with_origins(self._readings, self._notes, self._table):
             if name := self._table.source(origin):

@@ -1,7 +1,7 @@
 """The guard that names weights which the first updates pass by, and settings under which they can't learn."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -120,7 +120,7 @@ class Learning(Guard):
         elif self._is_done and boundary.ends_epoch and not self.session.engine.is_sharded:
             self._report_thawed()
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         """It may have undone the updates that were watched, so the watch begins again."""
         self._updates = 0
         self._gradients = {}

@@ -1,6 +1,5 @@
 """The loss-scaling contract: on every stack, an override's own mean counts once per step, not once per micro-batch."""
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -15,7 +14,6 @@ from transformers import Trainer
 
 from ..compat import tracing, versions
 from ..compat.adapter import Batch
-from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, assigned_on, installed_parameters, overrides, parameters
 from ..engines.tensors import is_compiled, unwrapped, with_base_model
@@ -118,8 +116,8 @@ class LossScaling(Guard):
 
     @property
     def _custom(self) -> bool:
-        is_on = self.session.options.enabled(self.name)
-        return "compute_loss" in self._overridden and is_on and self._may_rescale("compute_loss")
+        is_own = "compute_loss" in self._overridden
+        return is_own and self.session.options.enabled(self.name) and self._may_rescale("compute_loss")
 
     def step(self, training_step: Callable[[], torch.Tensor], count: torch.Tensor | None, share: float) -> torch.Tensor:
         """Run upstream's ``training_step``, and return what it adds to the step's loss.
@@ -127,21 +125,24 @@ class LossScaling(Guard):
         The batch has this ``share`` of its micro-batch's labels, so that the losses of the pieces add up.
         """
         batch = _MicroBatch(count, self.adapter.micro_batches, self.upstream_divides(count), share)
-        is_on = self.session.options.enabled(self.name)
         is_divided_twice = versions.STEP_SCALES_BEFORE_BACKWARD and self.session.engine.backward_divides()
-        is_off_by_the_count = versions.MEAN_LOSS_NEVER_DIVIDED and (count is None) != batch.upstream_divides
-        is_off_by_the_count = is_off_by_the_count and batch.accumulated > 1
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(assigned(self, "_current", batch))
-            if share != 1 and "compute_loss" not in vars(
-                self.trainer
-            ):  # A script's ``del`` took our hook with its own.
-                stack.enter_context(self.adapter.attach(Hook.COMPUTE_LOSS, self._scaled_loss))
-            if is_on and is_divided_twice:
-                stack.enter_context(self.adapter.attach(Hook.BACKWARD, functools.partial(self._divided_twice, batch)))
-            elif is_on and is_off_by_the_count:
-                stack.enter_context(self.adapter.attach(Hook.BACKWARD, functools.partial(self._off_by_count, batch)))
+        may_be_off = batch.accumulated > 1 and versions.MEAN_LOSS_NEVER_DIVIDED
+        is_off_by_the_count = may_be_off and (count is None) != batch.upstream_divides
+        attached = []
+        outer = self._current
+        try:
+            self._current = batch
+            # A script's ``del`` took our hook with its own.
+            if share != 1 and "compute_loss" not in vars(self.trainer):
+                attached.append(self.adapter.attach(Hook.COMPUTE_LOSS, self._scaled_loss))
+            if (is_divided_twice or is_off_by_the_count) and self.session.options.enabled(self.name):
+                rescale = self._divided_twice if is_divided_twice else self._off_by_count
+                attached.append(self.adapter.attach(Hook.BACKWARD, functools.partial(rescale, batch)))
             loss = training_step()
+        finally:
+            self._current = outer
+            for attachment in attached:
+                attachment.close()
         if is_off_by_the_count and batch.rescaled:
             return loss * batch.accumulated if count is None else loss / batch.accumulated
         return loss
@@ -184,9 +185,9 @@ class LossScaling(Guard):
 
     def _scaled_loss(self, compute_loss: Original, /, *args: object, **kwargs: object) -> object:
         batch = self._current
-        call = Call("compute_loss", args, kwargs)
         if batch is None or batch.asked or (not self._custom and batch.share == 1):
-            return call.to(compute_loss)
+            return compute_loss(*args, **kwargs)
+        call = Call("compute_loss", args, kwargs)
         batch.asked = True
         self._override_is_scaled = None
         inputs = call.values["inputs"]

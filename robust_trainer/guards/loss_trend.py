@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..formats import Course, Part
@@ -35,7 +35,7 @@ class LossTrend(Guard):
         self._last = saved.get("last", ())
         self._count = saved.get("count", 0)
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         self.load_state_dict(parts.get(self.part, {}))
 
     def on_start(self) -> None:

@@ -53,7 +53,7 @@ class Losses(Guard):
         else:
             self._window = _added(self._window, stats.loss)
             self._total = _added(self._total, stats.loss)
-        if skip or stats.redone:
+        if skip or stats.differs_from_upstream:
             self._window_differs = True
             self._total_differs = True
 

@@ -1,5 +1,6 @@
 """The guards that take the reference of a trainer like DPO, and the generations of one like GRPO, through a resume."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import datasets
@@ -44,7 +45,7 @@ class FixedReference(Guard):
     def state_dict(self) -> Part:
         return {"samples": self._samples, "is_rounded": self._is_rounded} if self._samples else {}
 
-    def on_resume(self, parts: dict[str, Part]) -> None:
+    def on_resume(self, parts: Mapping[str, Part]) -> None:
         if not any(self.session.ranks.gather(self._differs_from(parts.get(self.part, {})))):
             return
         message = (
@@ -103,7 +104,7 @@ class MovingReference(Guard):
         if self._first_update and self.session.start:
             self._load(_start_of(self.session))
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         if self._first_update and self.part in parts:
             self._load(self.session.storage.path / f"checkpoint-{parts[self.part]['step']}")
 
@@ -160,7 +161,7 @@ class Generations(Guard):
 
     name = "checkpoints"
 
-    def on_resume(self, parts: dict[str, Part]) -> None:
+    def on_resume(self, parts: Mapping[str, Part]) -> None:
         checkpoints = self.session.guard(Checkpoints)
         together = alignment.micro_batches_per_generation(self.trainer)
         if checkpoints is None or not checkpoints.batches_trained % together:

@@ -1,6 +1,7 @@
 """The guard that takes a team's own state, given to ``register_state``, wherever the weights go."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 from ..checkpoints.own_state import copied, is_equal, why_not_loadable
 from ..compat.hooks import Handler, Hook, Original
@@ -74,10 +75,10 @@ class RegisteredState(Guard):
         for name in saved.keys() & self.session.registered.keys():
             self.session.registered[name].load_state_dict(copied(saved[name]))
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         self.load_state_dict(parts.get(self.part, {}))
 
-    def on_resume(self, parts: dict[str, Part]) -> None:
+    def on_resume(self, parts: Mapping[str, Part]) -> None:
         self._resumed = parts.get(self.part, {})
         self.load_state_dict(self._resumed)
 
@@ -100,7 +101,7 @@ class RegisteredState(Guard):
 
     def before_commit(self, point: ResumePoint) -> None:
         """Leave out a state that can't be loaded, which would cost the whole checkpoint. The run then stops."""
-        for parts in [moment["parts"] for moment in (point, point["closed"]) if moment]:
+        for parts in [cast("dict[str, Part]", moment["parts"]) for moment in (point, point["closed"]) if moment]:
             states = parts.get(self.part, {})
             for name in list(states):
                 if why := why_not_loadable(states[name]):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 
 from ..checkpoints import weights
 from ..compat.adapter import TrainerAdapter
@@ -55,7 +56,7 @@ class Steps(Guard):
         runner = self.session.runner
         if stats.is_scalers_own_skip:
             return None
-        if not stats.labels and not stats.norm > 0:  # A custom loss may well learn without labels.
+        if not stats.has_labels and not stats.norm > 0:  # A custom loss may well learn without labels.
             reason = "no_labels"
             fault = "its rows have no label to learn from"
         elif math.isfinite(stats.loss) and math.isfinite(stats.norm):
@@ -126,7 +127,7 @@ class Steps(Guard):
         recent = self._first_spike and self._last_update - self._first_spike <= RECENT_STEPS
         return self._first_spike if recent else self._last_update
 
-    def on_rollback(self, parts: dict[str, Part]) -> None:
+    def on_rollback(self, parts: Mapping[str, Part]) -> None:
         self.streak = 0
         self._first_spike = 0
         self._last_update = self.trainer.state.global_step + 1

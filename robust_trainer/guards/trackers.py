@@ -105,7 +105,7 @@ class Trackers(Guard):
 
     def _dispatch(self, call_event: Original, /, *args: object, **kwargs: object) -> object:
         handler = self.trainer.callback_handler
-        if not any(map(reporting.is_tracker, handler.callbacks)):
+        if not reporting.has_tracker(handler.callbacks):
             return call_event(*args, **kwargs)
         return reporting.call_only(handler, [self.shielded(callback) for callback in handler.callbacks])(
             *args, **kwargs

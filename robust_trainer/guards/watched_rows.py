@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 
 import datasets
 import numpy as np
@@ -87,7 +88,7 @@ class WatchedRows(Guard):
         self._numbers = tuple(saved.get("numbers", ()))
         self._unnumbered = saved.get("unnumbered", 0)
 
-    def on_resume(self, parts: dict[str, Part]) -> None:
+    def on_resume(self, parts: Mapping[str, Part]) -> None:
         """After a stop for bad rows, only those count that have not been mended."""
         self._repeats = self._unnumbered
         if self._count <= allowance_of(self.session, self._rows):

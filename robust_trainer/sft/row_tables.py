@@ -14,8 +14,9 @@ from ..compat.adapter import row_order
 from ..compat.preparation import Preparation
 from ..formats import SOURCE_COLUMN
 from ..step.rows.by_source import MOST_SOURCES
+from ..step.rows.origins import source_name
 from ..step.rows.sequences import digest_of
-from ..step.rows.table import RowTable, source_name
+from ..step.rows.table import RowTable
 from .digests import stores_tokens
 from .source import Source, origins
 

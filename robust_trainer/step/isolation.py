@@ -43,7 +43,7 @@ def isolated(engine: Engine) -> Iterator[torch.nn.Module]:
         yield to_call
 
 
-def gathering_nothing(adapter: TrainerAdapter) -> contextlib.ExitStack:
+def gathering_nothing(adapter: TrainerAdapter) -> contextlib.AbstractContextManager[object]:
     """trl gathers its metrics inside the loss, and a rank whose trial failed would leave the others waiting."""
     return adapter.attach(Hook.GATHER, lambda _gather, value: torch.atleast_1d(value))
 

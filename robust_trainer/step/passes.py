@@ -92,6 +92,22 @@ class PassRunner:
             passes = [replace(smallest, inputs=dict(smallest.inputs), is_idle=True) for _ in range(missing)] + passes
         return Plan(passes, token_pass=lambda: pass_over(two_tokens_of(inputs)))
 
+    def run_whole(self, training_step: TrainingStep, inputs: Batch) -> torch.Tensor:
+        """Like ``run`` with ``plan``. Most micro-batches need no plan, as they are one pass that no rank waits for."""
+        if self.planner.may_cut or self.shortage or self._engine.begin_passes():
+            return self.run(training_step, self.plan(inputs))
+        try:
+            loss = training_step(inputs, 1.0)
+        except Exception as error:
+            if not self._recovers_from(error):
+                raise
+            self._admit(Pass(inputs, is_whole=True), error)
+        else:
+            self._tick()
+            return loss
+        self._free_memory()
+        return torch.zeros((), device=self._engine.trainer.args.device)
+
     def run(self, training_step: TrainingStep, plan: Plan) -> torch.Tensor:
         """Returns what the micro-batch adds to the step's loss. Only the last pass synchronises the gradient."""
         losses = self._losses(training_step, plan) if plan.passes else []
@@ -132,15 +148,21 @@ class PassRunner:
                 self._tick()
             return losses
         except Exception as error:
-            if not (self.recovers and is_out_of_memory(error)):
+            if not self._recovers_from(error):
                 raise
             self._admit(planned, error)
-        # Outside the handler, so that the failed pass's activations can go.
-        self._engine.adapter.forget_offloaded()
-        release_memory()
+        self._free_memory()
         gathers.restart()
         self._engine.finish_failed_pass(lambda: run(plan.token_pass(), is_last=True))
         return []
+
+    def _recovers_from(self, error: Exception) -> bool:
+        return self.recovers and is_out_of_memory(error)
+
+    def _free_memory(self) -> None:
+        """Call it outside the error's handler, so that the failed pass's activations can go."""
+        self._engine.adapter.forget_offloaded()
+        release_memory()
 
     def _admit(self, failed: Pass, error: BaseException) -> None:
         """Note the shortage, or raise if the step can't be redone in this process."""

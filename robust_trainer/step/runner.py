@@ -4,20 +4,22 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..compat.attacher import assigned
+from ..compat.adapter import Batch
+from ..compat.attacher import Attachment, assigned
 from ..compat.hooks import Hook, Original
-from ..compat.overrides import Call, handles, overrides
+from ..compat.overrides import Call, any_handles, overrides
 from ..engines.base import Engine, Update
 from ..engines.tensors import norms, whole
 from ..formats import Part
 from ..phase import Phase
 from ..ranks import Ranks
+from ..roster import Roster
 from ..task import Task
 from .culprits import Culprits, RowNamer
 from .own_state import batch_snapshot, code_of_loss
@@ -35,10 +37,10 @@ class StepStats:
     step: int
     loss: float
     norm: float
-    labels: float
+    has_labels: bool  # False only where that may explain a step that looks wrong.
     flags: dict[str, float]
     seconds: float
-    redone: bool
+    differs_from_upstream: bool  # Whether upstream has added up other losses: of a failed try, or a NaN that is none.
     loss_scale: float | None = None  # Set where an fp16 scaler is at work and the gradient overflowed.
     norm_is_scaled: bool = False
     origin_is_lost: bool = False  # Clipping has spread whatever was wrong over the whole gradient.
@@ -57,6 +59,21 @@ class Skip:
     culprits: Culprits = field(default_factory=Culprits)
 
 
+class MicroBatch(NamedTuple):
+    """One call of ``training_step``, and its batch as that was before the call."""
+
+    training_step: Original
+    call: Call
+    inputs: Batch
+
+
+class _Norm(NamedTuple):
+    """A way to the gradient's norm: each rank gives the whole of it, or else its share of the square."""
+
+    of_this_rank: Callable[[], torch.Tensor]
+    is_share_of_square: bool
+
+
 class StepGuard(Protocol):
     """The points of a guard that a step calls. ``guards/base.py`` describes them."""
 
@@ -67,12 +84,6 @@ class StepGuard(Protocol):
     def check_step(self, stats: StepStats) -> Skip | None: ...
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None: ...
-
-
-class StepGuards(Protocol):
-    """The guards of a run."""
-
-    def at(self, point: str) -> Sequence[StepGuard]: ...
 
 
 class Loop(Protocol):
@@ -90,7 +101,7 @@ class StepRunner:
     """
 
     def __init__(
-        self, engine: Engine, ranks: Ranks, task: Task, namer: RowNamer, guards: StepGuards, loop: Loop
+        self, engine: Engine, ranks: Ranks, task: Task, namer: RowNamer, guards: Roster[Any], loop: Loop
     ) -> None:
         self._engine = engine
         self._trainer = engine.trainer
@@ -98,20 +109,23 @@ class StepRunner:
         self._ranks = ranks
         self._task = task
         self._namer = namer
-        self._guards = guards
+        self._flags = guards.at(StepGuard.flags)
+        self._before_redo = guards.at(StepGuard.before_redo)
+        self._check_step = guards.at(StepGuard.check_step)
+        self._before_update = guards.at(StepGuard.before_update)
         self._loop = loop
         self._device = self._trainer.args.device
-        self._attached = contextlib.ExitStack()
+        self._attached: list[Attachment] = []
         self._has_own_code = bool(code_of_loss(self._trainer) or overrides(self._trainer, "training_step"))
         self._restorers: list[Callable[[], None]] = []  # Of the window's batches, which that code may write into.
         self._losses: list[torch.Tensor] = []
-        self._labels: list[torch.Tensor] = []
-        self._has_no_labels = torch.zeros((), dtype=torch.bool)  # Of the latest micro-batch.
+        self._places: list[int] = []  # In the window, of the micro-batch that each loss is of.
+        self._running = 0
         self._metrics_before: Part = {}
         self._started = 0.0
         self._stats: StepStats | None = None
         self._unclipped: dict[torch.Tensor, torch.Tensor] | None = None
-        self.window: list[tuple[Original, Call]] = []
+        self.window: list[MicroBatch] = []
         self.is_regrouped = False  # Whether the window's passes mix its micro-batches.
         self.keeps_evidence = True  # Clipping spreads a NaN to every gradient, so in trouble we look before it.
 
@@ -120,29 +134,31 @@ class StepRunner:
             self._started = time.monotonic()
             self._metrics_before = self._adapter.running_metrics()
             self._losses = []
-            self._labels = []
+            self._places = []
             self._stats = None
             self._unclipped = None
             # Anew for each step, so that it holds when a callback replaces the optimizer or its step.
-            self._attached.enter_context(self._engine.intercept_update(self._decide, self._note))
-            self._attached.enter_context(self._adapter.attach(Hook.CLIP, self._clip))
+            self._attached += self._engine.intercept_update(self._decide, self._note)
+            self._attached.append(self._adapter.attach(Hook.CLIP, self._clip))
         inputs = call.values["inputs"]
         # A copy is kept for a redo, because overrides take things out of the batch.
-        kept = call.changed("inputs", copy.copy(inputs)) if isinstance(inputs, Mapping) else call
-        self.window.append((training_step, kept))
+        self.window.append(
+            MicroBatch(training_step, call, copy.copy(inputs) if isinstance(inputs, Mapping) else inputs)
+        )
         if self._has_own_code and isinstance(inputs, Mapping):
             self._restorers.append(batch_snapshot(inputs))
-        return self._run(training_step, call)
+        return self._run(training_step, call, len(self.window) - 1)
 
     def close_window(self) -> None:
         self.window.clear()
         self._restorers.clear()
         self.is_regrouped = False
-        self._attached.close()
+        while self._attached:
+            self._attached.pop().close()
 
     def culprits(self, is_guilty: Callable[[float], bool] | None) -> Culprits:
         """Collective. The rows that may have spoiled this step. ``is_guilty`` judges the loss of one row."""
-        batches = [call.values["inputs"] for _, call in self.window]
+        batches = [micro_batch.inputs for micro_batch in self.window]
         spoiled = []
         if len(self._losses) == len(batches) and not self.is_regrouped:  # Or the losses can't be told apart.
             losses = torch.stack(self._losses).tolist()
@@ -150,60 +166,82 @@ class StepRunner:
         return Culprits.joined(self._ranks.gather(self._namer.in_step(batches, spoiled, is_guilty)))
 
     def opening_words(self) -> str:
-        return self._adapter.opening_words(self.window[0][1].values["inputs"])
+        return self._adapter.opening_words(self.window[0].inputs)
 
-    def _run(self, training_step: Original, call: Call) -> torch.Tensor:
-        labels = self._task.count_labels(call.values["inputs"])
-        self._labels.append((torch.ones((), dtype=torch.long) if labels is None else labels).to(self._device))
-        self._has_no_labels = (
-            _ignores_every_label(call.values["inputs"], self._device) if labels is None else labels == 0
-        )
+    def _run(self, training_step: Original, call: Call, place: int) -> torch.Tensor:
+        self._running = place
         outer = self._loop.phase
         self._loop.phase = Phase.MICRO_BATCH
-        loss = call.to(training_step)
+        loss = training_step(*call.args, **call.kwargs)
         if self._loop.phase is Phase.MICRO_BATCH:  # DeepSpeed has updated the weights by now, in the last.
             self._loop.phase = outer
-        return loss if self._engine.updates_in_backward else self._note(loss)
-
-    def _note(self, loss: torch.Tensor) -> torch.Tensor:
-        """A mean over no labels is NaN with a gradient of zero, so it adds nothing to the step."""
-        loss = torch.where(self._has_no_labels.to(loss.device) & loss.isnan(), 0, loss)
-        self._losses.append(loss.detach().float().mean().to(self._device))
+        if not self._engine.updates_in_backward:
+            self._note(loss)
         return loss
 
-    def _measure(self, squared_norm: Callable[[], torch.Tensor], redone: bool = False) -> StepStats:
-        """Collective. The step's one all-reduce, and one more for each time that it is redone."""
-        step = self._trainer.state.global_step + 1
-        flags = {name: value for guard in self._guards.at("flags") for name, value in guard.flags().items()}
+    def _note(self, loss: torch.Tensor) -> None:
+        # A copy, since a captured graph writes its next loss to the same place.
+        loss = (loss.detach() if loss.requires_grad else loss).to(self._device, torch.float32, copy=True)
+        self._losses.append(loss.mean() if loss.ndim else loss)
+        self._places.append(self._running)
+
+    def _measure(self, norm: _Norm, redone: bool = False) -> StepStats:
+        """Collective. A healthy step's one all-reduce. A redo takes one more, and so does a step that looks wrong."""
+        flags: dict[str, bool | torch.Tensor] = {}
+        for guards_flags in self._flags:
+            flags.update(guards_flags())
         # Such a callback, on any rank, may change the gradient after it was measured.
-        callbacks = self._trainer.callback_handler.callbacks
-        flags["watched"] = any(handles(callback, "on_pre_optimizer_step") for callback in callbacks)
-        sums = {"loss": _sum(self._losses), "labels": _sum(self._labels)}
+        flags["watched"] = any_handles(self._trainer.callback_handler.callbacks, "on_pre_optimizer_step")
         # A rank that asks for a redo may have no gradient to unscale and clip.
-        sums["squares"] = torch.zeros((), device=self._device) if flags.get(REDO) else squared_norm()
-        totals = self._ranks.total({**sums, **flags})
+        share = torch.zeros((), device=self._device) if flags.get(REDO) else norm.of_this_rank()
+        totals = self._ranks.total({"loss": _sum(self._losses), "norm": share, **flags})
         if totals.get(REDO) or totals.get(TAKE_BACK):
             self._redo()
-            return self._measure(squared_norm, redone=True)
-        loss = totals["loss"] / self._ranks.size
-        norm = math.sqrt(totals["squares"])
-        return StepStats(step, loss, norm, totals["labels"], totals, time.monotonic() - self._started, redone)
+            return self._measure(norm, redone=True)
+        stats = StepStats(
+            step=self._trainer.state.global_step + 1,
+            loss=totals["loss"] / self._ranks.size,
+            norm=math.sqrt(totals["norm"]) if norm.is_share_of_square else totals["norm"] / self._ranks.size,
+            has_labels=True,
+            flags=totals,
+            seconds=time.monotonic() - self._started,
+            differs_from_upstream=redone,
+        )
+        if math.isnan(stats.loss) or not stats.norm > 0:
+            self._look_at_labels(stats)
+        return stats
+
+    def _look_at_labels(self, stats: StepStats) -> None:
+        """Collective. A mean over no labels is NaN with a gradient of zero, so it adds nothing to the step."""
+        for restore in self._restorers:
+            restore()
+        is_empty = [self._has_no_labels(micro_batch.inputs).to(self._device) for micro_batch in self.window]
+        noted = zip(self._losses, self._places, strict=True)
+        self._losses = [torch.where(is_empty[place] & loss.isnan(), 0, loss) for loss, place in noted]
+        totals = self._ranks.total({"loss": _sum(self._losses), "with labels": ~torch.stack(is_empty).all()})
+        stats.differs_from_upstream |= math.isnan(stats.loss)
+        stats.loss = totals["loss"] / self._ranks.size
+        stats.has_labels = bool(totals["with labels"])
+
+    def _has_no_labels(self, inputs: Batch) -> torch.Tensor:
+        labels = self._task.count_labels(inputs)
+        return _ignores_every_label(inputs, self._device) if labels is None else labels == 0
 
     def _redo(self) -> None:
         """A failed pass may have added part of its gradient, so the whole step starts again."""
         self._trainer.model.zero_grad()
-        for guard in self._guards.at("before_redo"):
-            guard.before_redo(time.monotonic() - self._started)
+        for before_redo in self._before_redo:
+            before_redo(time.monotonic() - self._started)
         self._adapter.restore_running_metrics(self._metrics_before)
         self._adapter.forget_unscaling()
         self._started = time.monotonic()
         self._losses = []
-        self._labels = []
+        self._places = []
         for restore in self._restorers:
             restore()
-        for index, (training_step, call) in enumerate(self.window, 1):
-            with self._before_the_last() if index < len(self.window) else contextlib.nullcontext():
-                self._run(training_step, call.changed("inputs", copy.copy(call.values["inputs"])))
+        for place, (training_step, call, inputs) in enumerate(self.window):
+            with self._before_the_last() if place + 1 < len(self.window) else contextlib.nullcontext():
+                self._run(training_step, call.changed("inputs", copy.copy(inputs)), place)
             self._loop.tick()
 
     @contextlib.contextmanager
@@ -219,15 +257,15 @@ class StepRunner:
         parameters = list(parameters)
         norm = None
 
-        def squared_norm() -> torch.Tensor:
+        def clipped() -> torch.Tensor:
             nonlocal norm
             if self.keeps_evidence:
                 held = self._engine.updated_parameters()
                 self._unclipped = dict(zip(held, norms(parameter.grad for parameter in held), strict=True))
             norm = clip(parameters, *args, **kwargs)
-            return whole(norm).to(self._device, torch.float32).square() / self._ranks.size
+            return whole(norm)
 
-        self._stats = self._measure(squared_norm)
+        self._stats = self._measure(_Norm(clipped, is_share_of_square=False))
         self._stats.origin_is_lost = self._unclipped is None
         return norm
 
@@ -238,16 +276,18 @@ class StepRunner:
             return Update.APPLY
         scaler_knows = stats is None or not math.isfinite(stats.norm)  # Clipping has it check, once.
         if stats is None or stats.flags["watched"]:
-            again = self._measure(self._engine.squared_grad_norm)
+            again = self._measure(_Norm(self._engine.squared_grad_norm, is_share_of_square=True))
             if stats is None or (math.isfinite(stats.norm) and not math.isfinite(again.norm)):
                 again.norm_is_scaled = stats is None and self._trainer.accelerator.scaler is not None
                 stats = again
                 self._unclipped = None
         if scaler_knows and not math.isfinite(stats.norm):
             stats.loss_scale = self._engine.overflowed_scale(self.bad_parameters)
-        skip = next(filter(None, (guard.check_step(stats) for guard in self._guards.at("check_step"))), None)
-        for guard in self._guards.at("before_update"):
-            guard.before_update(stats, skip)
+        skip = None
+        for check_step in self._check_step:
+            skip = skip or check_step(stats)
+        for before_update in self._before_update:
+            before_update(stats, skip)
         self._loop.phase = Phase.UPDATE
         if skip is None:
             return Update.APPLY

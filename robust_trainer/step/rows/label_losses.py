@@ -1,6 +1,7 @@
 """Reads the loss of each label off a forward pass that is made anyway, without changing it."""
 
 import contextlib
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from ...compat.adapter import Batch
 from ...compat.completions import IGNORED
@@ -32,7 +34,9 @@ Reading = Callable[[], list[Scored]]
 
 def to_host(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Starts a copy that nothing waits for. It goes by way of the device that the step will wait for."""
-    return tensor.detach().to(device, non_blocking=True).to("cpu", non_blocking=True)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor if tensor.is_cpu else tensor.to(device, non_blocking=True).to("cpu", non_blocking=True)
 
 
 class _Chunks(TorchFunctionMode):
@@ -40,44 +44,59 @@ class _Chunks(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.losses: list[torch.Tensor] = []
+        self.chances: list[torch.Tensor] = []
+        self._entered = contextlib.ExitStack()
+
+    def begin(self) -> None:
+        self.end()
+        self._entered.enter_context(self)
+
+    def end(self) -> None:
+        self._entered.close()
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function is torch.nn.functional.nll_loss and len(args) >= 2:
-            self.losses.append(_picked(args[0].detach(), args[1]))
+            self.chances.append(_picked(args[0].detach(), args[1]))
         return function(*args, **(kwargs or {}))
 
 
 class ForwardWatch:
-    """Watches the model while one loss is computed, and takes the losses from the first call that has the batch."""
+    """A context in which one loss is computed. It takes the losses from the model's first call that has the batch.
 
-    def __init__(self, inputs: Batch, needs_gradient: bool) -> None:
+    ``backbone`` is given where the loss is computed in chunks after it.
+    """
+
+    def __init__(self, model: torch.nn.Module, backbone: torch.nn.Module | None, inputs: Batch) -> None:
+        self._model = model
+        self._backbone = backbone
         self._columns: Any = {} if "shift_labels" in inputs else token_columns(inputs)
-        self._needs_gradient = needs_gradient
+        self._needs_gradient = torch.is_grad_enabled()
         self._output: Any = None
-        self._chunks = _Chunks()
-        self._in_head = contextlib.ExitStack()
+        self._chunks = None if backbone is None else _Chunks()
+        self._hooks: list[RemovableHandle] = []
 
-    @contextlib.contextmanager
-    def watching(self, model: torch.nn.Module, backbone: torch.nn.Module | None) -> Iterator[None]:
-        """``backbone`` is given where the loss is computed in chunks after it."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._in_head.close)
-            stack.enter_context(model.register_forward_hook(self._note_output))
-            if backbone is not None:
-                stack.enter_context(backbone.register_forward_hook(self._enter_head))
-            yield
+    def __enter__(self) -> "ForwardWatch":
+        self._hooks.append(self._model.register_forward_hook(self._note_output))
+        if self._backbone is not None:
+            self._hooks.append(self._backbone.register_forward_hook(self._enter_head))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._chunks:
+            self._chunks.end()
 
     def _is_wanted(self) -> bool:
         return self._output is None and (torch.is_grad_enabled() or not self._needs_gradient)
 
     def _enter_head(self, *_: object) -> None:
-        if self._is_wanted():
-            self._in_head.close()
-            self._in_head.enter_context(self._chunks)
+        if self._chunks and self._is_wanted():
+            self._chunks.begin()
 
     def _note_output(self, _model: object, _inputs: object, output: object) -> None:
-        self._in_head.close()
+        if self._chunks:
+            self._chunks.end()
         if self._is_wanted() and isinstance(output, Mapping):
             self._output = output
 
@@ -85,32 +104,26 @@ class ForwardWatch:
         """None if the pass shows no losses. ``loss`` is given if its graph may be looked into."""
         output = self._output
         self._output = None  # The logits must be free to go before the backward pass.
-        if not self._columns or output is None:
-            return None
-        with torch.no_grad():
-            losses = self._losses(output, loss)
-        if losses is None:
+        if not self._columns or output is None or (chances := self._chances(output, loss)) is None:
             return None
         columns = {name: to_host(column, device) for name, column in self._columns.items()}
-        on_host = to_host(losses.float(), device)
-        return lambda: _by_sequence({name: _array(column) for name, column in columns.items()}, on_host.numpy())
+        return functools.partial(_by_sequence, columns, to_host(chances, device))
 
-    def _losses(self, output: Any, loss: object) -> torch.Tensor | None:
-        """In the shape of the labels without their first column, or in one line for those that aren't ignored."""
-        targets = self._columns["labels"][:, 1:]
-        rows, width = targets.shape
-        # A learned prompt adds positions at the start.
+    def _chances(self, output: Any, loss: object) -> torch.Tensor | None:
+        """The labels' log-probabilities: in rows that end as the batch's do, or in one line without the ignored."""
+        rows, length = self._columns["labels"].shape
+        width = length - 1  # Nothing predicts a row's first token.
         if _covers(chances := output.get("log_probs"), 2, rows, width):
-            return -chances[:, chances.shape[1] - width :]
-        if self._chunks.losses:
-            return torch.cat(self._chunks.losses)
-        if not _covers(logits := output.get("logits"), 3, rows, width + 1):
+            return chances
+        if self._chunks and self._chunks.chances:
+            return torch.cat(self._chunks.chances)
+        if not _covers(logits := output.get("logits"), 3, rows, length):
             return None
-        targets = targets.to(logits.device)
+        targets = self._columns["labels"][:, 1:].to(logits.device)
         for chances in _log_probabilities_behind(loss):
-            if chances.shape in ((rows * width, logits.shape[2]), (rows * (width + 1), logits.shape[2])):
-                return _picked(chances.view(rows, -1, logits.shape[2])[:, :width], targets)
-        predicting = logits[:, -width - 1 : -1]
+            if chances.shape in ((rows * width, logits.shape[2]), (rows * length, logits.shape[2])):
+                return _picked(chances.detach().view(rows, -1, logits.shape[2])[:, :width], targets)
+        predicting = logits.detach()[:, -length:-1]  # A learned prompt adds positions at the start.
         columns = max(_POSITIONS_AT_ONCE // rows, 1)
         parts = zip(predicting.split(columns, 1), targets.split(columns, 1), strict=True)
         return torch.cat([_picked(part.log_softmax(-1, dtype=torch.float32), labels) for part, labels in parts], 1)
@@ -127,7 +140,7 @@ def _covers(tensor: Any, dimensions: int, rows: int, width: int) -> bool:
 
 def _picked(log_probabilities: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     places = targets.clamp(0, log_probabilities.shape[-1] - 1).long()
-    return -log_probabilities.gather(-1, places[..., None])[..., 0]
+    return log_probabilities.gather(-1, places[..., None])[..., 0]
 
 
 def _log_probabilities_behind(loss: object) -> Iterator[torch.Tensor]:
@@ -142,12 +155,14 @@ def _log_probabilities_behind(loss: object) -> Iterator[torch.Tensor]:
             waiting.extend(parent for parent, _ in node.next_functions if parent is not None)
 
 
-def _by_sequence(columns: dict[str, np.ndarray], losses: np.ndarray) -> list[Scored]:
+def _by_sequence(tensors: dict[str, torch.Tensor], chances: torch.Tensor) -> list[Scored]:
+    columns = {name: _array(column) for name, column in tensors.items()}
+    losses = -_array(chances)
     is_label = columns["labels"] != IGNORED
     is_label[:, 0] = False
     by_token = np.zeros(is_label.shape)
     if losses.ndim == 2:
-        by_token[:, 1:] = np.where(is_label[:, 1:], losses, 0)
+        by_token[:, 1:] = np.where(is_label[:, 1:], losses[:, losses.shape[1] - is_label.shape[1] + 1 :], 0)
     elif len(losses) >= (count := is_label.sum()):
         by_token[is_label] = losses[:count]
     else:

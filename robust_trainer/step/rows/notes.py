@@ -8,21 +8,15 @@ import tempfile
 import weakref
 from collections import deque
 from pathlib import Path
-from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from .bad import BadRow
+from .origins import Collated, Origin
 
 _MOST_WAITING = 100_000  # Sequences. A resume collates batches that it never trains on.
 _MOST_COPIES = 256
-
-
-class Origin(NamedTuple):
-    """A row's index in the loader's dataset, and its own ``source``, as far as it has those."""
-
-    place: int | None = None
-    source: str | None = None
+BATCHES_AT_ONCE = 32  # Code that runs once a step is several times slower than in a loop, as the caches have lost it.
 
 
 class Notes:
@@ -33,6 +27,7 @@ class Notes:
 
     def __init__(self, has_workers: bool) -> None:
         self._origins: dict[int, deque[Origin]] = {}
+        self._unmatched: deque[Collated] = deque()  # A thread of the user's may be adding to it.
         self._bad: list[BadRow] = []
         self._path: str | None = None
         self._read = 0
@@ -44,17 +39,25 @@ class Notes:
                 weakref.finalize(self, _remove, self._path, os.getpid())
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_origins": {}, "_bad": []}
+        return {**vars(self), "_origins": {}, "_unmatched": deque(), "_bad": []}
 
-    def write(self, origins: list[tuple[int, Origin]], bad: list[BadRow]) -> bool:
+    def write(self, batch: Collated, bad: list[BadRow]) -> bool:
         """Returns whether the training thread will get them."""
         if get_worker_info() is None:
-            self._add(origins, bad)
+            self._unmatched.append(batch)
+            self._bad += bad
+            self.has_sources |= batch.has_sources
+            if len(self._unmatched) > BATCHES_AT_ONCE:
+                self._match()
             return True
         with contextlib.suppress(OSError), open(self._path or "", "ab", buffering=0) as file:
-            file.write(json.dumps([origins, bad]).encode() + b"\n")
+            file.write(json.dumps([batch.origins(), bad]).encode() + b"\n")
             return True
         return False
+
+    def _match(self) -> None:
+        while self._unmatched:
+            self._add(self._unmatched.popleft().origins(), [])
 
     def _add(self, origins: list[tuple[int, Origin]], bad: list[BadRow]) -> None:
         self._bad += bad
@@ -77,6 +80,8 @@ class Notes:
                     self._add([(digest, Origin(*origin)) for digest, origin in origins], [BadRow(*row) for row in bad])
 
     def take_origin(self, digest: int) -> Origin:
+        if self._unmatched:
+            self._match()
         waiting = self._origins.get(digest)
         if not waiting:
             return Origin()

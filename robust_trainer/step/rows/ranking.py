@@ -20,7 +20,7 @@ class Ranked(NamedTuple):
     place: int | None
 
 
-#: Rows by their keys. They are plain tuples, as a checkpoint holds them, since the state is taken at every step.
+#: Rows by their keys. They are plain tuples, as a checkpoint holds them.
 _Table = dict[int, tuple[Any, ...]]
 
 
@@ -40,6 +40,11 @@ class Ranking:
 
     def state(self) -> Part:
         return {name: list(getattr(self, name).values()) for name in _TABLES}
+
+    def copy(self) -> "Ranking":
+        other = Ranking()
+        vars(other).update({name: dict(getattr(self, name)) for name in _TABLES})
+        return other
 
     def is_empty(self) -> bool:
         return not (self.earlier or self.recent or self.own_earlier)

@@ -32,9 +32,10 @@ def places_in(batch: Mapping[str, np.ndarray]) -> list[Place]:
 
 def token_columns(batch: object) -> dict[str, object]:
     """Those of a batch's columns that say what its sequences are. Nothing, unless it is rows of tokens with labels."""
-    shape = getattr(batch.get("input_ids"), "shape", ()) if isinstance(batch, Mapping) else ()
-    if not isinstance(batch, Mapping) or len(shape) != 2:
+    if not isinstance(batch, Mapping) or len(shape := getattr(batch.get("input_ids"), "shape", ())) != 2:
         return {}
-    names = ("input_ids", "labels", "attention_mask", "position_ids")
-    found = {name: batch[name] for name in names if getattr(batch.get(name), "shape", None) == shape}
+    found = {"input_ids": batch["input_ids"]}
+    for name in ("labels", "attention_mask", "position_ids"):
+        if name in batch and getattr(batch[name], "shape", None) == shape:
+            found[name] = batch[name]
     return found if "labels" in found else {}

@@ -1,16 +1,11 @@
 """The number and the source of each row of a prepared dataset."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from .notes import Origin
-
-_NOT_IN_A_KEY = re.compile(r"[^\w .\-/]")  # MLflow refuses these.
-_LONGEST_NAME = 100
-_MOST_WORDS = 4
+from .origins import Origin
 
 
 @dataclass
@@ -38,14 +33,3 @@ class RowTable:
         if origin.place is None or self.codes is None or origin.place >= len(self.codes):
             return origin.source
         return self.names[self.codes[origin.place]]
-
-
-def source_name(value: object) -> str | None:
-    """A value of the ``source`` column, as every tracker takes it in a key.
-
-    None for one that is no name. In data for translation that column has the text, which must stay on the machine.
-    """
-    is_name = isinstance(value, str | int) and len(str(value)) <= _LONGEST_NAME
-    if not is_name or not 0 < len(str(value).split()) <= _MOST_WORDS:
-        return None
-    return _NOT_IN_A_KEY.sub("_", str(value)).replace("..", "_").strip("/") or "_"

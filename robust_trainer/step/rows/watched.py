@@ -4,7 +4,7 @@ A healthy batch is read and collated by exactly the calls that stock makes. An e
 every row causes, is not a row's fault, and comes out unchanged.
 """
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -16,12 +16,11 @@ from ...compat import mends
 from ...compat.adapter import Batch
 from ...compat.completions import IGNORED
 from ...engines.tensors import is_out_of_memory
-from ...formats import SOURCE_COLUMN
 from ...record.messages import logger
 from .bad import BadRow
-from .notes import Notes, Origin
-from .sequences import digest_of, places_in, token_columns
-from .table import RowTable, source_name
+from .notes import Notes
+from .origins import Collated
+from .table import RowTable
 
 _FILLERS = 8  # Rows that are tried for a batch of which no row is left.
 
@@ -161,7 +160,7 @@ class WatchedCollator(_StandIn):
                 failure = error
             else:
                 self._spares[:] = rows[-1:]
-                self.notes.write(_origins(rows, batch), [])
+                self.notes.write(Collated(rows, batch), [])
                 return batch
         return self._without_bad_rows(rows, failure)
 
@@ -178,7 +177,7 @@ class WatchedCollator(_StandIn):
         batch = self._inner(_plain(kept))
         is_trained_on = self._tolerance is Tolerance.TRAINING
         can_go_on = self._tolerance is Tolerance.EVALUATION or (is_trained_on and (sound or _without_labels(batch)))
-        if not (can_go_on and self.notes.write(_origins(sound, batch), bad)):
+        if not (can_go_on and self.notes.write(Collated(sound, batch), bad)):
             _name(bad, failure)
             raise failure
         return batch
@@ -224,29 +223,6 @@ def _name(bad: list[BadRow], error: Exception) -> None:
     message = f"{', '.join(map(str, bad))} can't be read or collated, and can't be left out here. Mend or remove it."
     logger.error(f"The dataset's {message}")
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"The dataset's {message}"]  # Shown from Python 3.11.
-
-
-def _origins(rows: list[Any], batch: Batch) -> list[tuple[int, Origin]]:
-    """The digest of each sequence in the batch, and the row that it was made of."""
-    columns: Any = token_columns(batch)
-    if not columns or not all(isinstance(row, Mapping) and "seq_lengths" not in row for row in rows):
-        return []
-    if not all(torch.is_tensor(column) and column.is_cpu for column in columns.values()):
-        return []
-    on_host = {name: column.numpy() for name, column in columns.items() if not column.is_floating_point()}
-    sequences = [on_host["input_ids"][place] for place in places_in(on_host)]
-    owners = [row for row in rows for _ in range(mends.count_sequences(row))]
-    # One joined row may end in padding, which looks like further sequences.
-    if len(sequences) < len(owners) or (len(sequences) > len(owners) and len(on_host["input_ids"]) > 1):
-        return []
-    by_digest = {}
-    if any(len(row.get("input_ids", ids)) != len(ids) for row, ids in zip(owners, sequences, strict=False)):
-        by_digest = {digest_of(row["input_ids"]): row for row in rows if "input_ids" in row}  # It may have sorted them.
-    found = []
-    for owner, digest in zip(owners, map(digest_of, sequences), strict=False):
-        row = by_digest.get(digest, owner)
-        found.append((digest, Origin(getattr(row, "place", None), source_name(row.get(SOURCE_COLUMN)))))
-    return found
 
 
 def watch(loader: object, table: RowTable, tolerance: Tolerance) -> WatchedCollator | None:
