@@ -15,16 +15,32 @@ _KEEPS_THE_GRAPH = any(
 )
 
 
+def checkpointed(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules that have gradient checkpointing turned on."""
+    return [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
+
+
+def may_be_reentrant(layer: torch.nn.Module) -> bool:
+    """Whether its first pass may run without a gradient. Then whatever leaves it on the side has none."""
+    recompute = vars(layer).get("_gradient_checkpointing_func")
+    return getattr(recompute, "keywords", {}).get("use_reentrant") is not False
+
+
+def can_leave_reentrance(layer: torch.nn.Module) -> bool:
+    """Whether it is recomputed in the reentrant way, by a function that also knows the other."""
+    recompute = vars(layer).get("_gradient_checkpointing_func")
+    is_torchs = getattr(recompute, "func", None) is checkpoint
+    return may_be_reentrant(layer) and (is_torchs or bool(getattr(recompute, "keywords", {}).get("use_reentrant")))
+
+
 def needs_input_gradient(model: PreTrainedModel, args: TrainingArguments) -> bool:
     """Whether layers will be recomputed in the reentrant way, which gives no gradient unless their input needs one."""
     if getattr(args, "activation_checkpointing", False) or vars(args).get("gradient_checkpointing"):
         if _KEEPS_THE_GRAPH or getattr(model, "_hf_peft_config_loaded", False):
             return False
         return (args.gradient_checkpointing_kwargs or {}).get("use_reentrant") is not False
-    recomputed = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
-    functions = [vars(module).get("_gradient_checkpointing_func") for module in recomputed]
     return any(
-        getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions if function
+        may_be_reentrant(layer) for layer in checkpointed(model) if "_gradient_checkpointing_func" in vars(layer)
     )
 
 
@@ -48,13 +64,6 @@ def loss_overhears_routers(trainer: Trainer) -> bool:
             if weight and (is_asked_for or getattr(trainer, "aux_loss_enabled", False)):
                 return True
     return False
-
-
-def uses_reentrant_checkpoint(layer: torch.nn.Module) -> bool:
-    """Whether this layer is recomputed in the reentrant way, by a function that also knows the other."""
-    recompute = vars(layer).get("_gradient_checkpointing_func")
-    choice = getattr(recompute, "keywords", {}).get("use_reentrant")
-    return getattr(recompute, "func", None) is checkpoint if choice is None else bool(choice)
 
 
 def needs_reentrance(trainer: Trainer) -> bool:

@@ -12,6 +12,7 @@ from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Hook, Original
 from ..compat.overrides import Call, overrides
+from ..compat.recomputation import checkpointed
 from ..formats import Part
 from ..session import Session
 from ..step import layouts
@@ -175,7 +176,7 @@ class Audit(FirstBatchGuard):
 
     def _may_fill_cache(self) -> bool:
         """With a cache, transformers ignores where rows start. The loss that calls the model may not turn it off."""
-        if memory_model.checkpointed(self.trainer.model) or not getattr(self.adapter.text_config, "use_cache", False):
+        if checkpointed(self.trainer.model) or not getattr(self.adapter.text_config, "use_cache", False):
             return False
         for method in [*overrides(self.trainer, "compute_loss"), vars(self.adapter.base).get("compute_loss")]:
             if code := getattr(method and inspect.unwrap(method), "__code__", None):
@@ -242,7 +243,7 @@ class Audit(FirstBatchGuard):
         if not (why := session.ranks.first(why)):
             return None
         needs = memory_model.measure(session.engine, check.probe_rows(padded["input_ids"]))
-        keeps = not memory_model.checkpointed(self.trainer.model)
+        keeps = not checkpointed(self.trainer.model)
         fitting = needs.positions_in(memory_model.free_bytes(session.engine), padded["input_ids"].shape[1], keeps)
         has_room = _ROOM_TO_SPARE * padded["input_ids"].numel() <= fitting
         return None if has_room else f"too little memory is free, and they can't be cut into pieces, as {why}"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .. import randomness
-from ..compat import versions
+from ..compat import recomputation, versions
 from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
@@ -251,7 +251,7 @@ class FastSteps(Guard):
         session = self.session
         pieces = session.passes.planner
         budget = self._budget
-        budget.checkpointed = memory_model.checkpointed(self.trainer.model)
+        budget.checkpointed = recomputation.checkpointed(self.trainer.model)
         code = census.take(self.trainer)
         with self._on_trial():
             choice = chooser.choose(code, self._known_reason(), is_counted)
@@ -267,7 +267,7 @@ class FastSteps(Guard):
         if why or trial is None or self._needs is None:
             self._announce_without_regrouping(choice, why)
             may_use_side_outputs = code.foreign() or session.task.why_not_summed(self.trainer)
-            if may_use_side_outputs and memory_model.is_reentrant(budget.checkpointed):
+            if may_use_side_outputs and any(map(recomputation.may_be_reentrant, budget.checkpointed)):
                 budget.checkpointed = []
                 self._notice("keeps no activations", _REENTRANT)
             return
@@ -280,7 +280,7 @@ class FastSteps(Guard):
 
     @contextlib.contextmanager
     def _on_trial(self) -> Iterator[None]:
-        layers = memory_model.checkpointed(self.trainer.model)  # A reentrant recomputation allows no trial.
+        layers = recomputation.checkpointed(self.trainer.model)  # A reentrant recomputation allows no trial.
         with memory_model.keeping_activations(layers), assigned(self.session.passes, "is_idle", True):
             yield
 

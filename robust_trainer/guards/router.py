@@ -6,7 +6,6 @@ import torch
 
 from ..compat import recomputation
 from ..session import Session
-from ..step.fast import memory_model
 from .base import Guard
 
 
@@ -20,7 +19,7 @@ class RouterGradient(Guard):
         self._layers: list[torch.nn.Module] = []  # Those that are cured.
 
     def on_train_begin(self) -> None:
-        layers = list(filter(recomputation.uses_reentrant_checkpoint, memory_model.checkpointed(self.trainer.model)))
+        layers = list(filter(recomputation.can_leave_reentrance, recomputation.checkpointed(self.trainer.model)))
         if not layers or not recomputation.loss_overhears_routers(self.trainer):
             return
         message = (
@@ -37,6 +36,6 @@ class RouterGradient(Guard):
     def on_micro_batch(self) -> None:
         """Each time, since a callback that generates may turn checkpointing off and on again."""
         for layer in self._layers:
-            if recomputation.uses_reentrant_checkpoint(layer):
+            if recomputation.can_leave_reentrance(layer):
                 recompute = vars(layer)["_gradient_checkpointing_func"]
                 vars(layer)["_gradient_checkpointing_func"] = functools.partial(recompute, use_reentrant=False)

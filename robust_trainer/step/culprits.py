@@ -8,9 +8,10 @@ import torch
 
 from .. import randomness
 from ..compat.adapter import Batch
+from ..compat.recomputation import checkpointed
 from ..engines import Engine
 from ..task import Task
-from .fast.memory_model import checkpointed, keeping_activations
+from .fast.memory_model import keeping_activations
 from .pieces import IGNORED
 from .trial import sequences_by_row, trial_mode
 

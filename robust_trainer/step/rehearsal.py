@@ -14,9 +14,9 @@ from accelerate.utils import send_to_device
 from peft import PeftModel
 
 from ..compat.adapter import Batch, TrainerAdapter, row_order
+from ..compat.recomputation import checkpointed
 from ..engines import Engine
 from ..engines.tensors import unwrapped
-from .fast.memory_model import checkpointed
 from .isolation import isolated, stocks_loss
 from .trial import LAYOUT_KEYS
 

@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from robust_trainer import RobustSFTTrainer
 from robust_trainer.step.rows.ranking import Ranked, Ranking
-from tests import tiny
+from tests import faults, tiny
 from tests.preflight.cases import needs
 
 GARBAGE = "q e z b w k m c y h <eos>"
@@ -109,6 +109,21 @@ def test_a_planted_row_is_the_worst_and_a_resume_gives_the_same_list_and_logs(tm
     resumed = tiny.trained(tiny.ours(tmp_path / "again", **options), resume_from_checkpoint=f"{tmp_path}/checkpoint-20")
     assert logged(resumed, "loss") == logged(unbroken, "loss")
     assert all(worst(tmp_path / "again")[name] == found[name] for name in ("numbers", "losses", "steps", "texts"))
+
+
+@pytest.mark.parametrize("step", [2, 11])
+def test_a_crash_saves_the_losses_of_the_steps_before_it_whether_or_not_they_were_read(tmp_path, step):
+    """The passes are read in batches. With three in a step, one batch ends in step 11, just before this crash."""
+    rows = Dataset.from_dict({"text": tiny.texts(80), "source": ["a", "b"] * 40})
+    options = {"train_dataset": rows, "max_steps": 13, "gradient_accumulation_steps": 3, "logging_steps": 12}
+    unbroken = tiny.trained(tiny.ours(tmp_path / "unbroken", **options))
+    crashing = tiny.ours(tmp_path, save_steps=100, **options)
+    crashing.add_callback(faults.At("on_step_begin", step, faults.boom))
+    with pytest.raises(faults.Boom):
+        crashing.train()
+    resumed = tiny.trained(tiny.ours(tmp_path, save_steps=100, **options), resume_from_checkpoint=True)
+    assert logged(resumed, "loss") == logged(unbroken, "loss") != {}
+    assert all(worst(tmp_path)[name] == worst(tmp_path / "unbroken")[name] for name in ("numbers", "losses", "steps"))
 
 
 def test_the_high_losses_of_an_earlier_epoch_crowd_out_no_row():

@@ -165,6 +165,29 @@ def test_a_step_without_labels_is_skipped_and_counted(tmp_path, accumulation, sk
     assert tiny.weights(trainer).isfinite().all()
 
 
+class OverwritesLabels(RobustSFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        labels = inputs.pop("labels")
+        is_label = labels[:, 1:] != -100
+        labels[labels == -100] = 0
+        chances = model(**inputs).logits[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None])[..., 0]
+        self.means.append(-chances[is_label].mean())
+        return self.means[-1]
+
+
+@pytest.mark.versioned
+def test_a_mean_over_no_labels_adds_nothing_to_its_step_or_the_log(tmp_path):
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 3}
+    trainer = tiny.build(OverwritesLabels, tmp_path, train_dataset=tiny.rows(6), data_collator=unlabelled, **sizes)
+    trainer.means = []
+    result = trainer.train()
+    means = torch.stack(trainer.means[-6:]).detach()
+    assert means.isnan().sum() == 1 and not faults.events(tmp_path, "step_skipped")
+    expected = means.nan_to_num(0).view(3, 2).mean(1)
+    assert [row["loss"] for row in faults.log_rows(tmp_path)[:3]] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert result.training_loss == pytest.approx(expected.mean().item())
+
+
 def test_a_non_finite_evaluation_loss_is_reported(tmp_path):
     def evaluate(kind):
         trainer, calls = kind(tmp_path, eval_dataset=tiny.rows(6), per_device_eval_batch_size=2), iter([1, math.nan, 1])

@@ -17,10 +17,10 @@ from ...compat.adapter import TrainerAdapter
 from ...compat.attacher import assigned
 from ...compat.hooks import Hook, Original, ignore
 from ...compat.overrides import parameters
+from ...compat.recomputation import checkpointed
 from ..trial import LAYOUT_KEYS, rounding_unit
 from .compact_call import CompactCall, Doubt, Evidence
 from .distinct import Distinct, find_distinct
-from .memory_model import checkpointed
 from .position_wise import has_hooks_within, outermost_within
 from .regroup import AROUND_COMPACTED
 

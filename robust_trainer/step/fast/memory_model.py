@@ -10,6 +10,7 @@ import torch
 
 from ... import host_memory
 from ...compat.attacher import assigned
+from ...compat.recomputation import checkpointed
 from ...engines import Engine
 from ...engines.tensors import full_size, innermost, local
 from ..trial import trial_mode
@@ -109,16 +110,6 @@ def _free_on(device: torch.device) -> float:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-
-
-def checkpointed(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
-
-
-def is_reentrant(layers: list[torch.nn.Module]) -> bool:
-    """Whether these layers run their first pass without a gradient. Then whatever leaves them on the side has none."""
-    functions = [vars(layer).get("_gradient_checkpointing_func") for layer in layers]
-    return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
 
 
 @contextlib.contextmanager
