@@ -51,6 +51,8 @@ class _Remembered:
 
 
 class _Python(_Remembered):
+    """The generator behind the functions of ``random``."""
+
     def __init__(self) -> None:
         self._generator = vars(random)["_inst"]
         self._memory = _Memory(self._generator)
@@ -68,6 +70,8 @@ class _Python(_Remembered):
 
 
 class _NumPy(_Remembered):
+    """The generator behind the functions of ``numpy.random``."""
+
     def __init__(self) -> None:
         self._generator = vars(np.random.mtrand)["_rand"]
         self._spare = _Memory(self._generator)  # Normal numbers are drawn in pairs, and the second waits there.

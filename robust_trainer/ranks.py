@@ -163,7 +163,8 @@ class Ranks:
                 tensors[name] = value.to(self._device, torch.float32)
             else:
                 numbers[name] = float(value)
-        parts = [torch.stack([part.reshape(()) if part.ndim else part for part in tensors.values()])] if tensors else []
+        scalars = [value.reshape(()) if value.ndim else value for value in tensors.values()]
+        parts = [torch.stack(scalars)] if scalars else []
         if self.size == 1:
             return numbers | dict(zip(tensors, parts[0].tolist() if parts else (), strict=True))
         on_host = torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu")
