@@ -15,7 +15,6 @@ from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
 
 UPDATES = 3  # Half of a LoRA adapter has no gradient in the first, and not every batch reaches every layer.
-_CHUNK = 1 << 22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXPERT = re.compile(r"(?<=expert)(s?[._])\d+")
 _TOWER = re.compile(r"((?:vision|visual|audio)\w*)\..*")
@@ -23,10 +22,10 @@ _UNSEEN_GRADIENT = 1e-4  # Assumed where the engine hides it.
 _TELLING_RATE = 1e-6  # At which any optimizer changes some float32 weight.
 
 
-def _sums(weight: torch.Tensor) -> torch.Tensor:
-    """Of its bits, for what a sample would miss: a batch moves only a few rows of an embedding."""
-    flat = local(weight).detach().reshape(-1)
-    return torch.stack([part.sum() for part in flat.view(_INTEGERS[flat.element_size()]).split(_CHUNK)])
+def _checksum(weight: torch.Tensor) -> torch.Tensor:
+    """The sum of its bits, for what a sample would miss: a batch moves only a few rows of an embedding."""
+    bits = local(weight).detach().view(_INTEGERS[local(weight).element_size()])
+    return bits.sum(dtype=bits.dtype)  # It wraps around. A wider sum would first make a wider copy.
 
 
 def _rate_of(group: dict[str, float | None]) -> float:
@@ -62,7 +61,7 @@ class Learning(Guard):
         self._flat_updates = 0  # Those without any gradient, which a loss like GRPO's or a hinge may well have.
         self._is_done = False
         self._makes_schedule = False
-        self._before: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A sample of each weight, and its bits' sums.
+        self._before: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A sample of each weight, and its checksum.
         self._gradients: dict[str, float] = {}  # The largest root mean square of each.
         self._rates: dict[torch.Tensor, float] = {}
         self._judged: set[str] = set()
@@ -98,7 +97,7 @@ class Learning(Guard):
                 name: weight for name, weight in watched.items() if local(weight).numel() and not local(weight).is_meta
             }
             self._before = {
-                name: (spread_sample(weight), _sums(weight))
+                name: (spread_sample(weight), _checksum(weight))
                 for name, weight in held.items()
                 if weight.is_floating_point()
             }
@@ -156,7 +155,9 @@ class Learning(Guard):
         moved = {
             name
             for name, weight in now.items()
-            if not (torch.equal(spread_sample(weight), before[name][0]) and torch.equal(_sums(weight), before[name][1]))
+            if not (
+                torch.equal(spread_sample(weight), before[name][0]) and torch.equal(_checksum(weight), before[name][1])
+            )
         }
         # A zero in the only update proves nothing. Nor does one under another loss, as a bias cancels in a margin.
         may_be_zero = self._updates == 1 or not self.session.task.knows_loss
