@@ -88,6 +88,10 @@ class RowLosses(Guard):
     def _settled(self) -> Ledger:
         """The ledger, with every step so far."""
         self._ledger = self._ledger.after(self._backlog)
+        shows_nothing = any(entry.counts_for_sources and not entry.sequences for entry in self._backlog)
+        if shows_nothing and self.session.ranks.size == 1:
+            message = "No loss is logged for each source, as the model's output shows no loss or logits for each label."
+            self.events.once("source_losses", message, logging.INFO)
         self._backlog = ()
         self._passes_in_backlog = 0
         return self._ledger
@@ -115,15 +119,13 @@ class RowLosses(Guard):
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         self._any_rank_has_sources = bool(stats.flags["sources"])
-        counts_for_sources = self._any_rank_has_sources and not self._has_too_many_sources and not skip
-        if self._readings:
-            rows = self._rows
-            self._backlog += (Entry(stats.step, list(self._readings), rows.notes, rows.table, counts_for_sources),)
-            self._passes_in_backlog += len(self._readings)
-            self._readings.clear()
-        elif counts_for_sources and stats.has_labels and self.session.ranks.size == 1:
-            message = "No loss is logged for each source, as the model's output shows no loss or logits for each label."
-            self.events.once("source_losses", message, logging.INFO)
+        counts_for_sources = (
+            self._any_rank_has_sources and not self._has_too_many_sources and not skip and stats.has_labels
+        )
+        passes = [reading() for reading in self._readings]
+        self._readings.clear()
+        self._backlog += (Entry(stats.step, passes, self._rows.notes, self._rows.table, counts_for_sources),)
+        self._passes_in_backlog += max(len(passes), 1)
         if self._passes_in_backlog >= BATCHES_AT_ONCE:
             self._settled()
 

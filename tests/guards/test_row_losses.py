@@ -126,6 +126,47 @@ def test_a_crash_saves_the_losses_of_the_steps_before_it_whether_or_not_they_wer
     assert all(worst(tmp_path)[name] == worst(tmp_path / "unbroken")[name] for name in ("numbers", "losses", "steps"))
 
 
+def test_a_row_that_is_repeated_hundreds_of_times_between_logs_counts_each_time(tmp_path):
+    rows = Dataset.from_dict({"text": [GARBAGE] * 400, "source": ["a"] * 400})
+    options = {"train_dataset": rows, "per_device_train_batch_size": 16, "max_steps": 24, "logging_steps": 24}
+    row = tiny.trained(tiny.ours(tmp_path, **options)).state.log_history[0]
+    assert row["loss/a"] == pytest.approx(row["loss"], abs=1e-3)
+
+
+class Refills(RobustSFTTrainer):
+    """Its collator writes each batch into the same tensor, if that is set."""
+
+    tensor = None
+
+    def get_train_dataloader(self):
+        def collate(rows):
+            ids = torch.tensor([row["input_ids"][:5] for row in rows])
+            ids = ids if self.tensor is None else self.tensor.copy_(ids)
+            return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+
+        return torch.utils.data.DataLoader(self.train_dataset, 2, collate_fn=collate)
+
+
+def test_a_collator_may_fill_the_same_tensor_again(tmp_path):
+    def found(tensor):
+        trainer = tiny.build(Refills, tmp_path, train_dataset=mixed(), max_steps=3, logging_steps=3)
+        trainer.tensor = tensor
+        return logged(tiny.trained(trainer), "loss"), worst(tmp_path)["numbers"], worst(tmp_path)["losses"]
+
+    assert found(torch.zeros((2, 5), dtype=torch.long)) == found(None)
+    assert len(worst(tmp_path)["losses"]) == 6
+
+
+def test_a_loss_that_shows_no_rows_is_said_to_log_no_sources(tmp_path):
+    class OfTheBody(RobustSFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            return model.lm_head(model.model(inputs["input_ids"])[0]).square().mean()
+
+    trainer = tiny.trained(tiny.build(OfTheBody, tmp_path, train_dataset=mixed(), max_steps=2))
+    assert not logged(trainer, "loss")
+    assert len(faults.events(tmp_path, "source_losses")) == 1
+
+
 def test_the_high_losses_of_an_earlier_epoch_crowd_out_no_row():
     ranks = [Ranking(), Ranking()]
     for epoch, scale in enumerate((100, 1)):

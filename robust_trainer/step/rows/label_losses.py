@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,8 @@ class Scored(NamedTuple):
 
 
 #: Gives a pass's sequences. Its tensors may still be on their way, so it is called after the next wait for the device.
-Reading = Callable[[], list[Scored]]
+#: What it returns holds none of them, and may be gone through much later, once.
+Reading = Callable[[], Iterable[Scored]]
 
 
 def to_host(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -107,7 +108,7 @@ class ForwardWatch:
         if not self._columns or output is None or (chances := self._chances(output, loss)) is None:
             return None
         columns = {name: to_host(column, device) for name, column in self._columns.items()}
-        return functools.partial(_by_sequence, columns, to_host(chances, device))
+        return functools.partial(_read, columns, to_host(chances, device))
 
     def _chances(self, output: Any, loss: object) -> torch.Tensor | None:
         """The labels' log-probabilities: in rows that end as the batch's do, or in one line without the ignored."""
@@ -129,8 +130,13 @@ class ForwardWatch:
         return torch.cat([_picked(part.log_softmax(-1, dtype=torch.float32), labels) for part, labels in parts], 1)
 
 
-def _array(column: torch.Tensor) -> np.ndarray:
-    return (column.float() if column.is_floating_point() else column).numpy()
+def _read(columns: dict[str, torch.Tensor], chances: torch.Tensor) -> Iterator[Scored]:
+    return _by_sequence({name: _copied(column) for name, column in columns.items()}, _copied(chances))
+
+
+def _copied(tensor: torch.Tensor) -> np.ndarray:
+    """A collator may fill the same tensor again, and a worker's or a pinned one should be let go."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy().copy()
 
 
 def _covers(tensor: Any, dimensions: int, rows: int, width: int) -> bool:
@@ -155,9 +161,8 @@ def _log_probabilities_behind(loss: object) -> Iterator[torch.Tensor]:
             waiting.extend(parent for parent, _ in node.next_functions if parent is not None)
 
 
-def _by_sequence(tensors: dict[str, torch.Tensor], chances: torch.Tensor) -> list[Scored]:
-    columns = {name: _array(column) for name, column in tensors.items()}
-    losses = -_array(chances)
+def _by_sequence(columns: dict[str, np.ndarray], chances: np.ndarray) -> Iterator[Scored]:
+    losses = -chances
     is_label = columns["labels"] != IGNORED
     is_label[:, 0] = False
     by_token = np.zeros(is_label.shape)
@@ -166,9 +171,9 @@ def _by_sequence(tensors: dict[str, torch.Tensor], chances: torch.Tensor) -> lis
     elif len(losses) >= (count := is_label.sum()):
         by_token[is_label] = losses[:count]
     else:
-        return []
-    places = places_in(columns)
-    return [Scored(columns["input_ids"][at], float(by_token[at].sum()), int(is_label[at].sum())) for at in places]
+        return
+    for at in places_in(columns):
+        yield Scored(columns["input_ids"][at], float(by_token[at].sum()), int(is_label[at].sum()))
 
 
 def of_rows(rows: Sequence[Any], losses: torch.Tensor, device: torch.device) -> Reading:
@@ -178,6 +183,6 @@ def of_rows(rows: Sequence[Any], losses: torch.Tensor, device: torch.device) -> 
     def read() -> list[Scored]:
         counts = [int((row.labels[1:] != IGNORED).sum()) for row in rows]
         parts = np.split(on_host.numpy(), list(itertools.accumulate(counts))[:-1])
-        return [Scored(row.ids, float(part.sum()), len(part)) for row, part in zip(rows, parts, strict=True)]
+        return [Scored(row.ids.copy(), float(part.sum()), len(part)) for row, part in zip(rows, parts, strict=True)]
 
     return read

@@ -1,8 +1,9 @@
 """What the rows' losses add up to: a ranking of the rows, and a sum for each source."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from ...formats import Part
 from . import by_source
-from .label_losses import Reading, Scored
+from .label_losses import Scored
 from .notes import Notes
 from .origins import Origin
 from .ranking import Ranked, Ranking
@@ -20,9 +21,9 @@ from .table import RowTable
 _MOST_TEXTS = 2000
 
 
-def with_origins(readings: list[Reading], notes: Notes, table: RowTable) -> Iterator[tuple[Scored, int, Origin]]:
+def with_origins(passes: list[Iterable[Scored]], notes: Notes, table: RowTable) -> Iterator[tuple[Scored, int, Origin]]:
     """Each sequence that has a label, its digest, and its row."""
-    for scored in (scored for reading in readings for scored in reading()):
+    for scored in itertools.chain.from_iterable(passes):
         digest = digest_of(scored.ids)
         origin = notes.take_origin(digest) if table.places is None else Origin(table.places.get(digest))
         if scored.labels:
@@ -31,10 +32,10 @@ def with_origins(readings: list[Reading], notes: Notes, table: RowTable) -> Iter
 
 @dataclass
 class Entry:
-    """One step's passes, which have yet to be read."""
+    """One step's passes, which have yet to be gone through."""
 
     step: int
-    readings: list[Reading]
+    passes: list[Iterable[Scored]]
     notes: Notes
     table: RowTable
     counts_for_sources: bool
@@ -42,7 +43,7 @@ class Entry:
     @functools.cached_property
     def sequences(self) -> list[tuple[Scored, int, Origin]]:
         """Kept, since the notes give each origin only once."""
-        return list(with_origins(self.readings, self.notes, self.table))
+        return list(with_origins(self.passes, self.notes, self.table))
 
 
 class Ledger(NamedTuple):

@@ -15,8 +15,8 @@ from .bad import BadRow
 from .origins import Collated, Origin
 
 _MOST_WAITING = 100_000  # Sequences. A resume collates batches that it never trains on.
-_MOST_COPIES = 256
 BATCHES_AT_ONCE = 32  # Code that runs once a step is several times slower than in a loop, as the caches have lost it.
+_MOST_COPIES = 256 * BATCHES_AT_ONCE  # Of one sequence.
 
 
 class Notes:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...compat import mends
@@ -27,7 +28,7 @@ class Collated:
     """A batch and its rows, of which only the tokens are kept. Matching them up can wait until a row is asked for."""
 
     def __init__(self, rows: list[Any], batch: Batch) -> None:
-        self._columns: Any = token_columns(batch)
+        self._columns = _on_host(batch)
         self._owners: list[tuple[int | None, str | None, Any]] = []  # Each sequence's place, source and row's tokens.
         self.has_sources = False
         if not self._columns:
@@ -44,9 +45,9 @@ class Collated:
     def origins(self) -> list[tuple[int, Origin]]:
         """The digest of each sequence in the batch, and the row that it was made of."""
         owners = self._owners
-        if not owners or not all(torch.is_tensor(column) and column.is_cpu for column in self._columns.values()):
+        on_host = self._columns
+        if not owners:
             return []
-        on_host = {name: column.numpy() for name, column in self._columns.items() if not column.is_floating_point()}
         sequences = [on_host["input_ids"][place] for place in places_in(on_host)]
         # One joined row may end in padding, which looks like further sequences.
         if len(sequences) < len(owners) or (len(sequences) > len(owners) and len(on_host["input_ids"]) > 1):
@@ -59,6 +60,18 @@ class Collated:
             by_digest = {digest_of(ids): origin for ids, origin in zip(stored, origins, strict=True) if ids is not None}
         digests = map(digest_of, sequences)
         return [(digest, by_digest.get(digest, origin)) for digest, origin in zip(digests, origins, strict=False)]
+
+
+def _on_host(batch: Batch) -> dict[str, np.ndarray]:
+    """Copies of what says where its sequences are, since a collator may fill the same tensors again."""
+    columns: Any = token_columns(batch)
+    copies = {}
+    for name, column in columns.items():
+        if not (isinstance(column, torch.Tensor) and column.is_cpu):
+            return {}
+        if name != "labels" and not column.is_floating_point():
+            copies[name] = column.numpy().copy()
+    return copies
 
 
 def source_name(value: object) -> str | None:
