@@ -6,6 +6,7 @@ import gzip
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 
 @contextlib.contextmanager
@@ -89,6 +90,10 @@ class ClearML:
         settings = dict.fromkeys(["API_HOST", "WEB_HOST", "FILES_HOST"], address)
         settings |= {"API_ACCESS_KEY": "key", "API_SECRET_KEY": "secret", "LOG_MODEL": "false"}
         settings |= {"CACHE_DIR": str(folder), "DEFAULT_OUTPUT_URI": str(folder)}
+        # By default a thread runs git while the client forks, and about one start in ten then hangs in its close().
+        config = Path(folder, "clearml.conf")
+        config.write_text("sdk.development.vcs_repo_detect_async: false")
+        settings["CONFIG_FILE"] = str(config)
         named = {f"CLEARML_{name}": value for name, value in settings.items()}
         return named | {"HOME": str(folder)} | kept_on_loopback(address)
 
