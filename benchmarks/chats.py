@@ -84,7 +84,7 @@ def preparation(rows, rounds):
 
 def rows_cost():
     from robust_trainer.guards.row_losses import RowLosses
-    from robust_trainer.step.rows import label_losses, watched
+    from robust_trainer.step.rows import label_losses, origins
 
     spent = []
 
@@ -99,7 +99,7 @@ def rows_cost():
         return run
 
     parts = [(RowLosses, name) for name in ("before_update", "on_log", "state_dict")]
-    for owner, name in [*parts, (label_losses.ForwardWatch, "reading"), (watched, "_origins")]:
+    for owner, name in [*parts, (label_losses.ForwardWatch, "reading"), (origins.Collated, "__init__")]:
         setattr(owner, name, timed(getattr(owner, name)))
     words = transformers.AutoTokenizer.from_pretrained(turns.REAL_MODEL)
     rows = datasets.Dataset.from_list(list(chats(64))).add_column("source", ["a", "b"] * 32)

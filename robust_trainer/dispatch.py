@@ -92,6 +92,7 @@ class Dispatcher:
             Hook.EPOCH_BEGIN: self._epoch_begin,
             Hook.STEP_BEGIN: self._call,
             Hook.TRAINING_STEP: self._micro_batch,
+            Hook.CLIP: self._session.runner.clip,
             Hook.STEP_END: self._step_end,
             Hook.BOUNDARY: self._boundary,
             Hook.LOG: self._log,
@@ -173,6 +174,8 @@ class Dispatcher:
             for point in self._on_step_end:
                 point()
             session.phase = Phase.TRAINING
+        if self._guards.leaving:
+            self._guards.let_leave()
         return self._trainer.control
 
     def _boundary(self, log_save_evaluate: Original, /, *args: object, **kwargs: object) -> object:
@@ -198,7 +201,8 @@ class Dispatcher:
             self.stop_was_asked = True
         self._epoch_has_batches &= not boundary.ends_epoch
         session.tick()
-        self._keep_attached()
+        if boundary.is_busy or boundary.ends_epoch:  # Or no callback has run.
+            self._keep_attached()
         session.phase = outer
         return result
 

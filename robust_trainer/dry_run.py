@@ -98,7 +98,7 @@ class _Meter(TrainerCallback):
     def note_batch(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
         if not self._batches:
             self._began = time.perf_counter()  # After the audit and the rehearsal.
-        self._batches.append(Call("training_step", args, kwargs).values["inputs"])
+        self._batches.append(Call("training_step", args, kwargs).get("inputs"))
         return training_step(*args, **kwargs)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:

@@ -193,10 +193,10 @@ class RobustTrainerMixin(_Base):
         count = session.overrides.given("training_step", "num_items_in_batch", num_items_in_batch)
         count = count.to(self.accelerator.device) if torch.is_tensor(count) else count
         scaling = session.guard(LossScaling)
-        upstream = functools.partial(session.overrides.upstream, "training_step", super().training_step, model=model)
+        upstream = session.overrides.upstream("training_step", super().training_step)
 
         def one_pass(batch: Batch, label_share: float) -> torch.Tensor:
-            step = functools.partial(upstream, inputs=batch, num_items_in_batch=count)
+            step = functools.partial(upstream, model, batch, count)
             return scaling.step(step, count, label_share) if scaling else step()
 
         if session.guard(Memory) is None or not session.task.knows_loss:  # Then there are only stock's passes.
@@ -214,15 +214,15 @@ class RobustTrainerMixin(_Base):
             return [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)], None
         if not hasattr(Trainer, "get_batch_samples"):  # Then it is an old DPOTrainer's, which generates text.
             return upstream(epoch_iterator, num_batches)
-        values = {"epoch_iterator": epoch_iterator, "num_batches": num_batches, "device": device or self.args.device}
-        return self.__session.overrides.upstream("get_batch_samples", upstream, **values)
+        upstream = self.__session.overrides.upstream("get_batch_samples", upstream)
+        return upstream(epoch_iterator, num_batches, device or self.args.device)
 
     def log(self, logs: dict[str, object], start_time: float | None = None) -> None:
         """Log any values. They become plain JSON, and a row of ``trainer_log.jsonl``."""
-        self.__session.overrides.upstream("log", super().log, logs=logs, start_time=start_time)
+        self.__session.overrides.upstream("log", super().log)(logs, start_time)
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
-        return self.__session.overrides.upstream("create_optimizer", super().create_optimizer, model=model)
+        return self.__session.overrides.upstream("create_optimizer", super().create_optimizer)(model)
 
     def _maybe_log_save_evaluate(
         self,
@@ -235,23 +235,13 @@ class RobustTrainerMixin(_Base):
         start_time: float | None = None,
         learning_rate: float | None = None,
     ) -> None:
-        self.__session.overrides.upstream(
-            "_maybe_log_save_evaluate",
-            super()._maybe_log_save_evaluate,
-            tr_loss=tr_loss,
-            grad_norm=grad_norm,
-            model=model,
-            trial=trial,
-            epoch=epoch,
-            ignore_keys_for_eval=ignore_keys_for_eval,
-            start_time=start_time,
-            learning_rate=learning_rate,
-        )
+        upstream = self.__session.overrides.upstream("_maybe_log_save_evaluate", super()._maybe_log_save_evaluate)
+        upstream(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate=learning_rate)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: object, metrics: dict[str, float] | None = None) -> None:
         session = self.__session
-        stock = functools.partial(session.overrides.upstream, "_save_checkpoint", super()._save_checkpoint)
-        write = functools.partial(stock, model=model, trial=trial, metrics=metrics)
+        upstream = session.overrides.upstream("_save_checkpoint", super()._save_checkpoint)
+        write = functools.partial(upstream, model, trial, metrics=metrics)
         if checkpoints := session.guard(Checkpoints):
             checkpoints.saver.writer.stage(write)  # Out of sight until it is whole.
         else:

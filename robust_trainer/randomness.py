@@ -18,16 +18,17 @@ from .global_generators import NUMPY, PYTHON
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def _accelerators() -> dict[str, ModuleType]:
-    """The device modules in use. Asking one that isn't would start it."""
-    found = {}
-    for name in ("cuda", "xpu", "npu", "mlu", "musa", "hpu"):
-        module = vars(torch).get(name)
-        if module is not None and hasattr(module, "is_initialized") and module.is_initialized():
-            found[name] = module
-    if torch.backends.mps.is_available():
-        found["mps"] = torch.mps
-    return found
+@functools.cache
+def _device_modules() -> dict[str, ModuleType]:
+    """Those that torch has. A maker's plug-in has added its own by the time that there is a config."""
+    found = {name: vars(torch).get(name) for name in ("cuda", "xpu", "npu", "mlu", "musa", "hpu")}
+    usable = {name: module for name, module in found.items() if module and hasattr(module, "is_initialized")}
+    return usable | ({"mps": torch.mps} if torch.backends.mps.is_available() else {})
+
+
+def _is_in_use(name: str, module: ModuleType) -> bool:
+    """Asking one that isn't for its state would start it."""
+    return name == "mps" or module.is_initialized()
 
 
 @functools.cache
@@ -79,8 +80,9 @@ def capture(collator: object = None) -> RandomState:
     }
     for generator in _generators(collator):
         state["collator"].append((type(generator).__name__, _state_of(generator)))
-    for name, module in _accelerators().items():
-        state[name] = _device_state(module)
+    for name, module in _device_modules().items():
+        if _is_in_use(name, module):
+            state[name] = _device_state(module)
     return state
 
 
@@ -100,10 +102,12 @@ def restore(state: RandomState, collator: object = None) -> None:
     PYTHON.restore(state["python"])
     NUMPY.restore(state["numpy"])
     torch.set_rng_state(state["cpu"])
-    for name, module in _accelerators().items():
-        if isinstance(state.get(name), list):
+    for name, module in _device_modules().items():
+        if name not in state or not _is_in_use(name, module):
+            continue
+        if isinstance(state[name], list):
             module.set_rng_state_all(state[name][: module.device_count()])
-        elif name in state:
+        else:
             module.set_rng_state(state[name])
 
 

@@ -20,6 +20,8 @@ class Roster(Generic[_Guard]):
 
     def __init__(self, guards: Iterable[_Guard] = ()) -> None:
         self.by_kind: dict[type, Any] = {type(guard): guard for guard in guards}
+        self._by_point: dict[str, list[Any]] = {}
+        self.leaving: list[tuple[_Guard, str]] = []  # Guards, and the points at which they have no more to do.
 
     def __iter__(self) -> Iterator[_Guard]:
         return iter(self.by_kind.values())
@@ -29,4 +31,14 @@ class Roster(Generic[_Guard]):
 
     def at(self, point: Callable[Concatenate[Any, _Arguments], _Result]) -> list[Callable[_Arguments, _Result]]:
         """This method of ``Guard``, bound to each guard that defines it. For the points of a step, keep the list."""
-        return [getattr(guard, point.__name__) for guard in self if guard.defines(point.__name__)]
+        name = point.__name__
+        if name not in self._by_point:
+            self._by_point[name] = [getattr(guard, name) for guard in self if guard.defines(name)]
+        return self._by_point[name]
+
+    def let_leave(self) -> None:
+        """Takes those that are leaving off the lists. Call it while none of these is being gone through."""
+        for guard, name in self.leaving:
+            methods = self._by_point.get(name, [])
+            methods[:] = [method for method in methods if method.__self__ is not guard]
+        self.leaving.clear()

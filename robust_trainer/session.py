@@ -155,7 +155,7 @@ class Session:
         self.guards = Roster(kept.get(kind) or kind(self) for kind in kinds)
         for disabled in set(kept.values()) - set(self.guards):
             for hook, handler in disabled.hooks().items():
-                self.adapter.detach_lasting(hook, handler)
+                self.adapter.detach(hook, handler)
         new = [guard for guard in self.guards if guard.lasting and type(guard) not in kept]
         for guard in reversed(new):
             for hook, handler in guard.hooks().items():

@@ -44,8 +44,8 @@ class RobustSFTTrainer(RobustTrainerMixin, SFTTrainer):
     ) -> torch.Tensor | tuple[torch.Tensor, object]:
         """Stock's loss. Without ``num_items_in_batch`` it has the scale of a mean over this batch."""
         session = session_of(self)
-        upstream = functools.partial(session.overrides.upstream, "compute_loss", super().compute_loss)
-        stock = functools.partial(upstream, model=model, inputs=inputs, return_outputs=return_outputs)
+        upstream = session.overrides.upstream("compute_loss", super().compute_loss)
+        stock = functools.partial(upstream, model, inputs, return_outputs=return_outputs)
 
         def compute(count: torch.Tensor | None) -> torch.Tensor:
             if not counts_off_device(inputs):

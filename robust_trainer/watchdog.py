@@ -19,16 +19,16 @@ def watched(session: Session) -> Iterator[None]:
     done = threading.Event()
     ranks = session.ranks
     status = session.status
-    guards = session.guards
+    polls = [(f"The {guard.name} guard", guard.on_poll) for guard in session.guards if guard.defines("on_poll")]
 
     def watch() -> None:
         # Hundreds of ranks share one store, so a large job asks it less often.
         while not done.wait(min(_POLL_SECONDS * max(1, ranks.size / 32), 2.0)):
             survive("The heartbeat", status.beat)
             survive("The watch on the other ranks", follow_failed_rank)
-            for guard in guards:
+            for what, poll in polls:
                 if not done.is_set():
-                    survive(f"The {guard.name} guard", guard.on_poll)
+                    survive(what, poll)
 
     def survive(what: str, poll: Callable[[], None]) -> None:
         """One failing poll must not end the others, or the run would pass for killed and hang unwatched."""

@@ -48,6 +48,37 @@ def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
 
 
 @pytest.mark.usefixtures("no_earlier_loaders")
+def test_the_accelerator_may_be_pickled_as_an_epoch_begins(tmp_path):
+    """As it is for a worker that is spawned, whose collator is a method of the trainer."""
+
+    def pickled_by(kind):
+        pickles = []
+        trainer = kind(tmp_path / kind.__name__, max_steps=1, **ANY_MODEL)
+        trainer.add_callback(
+            faults.At("on_epoch_begin", 0, lambda **_: pickles.append(pickle.dumps(trainer.accelerator)))
+        )
+        trainer.train()
+        GradientState._reset_state()
+        return pickles[0]
+
+    try:
+        pickled_by(tiny.stock)
+    except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
+        pytest.skip("stock's can't be pickled on this stack")
+    accelerator = pickle.loads(pickled_by(tiny.ours))
+    assert accelerator.clip_grad_norm_.__self__ is accelerator
+
+
+def test_a_callback_may_measure_the_gradient_between_steps(tmp_path):
+    def measure(model, **_):
+        trainer.accelerator.clip_grad_norm_(model.parameters(), math.inf)
+
+    trainer = tiny.ours(tmp_path, callbacks=[faults.At("on_step_begin", range(9), measure)])
+    assert tiny.weights(tiny.trained(faults.poison_gradient(trainer, [3]))).isfinite().all()
+    assert [event["step"] for event in faults.events(tmp_path, "step_skipped")] == [3]
+
+
+@pytest.mark.usefixtures("no_earlier_loaders")
 def test_a_pickled_trainer_is_still_guarded(tmp_path):
     try:
         pickle.loads(pickle.dumps(tiny.stock(tmp_path / "stock", **ANY_MODEL))).train()

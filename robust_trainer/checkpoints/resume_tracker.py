@@ -296,7 +296,7 @@ class ResumeTracker:
         """Keep the values with which a resume would have to repeat this log."""
         if self._point and (due := self._point["due"]):
             for name in ("grad_norm", "learning_rate"):
-                due[name] = None if call.values.get(name) is None else float(call.values[name])
+                due[name] = None if call.get(name) is None else float(call.get(name))
 
     def point_to_save(self) -> ResumePoint:
         is_current = self._point is not None and self._point["step"] == self._trainer.state.global_step

@@ -156,7 +156,7 @@ class Saver:
             if not self._session.options.enabled("steps"):  # That guard would stop the run.
                 self._events.report("save_failed", f"At step {state.global_step}, {self._refusal}", seconds=0.0)
             return
-        if (metrics := call.values.get("metrics")) and not self.best.can_rank(metrics):
+        if (metrics := call.get("metrics")) and not self.best.can_rank(metrics):
             call = call.changed("metrics", None)
         step = state.global_step
         is_at_a_stop = self._session.phase is Phase.ENDING

@@ -4,7 +4,6 @@ A few changes to upstream's objects don't go through ``Attacher``. ``hooks.py`` 
 """
 
 import contextlib
-import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -37,8 +36,6 @@ class Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         """It passes for the method. A scheduler of torch's, for one, reads ``__func__`` off an optimizer's ``step``."""
-        if "original" not in vars(self):  # It is being unpickled.
-            raise AttributeError(name)
         return getattr(self.original, name)
 
     def add(self, handler: Handler) -> None:
@@ -54,9 +51,9 @@ class Wrapper:
         for other in staying:
             self.add(other)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Original:
-        """A copy of its owner is no part of the run."""
-        return copy.deepcopy(self.original, memo)
+    def __reduce__(self) -> tuple[object, ...]:
+        """It is copied or pickled as the plain method, because a copy of its owner is no part of the run."""
+        return operator.getitem, ([self.original], 0)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         self.fired.add(self.hook)
@@ -153,7 +150,7 @@ class Attacher:
         return Attachment(owner, wrapper, handler)
 
     def watch(self, hooks: Iterable[Hook]) -> Callable[[], bool]:
-        """Tells whether something has since taken the place of one of these hooks. It is asked thrice a step."""
+        """Tells whether something has since taken the place of one of these hooks. It is asked twice a step."""
         owners = [(self._owner(hook), hook) for hook in hooks if hook in self._attached]
         places = [(vars(owner), hook.attribute, vars(owner).get(hook.attribute)) for owner, hook in owners]
         held = [(hook.owners_name, owner) for owner, hook in owners if owner is not self.trainer and owner is not self]
@@ -173,7 +170,8 @@ class Attacher:
         if hook.owner is not Owner.CALLBACKS or hook.owners_name in vars(self.trainer):
             self.attach(hook, handler)
 
-    def detach_lasting(self, hook: Hook, handler: Handler) -> None:
+    def detach(self, hook: Hook, handler: Handler) -> None:
+        """Takes a handler off for good, also from within its own call."""
         self._on_callbacks = [row for row in self._on_callbacks if row != (hook, handler)]
         if isinstance(wrapper := vars(owner := self._owner(hook)).get(hook.attribute), Wrapper):
             Attachment(owner, wrapper, handler).close()
@@ -200,9 +198,10 @@ class Attacher:
 
     def check_fired(self, moment: Due, steps: bool = True) -> None:
         """Raises for a hook that upstream should have called by now. Without ``steps``, no step has ended."""
-        for hook in _due_by(moment, steps):
-            if hook not in self.fired and hook in self.needs and hook in self._attached:
-                raise self.lost(hook, "was not called when it should have been")
+        if silent := (_due_by(moment, steps) & self._attached) - self.fired:
+            for hook in Hook:
+                if hook in silent and hook in self.needs:
+                    raise self.lost(hook, "was not called when it should have been")
 
     def step_checked(self) -> None:
         self.fired.difference_update(_OF_EACH_STEP)
@@ -222,8 +221,8 @@ class Attacher:
 
 
 @functools.cache
-def _due_by(moment: Due, steps: bool) -> list[Hook]:
-    return [hook for hook in Hook if hook.due <= moment and (steps or hook.due is not Due.EACH_STEP)]
+def _due_by(moment: Due, steps: bool) -> frozenset[Hook]:
+    return frozenset(hook for hook in Hook if hook.due <= moment and (steps or hook.due is not Due.EACH_STEP))
 
 
 def unhooked(owner: object) -> dict[str, Any]:

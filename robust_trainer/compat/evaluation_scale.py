@@ -45,7 +45,7 @@ class EvaluationScale:
 
     def _follow_count(self, compute_loss: Original, /, *args: object, **kwargs: object) -> object:
         call = Call("compute_loss", args, kwargs)
-        if (count := call.values.get(_COUNT)) is None:
+        if (count := call.get(_COUNT)) is None:
             return call.to(compute_loss)
         result = call.changed(_COUNT, tracing.trace(count, self._usage)).to(compute_loss)
         return (tracing.plain(result[0]), *result[1:]) if isinstance(result, tuple) else tracing.plain(result)

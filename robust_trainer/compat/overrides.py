@@ -46,6 +46,10 @@ class Call(NamedTuple):
     def values(self) -> dict[str, Any]:
         return dict(zip(PARAMETERS[self.method], self.args, strict=False)) | self.kwargs
 
+    def get(self, name: str) -> Any:
+        index = PARAMETERS[self.method].index(name)
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name)
+
     def changed(self, name: str, value: object) -> "Call":
         index = PARAMETERS[self.method].index(name)
         if index < len(self.args):
@@ -104,18 +108,12 @@ def installed_parameters(base: type, method: str) -> tuple[str, ...]:
     return ()
 
 
-@functools.cache
-def _installed_order(base: type, method: str, given: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """Those of the given names that upstream passes by position, and those that it passes by keyword."""
-    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
-    taken = [name for name in installed_parameters(base, method) if name in given]
-    return [name for name in taken if name not in by_keyword], [name for name in taken if name in by_keyword]
-
-
 def installed_call(base: type, method: str, values: dict[str, object]) -> Call:
     """The call that upstream would make with these values."""
-    by_position, by_keyword = _installed_order(base, method, tuple(values))
-    return Call(method, tuple(map(values.get, by_position)), {name: values[name] for name in by_keyword})
+    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
+    taken = [name for name in installed_parameters(base, method) if name in values]
+    args = tuple(values[name] for name in taken if name not in by_keyword)
+    return Call(method, args, {name: values[name] for name in taken if name in by_keyword})
 
 
 class Overrides:
@@ -128,6 +126,8 @@ class Overrides:
         # What this stack doesn't pass, for overrides written for one that does.
         self._stand_ins: dict[str, object] = {"start_time": time.time()}
         self._overridden = {method for method in PARAMETERS if overrides(self._trainer, method)}
+        complete = {method for method, union in PARAMETERS.items() if installed_parameters(self._base, method) == union}
+        self._need_no_fitting = complete - self._overridden
         for hook in Hook:
             if hook.attribute in self._overridden:
                 adapter.attach_lasting(hook, functools.partial(self._enter, hook.attribute))
@@ -201,13 +201,16 @@ class Overrides:
         """``value``, or if an override passed none, the one that it was called with."""
         return self._in_progress.get(method, {}).get(name) if value is None else value
 
-    def upstream(self, method: str, function: Original, **values: object) -> Any:
-        """Call ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""
-        if method not in self._overridden:
-            by_position, by_keyword = _installed_order(self._base, method, tuple(values))
-            return function(*map(values.get, by_position), **{name: values[name] for name in by_keyword})
+    def upstream(self, method: str, function: Original) -> Original:
+        """``super()``'s method, as one that takes all of ``PARAMETERS``."""
+        return function if method in self._need_no_fitting else functools.partial(self._leave, method, function)
+
+    def _leave(self, method: str, function: Original, /, *args: object, **kwargs: object) -> object:
+        """Calls ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""
+        values = Call(method, args, kwargs).values
         if method != "compute_loss":  # Whether a loss gets the token count back is for loss_scaling to decide.
             values = {name: self.given(method, name, value) for name, value in values.items()}
         call = installed_call(self._base, method, values)
-        call = self._fitted(call, parameters(function))  # A mixin may stand between us and upstream.
+        if method in self._overridden:
+            call = self._fitted(call, parameters(function))  # A mixin may stand between us and upstream.
         return call.to(function)

@@ -260,8 +260,8 @@ class Audit(FirstBatchGuard):
 
     def run_step(self, training_step: Original, call: Call) -> object:
         if not (self._repads_for or self._turns_cache_off):
-            return call.to(training_step)
-        with self._cured(call.values["inputs"]) as inputs:
+            return super().run_step(training_step, call)
+        with self._cured(call.get("inputs")) as inputs:
             return call.changed("inputs", inputs).to(training_step)
 
     def _predict(self, predict: Original, model: object, inputs: Batch, *args: object, **kwargs: object) -> object:

@@ -1,7 +1,7 @@
 """The base of every guard: the points at which the session calls it. Each does nothing by default."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -62,6 +62,10 @@ class Guard:
     def hooks(self) -> dict[Hook, Handler]:
         """Rows of the hook table to attach, for what the points below don't reach."""
         return {}
+
+    def leave(self, *points: Callable[..., object]) -> None:
+        """Spares later steps the calls of these points, at which it has no more to do. A few may still come."""
+        self.session.guards.leaving += [(self, point.__name__) for point in points]
 
     def shielded(self, callback: object) -> object:
         """What is called in a callback's place, for the methods that we add to callbacks."""

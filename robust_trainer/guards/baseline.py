@@ -23,6 +23,7 @@ class Baseline(Guard):
         return any(name.endswith("_loss") for row in first_rows for name in row)
 
     def on_step_end(self) -> None:
+        self.leave(Guard.on_step_end)
         if not self._is_due:
             return
         self._is_due = False

@@ -60,6 +60,8 @@ class BestModel(Guard):
         return {Hook.EVALUATION: self._evaluate} if self._loads_best else {}
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
+        if not self._loads_best:
+            self.leave(Guard.before_log_save_evaluate, Guard.after_log_save_evaluate)
         control = self.trainer.control
         self._evaluation_is_ours = not control.should_evaluate and self._cures_last_step(boundary)
         if self._evaluation_is_ours:

@@ -191,6 +191,7 @@ class Dealing(Guard):
 
     def on_micro_batch(self) -> None:
         if self._loader is None:
+            self.leave(Guard.on_micro_batch)
             return
         if not self.session.runner.window:
             self._step = []
@@ -206,11 +207,11 @@ class Dealing(Guard):
         origin = self._step[self._turn]
         self._turn += 1
         call = Call("training_step", args, kwargs)
-        is_counted = call.values.get("num_items_in_batch") is not None
+        is_counted = call.get("num_items_in_batch") is not None
         if is_counted and origin.count is not None:
             call = call.changed("num_items_in_batch", origin.count)
 
-        is_undivided = self._is_undivided(call.values.get("num_items_in_batch"))
+        is_undivided = self._is_undivided(call.get("num_items_in_batch"))
 
         def weighed(loss: torch.Tensor) -> torch.Tensor:
             weight = self._weight(origin, is_counted, is_undivided)

@@ -128,7 +128,7 @@ class _Tally:
         if self._readings:
             torch.zeros((), device=self.device).item()  # The copies that were begun before this have then arrived.
         self._notes.collect()
-        for scored, digest, origin in with_origins([reading() for reading in self._readings], self._notes, self._table):
+        for scored, digest, origin in with_origins(self._readings, self._notes, self._table):
             if name := self._table.source(origin):
                 key = f"{self._rank}: {len(self.rows)}" if origin.place is None else (origin.place, digest)
                 self.rows[key] = (name, scored[1:])

@@ -16,7 +16,7 @@ from ..compat import recomputation, versions
 from ..compat.adapter import Batch
 from ..compat.attacher import assigned
 from ..compat.hooks import Handler, Hook, Original
-from ..compat.overrides import handles, overrides
+from ..compat.overrides import any_handles, overrides
 from ..engines import Feature
 from ..formats import Part, RandomState
 from ..session import Session
@@ -186,7 +186,7 @@ class FastSteps(Guard):
         if len(self._window) <= 1:
             return _Objection.NONE
         callbacks = self.trainer.callback_handler.callbacks
-        is_seen = any(handles(callback, "on_substep_end") for callback in callbacks)
+        is_seen = any_handles(callbacks, "on_substep_end")
         if is_seen or overrides(self.trainer, "training_step"):
             return _Objection.USER_SEES_EACH
         if (dealing := self.session.guard(Dealing)) and dealing.weighs_batches():

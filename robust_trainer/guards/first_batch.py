@@ -26,25 +26,29 @@ class FirstBatchGuard(Guard):
         """Collective. ``count`` is the step's number of labels, if upstream passes it."""
         raise NotImplementedError
 
-    def run_step(self, training_step: Original, call: Call) -> object:
-        """Passes each micro-batch on."""
-        return call.to(training_step)
-
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.TRAINING_STEP: self._micro_batch}
+
+    def run_step(self, training_step: Original, call: Call) -> object:
+        """Passes a micro-batch on, after the examination. By default it leaves the later ones alone."""
+        self.adapter.detach(Hook.TRAINING_STEP, self._micro_batch)
+        return call.to(training_step)
 
     def _micro_batch(self, training_step: Original, /, *args: object, **kwargs: object) -> object:
         call = Call("training_step", args, kwargs)
         if self._is_due:
             self._is_due = False
-            ranks = self.session.ranks
-            set_up = {**versions.stack_versions(), "ranks": ranks.size}
-            if any(ranks.gather(set_up != self._examined_on)):
-                self.examine(call.values["inputs"], call.values.get("num_items_in_batch"))
-                self.session.tick()
-                self.findings.enforce(ranks)
-                self._examined_on = set_up
+            self._examine_if_new(call)
         return self.run_step(training_step, call)
+
+    def _examine_if_new(self, call: Call) -> None:
+        ranks = self.session.ranks
+        set_up = {**versions.stack_versions(), "ranks": ranks.size}
+        if any(ranks.gather(set_up != self._examined_on)):
+            self.examine(call.get("inputs"), call.get("num_items_in_batch"))
+            self.session.tick()
+            self.findings.enforce(ranks)
+            self._examined_on = set_up
 
     def state_dict(self) -> Part:
         return {"examined_on": self._examined_on}

@@ -81,6 +81,8 @@ class Learning(Guard):
             self.findings.add("long_warm_up", message)
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        if self._is_done:
+            self.leave(Guard.before_update)
         if self._is_done or skip or stats.is_scalers_own_skip:
             return
         groups = innermost(self.trainer.optimizer).param_groups

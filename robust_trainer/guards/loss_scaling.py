@@ -124,6 +124,9 @@ class LossScaling(Guard):
 
         The batch has this ``share`` of its micro-batch's labels, so that the losses of the pieces add up.
         """
+        is_whole_step = share == 1 and self.trainer.args.gradient_accumulation_steps * self.adapter.counted_ranks == 1
+        if is_whole_step and not self._overridden:  # Then stock's loss has only one possible scale.
+            return training_step()
         batch = _MicroBatch(count, self.adapter.micro_batches, self.upstream_divides(count), share)
         is_divided_twice = versions.STEP_SCALES_BEFORE_BACKWARD and self.session.engine.backward_divides()
         may_be_off = batch.accumulated > 1 and versions.MEAN_LOSS_NEVER_DIVIDED
@@ -190,7 +193,7 @@ class LossScaling(Guard):
         call = Call("compute_loss", args, kwargs)
         batch.asked = True
         self._override_is_scaled = None
-        inputs = call.values["inputs"]
+        inputs = call.get("inputs")
         batch.labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
         batch.labels_version = getattr(batch.labels, "_version", 0)
         if batch.count is not None:

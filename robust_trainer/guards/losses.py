@@ -58,7 +58,7 @@ class Losses(Guard):
             self._total_differs = True
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
-        self._being_logged = boundary.call.values["tr_loss"] if boundary.logs else None
+        self._being_logged = boundary.call.get("tr_loss") if boundary.logs else None
         if self._being_logged is not None and self._window_differs:  # Upstream divides its sum by the steps.
             self._being_logged.fill_(_mean(self._window) * self.adapter.steps_since_log)
 

@@ -44,7 +44,9 @@ class Memory(Guard):
         self._foreseen = session.ranks.first(session.status.fields["shortage"] if session.passes.recovers else None)
 
     def on_micro_batch(self) -> None:
-        if (shortage := self._foreseen) and self.trainer.state.global_step + 1 >= shortage["step"]:
+        if not (shortage := self._foreseen):
+            self.leave(Guard.on_micro_batch)
+        elif self.trainer.state.global_step + 1 >= shortage["step"]:
             self._foreseen = None
             self.session.passes.planner.note_failure(shortage["positions"])
             message = (

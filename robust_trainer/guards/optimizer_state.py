@@ -1,6 +1,8 @@
 """Keeps gradients and optimizer state in their parameter's dtype and on its device, at every step."""
 
 import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -44,7 +46,8 @@ class OptimizerState(Guard):
         """From now on the match is made before each of its updates."""
         inner = innermost(optimizer)
         if self._armed is not None:
-            if self._match in list(getattr(inner, "_optimizer_step_pre_hooks", {}).values())[-1:]:  # It is the last.
+            last_hook = next(reversed(getattr(inner, "_optimizer_step_pre_hooks", {})), None)
+            if last_hook == self._armed.id:
                 return
             self._armed.remove()
         if not self.inactive_reason() and mirrors_parameters(inner):
@@ -58,11 +61,7 @@ class OptimizerState(Guard):
             return
         repaired = []
         for group in optimizer.param_groups:
-            # These kernels read the step count on the device. The others take it wherever it is.
-            moves_scalars = bool(group.get("fused") or group.get("capturable"))
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    repaired += _repair(parameter, parameter.grad, optimizer.state.get(parameter) or {}, moves_scalars)
+            repaired += _repair(group, optimizer.state)
         if repaired:
             message = (
                 f"{len(repaired)} optimizer tensors were converted to match their parameters; for one, {repaired[0]}. "
@@ -71,20 +70,25 @@ class OptimizerState(Guard):
             self.events.once("state_repaired", message, key=repaired[0], this_rank=True)
 
 
-def _repair(parameter: torch.Tensor, grad: torch.Tensor, state: dict[str, object], moves_scalars: bool) -> list[str]:
-    """Converts the gradient and the state of one parameter, and says what was amiss."""
-    dtype = parameter.dtype
-    device = parameter.device
+def _repair(group: dict[str, Any], states: Mapping[torch.Tensor, dict[str, object]]) -> list[str]:
+    """Converts the gradients and the state of one group of parameters, and says what was amiss."""
+    # These kernels read the step count on the device. The others take it wherever it is.
+    left_alone = () if group.get("fused") or group.get("capturable") else SCALAR_STATE
     repaired = []
-    if grad.dtype is not dtype or grad.device != device:
-        repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
-        grad.data = grad.data.to(device, dtype)
-    for name, value in state.items():
-        is_scalar = name in SCALAR_STATE
-        if not isinstance(value, torch.Tensor) or (is_scalar and not moves_scalars):
+    for parameter in group["params"]:
+        if (grad := parameter.grad) is None:
             continue
-        its_dtype = value.dtype if is_scalar else dtype  # bfloat16 can't count past 256.
-        if (value.dtype is not its_dtype or value.device != device) and value.is_floating_point():
-            repaired.append(f"{name} was {value.dtype} on {value.device}, its parameter {dtype} on {device}")
-            state[name] = value.to(device, its_dtype)
+        dtype = parameter.dtype
+        device = parameter.device
+        if grad.dtype is not dtype or grad.device != device:
+            repaired.append(f"a gradient was {grad.dtype} on {grad.device}, its parameter {dtype} on {device}")
+            grad.data = grad.data.to(device, dtype)
+        state = states.get(parameter) or {}
+        for name, value in state.items():
+            if name in left_alone or not isinstance(value, torch.Tensor):
+                continue
+            its_dtype = value.dtype if name in SCALAR_STATE else dtype  # bfloat16 can't count past 256.
+            if (value.dtype is not its_dtype or value.device != device) and value.is_floating_point():
+                repaired.append(f"{name} was {value.dtype} on {value.device}, its parameter {dtype} on {device}")
+                state[name] = value.to(device, its_dtype)
     return repaired

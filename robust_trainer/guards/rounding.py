@@ -39,7 +39,9 @@ class Rounding(Guard):
         if not self._is_decided:
             self._is_decided = True
             self._decide()
-        if self._update and not self.session.runner.window:
+        if self._update is None:
+            self.leave(Guard.on_micro_batch, Guard.on_step_end)
+        elif not self.session.runner.window:
             # Anew for each step, and before the runner's own hook, which may then skip the update and this with it.
             self._attached.close()
             self._attached.enter_context(self.adapter.attach(Hook.OPTIMIZER_STEP, self._step))

@@ -35,6 +35,8 @@ class RouterGradient(Guard):
 
     def on_micro_batch(self) -> None:
         """Each time, since a callback that generates may turn checkpointing off and on again."""
+        if not self._layers:
+            self.leave(Guard.on_micro_batch)
         for layer in self._layers:
             if recomputation.can_leave_reentrance(layer):
                 recompute = vars(layer)["_gradient_checkpointing_func"]

@@ -34,9 +34,8 @@ def watched_loss(
     session: Session, compute_loss: Original, call: Call, device: torch.device, keep: Callable[[Reading], None]
 ) -> object:
     """Computes a loss as it would be, and hands ``keep`` the reading of its rows' losses if the pass shows them."""
-    values = call.values
-    model: Any = values.get("model")
-    inputs = values.get("inputs")
+    model = call.get("model")
+    inputs = call.get("inputs")
     # A hook inside a compiled call would have it compiled again.
     is_open = isinstance(model, torch.nn.Module) and not getattr(model, "_compiled_call_impl", None)
     if not (is_open and hasattr(inputs, "keys")) or session.adapter.splits_model:
@@ -122,7 +121,7 @@ class RowLosses(Guard):
         counts_for_sources = (
             self._any_rank_has_sources and not self._has_too_many_sources and not skip and stats.has_labels
         )
-        passes = [reading() for reading in self._readings]
+        passes = tuple(self._readings)
         self._readings.clear()
         self._backlog += (Entry(stats.step, passes, self._rows.notes, self._rows.table, counts_for_sources),)
         self._passes_in_backlog += max(len(passes), 1)

@@ -22,8 +22,7 @@ from .checkpoints import Checkpoints
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 # Scripts also use these to ask for a report or a reload. So if one has a handler, that decides whether the run ends.
 _SCRIPTS_SIGNALS = [number for number in STOP_SIGNALS if number.name in ("SIGUSR1", "SIGHUP")]
-_STOP_FLAGS = {number: number.name for number in STOP_SIGNALS}
-_SCRIPTS_FLAGS = {number: f"script's {number.name}" for number in _SCRIPTS_SIGNALS}
+_ANY_SIGNAL = "signal"
 _FINDING = "own_signal_handler"
 
 
@@ -87,15 +86,19 @@ class Signals(Guard):
             self._replace(signal.SIGCHLD, signal.SIG_DFL)
 
     def flags(self) -> dict[str, bool]:
-        received = self.received
-        to_stop = {flag: number is received for number, flag in _STOP_FLAGS.items()}
-        return to_stop | {flag: number in self._waiting for number, flag in _SCRIPTS_FLAGS.items()}
+        return {_ANY_SIGNAL: self.received is not None or bool(self._waiting)}
 
     def agree(self, flags: dict[str, float] | None = None) -> None:
         """Collective. Learns of any rank's signal, from a step's flags or else by an all-reduce of its own."""
-        flags = flags or self.session.ranks.total(self.flags())
-        self.agreed = self.agreed or next((number for number, flag in _STOP_FLAGS.items() if flags[flag]), None)
-        self._due = [number for number, flag in _SCRIPTS_FLAGS.items() if flags[flag]]
+        ranks = self.session.ranks
+        self._due = []
+        if not (flags or ranks.total(self.flags()))[_ANY_SIGNAL]:
+            return
+        to_stop = {number.name: number is self.received for number in STOP_SIGNALS}
+        for_script = {f"script's {number.name}": number in self._waiting for number in _SCRIPTS_SIGNALS}
+        counts = ranks.total(to_stop | for_script)
+        self.agreed = self.agreed or next((number for number in STOP_SIGNALS if counts[number.name]), None)
+        self._due = [number for number in _SCRIPTS_SIGNALS if counts[f"script's {number.name}"]]
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         self.agree(stats.flags)

@@ -1,9 +1,12 @@
 """Tells a loss or gradient norm far above the recent ones from ordinary noise."""
 
+import functools
 import logging
 import math
+from array import array
 from collections.abc import Sequence
 
+from ..checkpoints.parts import State
 from ..formats import Part
 from ..session import Session
 from ..step.runner import Skip, StepStats
@@ -16,10 +19,27 @@ WARM_UP = 10
 _LOSS_FACTOR = 2.0
 _LOSS_MARGIN = 1.0
 _NORM_FACTOR = 10.0
+_AMONG_THE_HIGH = RECENT_STEPS // 10 + 1  # The lowest of any so many values is at most the 90th percentile.
 
 
 def _high(values: Sequence[float]) -> float | None:
     return sorted(values)[int(0.9 * (len(values) - 1))] if len(values) >= WARM_UP else None
+
+
+def _at_most_high(values: Sequence[float]) -> float:
+    """A lower bound of ``_high``, which clears nearly every step without a sort."""
+    return min(values[-_AMONG_THE_HIGH:]) if values else math.inf
+
+
+def _followed_by(values: "array[float]", latest: float) -> "array[float]":
+    """A new window, as a resume point holds the old one."""
+    window = values[1 - RECENT_STEPS :]
+    window.append(latest)
+    return window
+
+
+def _as_saved(losses: Sequence[float], norms: Sequence[float], highest_norm: float) -> Part:
+    return {"spikes": {"losses": list(losses), "norms": list(norms), "highest_norm": highest_norm}}
 
 
 class Spikes(Guard):
@@ -30,22 +50,26 @@ class Spikes(Guard):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._losses: Sequence[float] = ()
-        self._norms: Sequence[float] = ()
+        self._losses = array("d")
+        self._norms = array("d")
         self._highest_norm = 0.0  # Of the whole run.
 
     def inactive_reason(self) -> str | None:
         return None if self.session.task.knows_loss else f"only the gradient norm is judged, because {OWN_LOSS}"
 
     def _is_high(self, loss: float) -> bool:
-        usual = _high(self._losses) if self.session.task.knows_loss else None
+        if not self.session.task.knows_loss or loss - _at_most_high(self._losses) <= _LOSS_MARGIN:
+            return False
+        usual = _high(self._losses)
         return usual is not None and loss - usual > max((_LOSS_FACTOR - 1) * abs(usual), _LOSS_MARGIN)
 
     def _describe(self, loss: float, norm: float | None) -> str | None:
         if self._is_high(loss):
             return f"the loss is {loss:.4g}, where recent steps stay under {_high(self._losses):.4g}"
+        if norm is None or norm <= _NORM_FACTOR * _at_most_high(self._norms):
+            return None
         usual = self._usual_norm()
-        if usual and norm is not None and norm > _NORM_FACTOR * usual:
+        if usual and norm > _NORM_FACTOR * usual:
             return f"the gradient norm is {norm:.4g}, where recent steps stay under {usual:.4g}"
         return None
 
@@ -73,17 +97,17 @@ class Spikes(Guard):
                 return Skip("spike", finding, rows)
             if steps := self.session.guard(Steps):
                 steps.note_applied_spike(stats.step)
-        self._losses = [*self._losses, stats.loss][-RECENT_STEPS:]
+        self._losses = _followed_by(self._losses, stats.loss)
         if norm is not None and (norm or self.session.task.knows_loss):
-            self._norms = [*self._norms, norm][-RECENT_STEPS:]
+            self._norms = _followed_by(self._norms, norm)
             self._highest_norm = max(self._highest_norm, norm)
         return None
 
-    def state_dict(self) -> Part:
-        return {"spikes": {"losses": self._losses, "norms": self._norms, "highest_norm": self._highest_norm}}
+    def state_dict(self) -> State:
+        return functools.partial(_as_saved, self._losses, self._norms, self._highest_norm)
 
     def load_state_dict(self, saved: Part) -> None:
         if "spikes" in saved:
-            self._losses = saved["spikes"]["losses"]
-            self._norms = saved["spikes"]["norms"]
+            self._losses = array("d", saved["spikes"]["losses"])
+            self._norms = array("d", saved["spikes"]["norms"])
             self._highest_norm = saved["spikes"].get("highest_norm", 0.0)

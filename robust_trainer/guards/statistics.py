@@ -28,6 +28,8 @@ class RunningStatistics(Guard):
         ]
 
     def on_micro_batch(self) -> None:
+        if not self._holders:
+            self.leave(Guard.on_micro_batch, Guard.before_update)
         if self.session.runner.window:
             return
         self._copies = [

@@ -51,6 +51,7 @@ class Trackers(Guard):
         super().__init__(session)
         self._outages: dict[tuple[int, str], _Outage] = {}
         self._open: list[TrainerCallback] = []
+        self._without_tracker: list[TrainerCallback] = []  # The latest callbacks that were found to have none.
         self._runs: dict[int, TrackerRun] = {}
         self._opened_by_user: dict[int, bool] = {}
         self._traffic: Traffic | None = None  # Watched from a normal end on.
@@ -105,11 +106,12 @@ class Trackers(Guard):
 
     def _dispatch(self, call_event: Original, /, *args: object, **kwargs: object) -> object:
         handler = self.trainer.callback_handler
-        if not reporting.has_tracker(handler.callbacks):
+        if handler.callbacks == self._without_tracker:
             return call_event(*args, **kwargs)
-        return reporting.call_only(handler, [self.shielded(callback) for callback in handler.callbacks])(
-            *args, **kwargs
-        )
+        if not any(map(reporting.is_tracker, handler.callbacks)):
+            self._without_tracker = list(handler.callbacks)
+            return call_event(*args, **kwargs)
+        return reporting.call_only(handler, list(map(self.shielded, handler.callbacks)))(*args, **kwargs)
 
     def shielded(self, callback: TrainerCallback) -> TrainerCallback:
         return _Shielded(functools.partial(self._deliver, callback)) if reporting.is_tracker(callback) else callback

@@ -138,15 +138,13 @@ class StepRunner:
             self._stats = None
             self._unclipped = None
             # Anew for each step, so that it holds when a callback replaces the optimizer or its step.
-            self._attached += self._engine.intercept_update(self._decide, self._note)
-            self._attached.append(self._adapter.attach(Hook.CLIP, self._clip))
-        inputs = call.values["inputs"]
-        # A copy is kept for a redo, because overrides take things out of the batch.
-        self.window.append(
-            MicroBatch(training_step, call, copy.copy(inputs) if isinstance(inputs, Mapping) else inputs)
-        )
-        if self._has_own_code and isinstance(inputs, Mapping):
-            self._restorers.append(batch_snapshot(inputs))
+            self._attached = self._engine.intercept_update(self._decide, self._note)
+        inputs = call.get("inputs")
+        if isinstance(inputs, Mapping):
+            if self._has_own_code:
+                self._restorers.append(batch_snapshot(inputs))
+            inputs = copy.copy(inputs)  # For a redo, because overrides take things out of the batch.
+        self.window.append(MicroBatch(training_step, call, inputs))
         return self._run(training_step, call, len(self.window) - 1)
 
     def close_window(self) -> None:
@@ -250,9 +248,9 @@ class StepRunner:
         with self._engine.unsynchronised(), assigned(self._trainer.accelerator.gradient_state, "sync_gradients", False):
             yield
 
-    def _clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
+    def clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
         """Upstream computes the norm here anyway, which saves us a pass over the gradient."""
-        if self._loop.phase is not Phase.TRAINING or self._stats is not None or not self._losses:
+        if self._loop.phase is not Phase.TRAINING or self._stats is not None or not (self.window and self._losses):
             return clip(parameters, *args, **kwargs)
         parameters = list(parameters)
         norm = None

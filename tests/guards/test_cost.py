@@ -1,10 +1,13 @@
 """What the guards add to a healthy step, counted rather than timed."""
 
+import sys
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from robust_trainer import RobustSFTTrainer
+from robust_trainer.guards.base import Guard
 from robust_trainer.guards.learning import UPDATES
 from tests import faults, tiny
 from tests.guards.test_loss_scaling import DividesByTheCount
@@ -35,6 +38,23 @@ def test_one_device_synchronisation_a_step(tmp_path, options):
         return marks[1] - marks[0]
 
     assert 0 < in_three_steps(tiny.ours) - in_three_steps(tiny.stock) <= 3
+
+
+def test_guards_with_nothing_left_to_do_are_not_called_in_later_steps(tmp_path):
+    def note(frame, event, _):
+        if event == "call" and isinstance(guard := frame.f_locals.get("self"), Guard):
+            called.add((type(guard).__name__, frame.f_code.co_name))
+
+    called = set()
+    first = UPDATES + 2
+    callbacks = [
+        faults.At("on_step_begin", first, lambda **_: sys.setprofile(note)),
+        faults.At("on_step_begin", first + 1, lambda **_: sys.setprofile(None)),
+    ]
+    tiny.ours(tmp_path, max_steps=first + 2, callbacks=callbacks).train()
+    at_work = {name for name, point in called if point != "state_dict"}
+    assert {"Steps", "Spikes", "Checkpoints", "Signals"} <= at_work
+    assert not at_work & {"Audit", "Rehearsal", "Baseline", "Rounding", "RunningStatistics", "Dealing", "BestModel"}
 
 
 @pytest.mark.skipif(tiny.TRANSFORMERS < (4, 57), reason="older stacks' models don't compile cleanly on this torch")

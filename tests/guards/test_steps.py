@@ -1,6 +1,7 @@
 """Non-finite steps, empty steps, spikes and rollbacks."""
 
 import math
+import random
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 from robust_trainer import CheckpointError, ConfigError, DivergedError, RobustSFTTrainer
+from robust_trainer.guards import spikes
 from tests import faults, tiny
 from tests.conftest import in_contract
 
@@ -306,3 +308,11 @@ def test_a_rollback_drops_the_old_optimizer_state_before_it_loads(tmp_path):
     held = []
     tiny.ours(tmp_path, callbacks=[blow_up(6), faults.At("on_step_end", 1, watch)], **ROLLBACK).train()
     assert held == [0]
+
+
+def test_the_bound_that_spares_the_sort_hides_no_spike():
+    chooser = random.Random(0)
+    for length in range(spikes.WARM_UP, spikes.RECENT_STEPS + 1):
+        values = [chooser.random() for _ in range(length)]
+        for window in (values, sorted(values)):  # Rising values are the closest case.
+            assert spikes._at_most_high(window) <= spikes._high(window)

@@ -59,6 +59,15 @@ def test_a_tracker_that_kills_stock_does_not_kill_us(tmp_path, kind):
     assert [event["tracker"] for event in faults.events(tmp_path, "tracker_error")] == ["Broken"]
 
 
+def test_a_tracker_that_is_put_on_the_list_in_mid_run_is_shielded_too(tmp_path):
+    def add(**_):
+        trainer.callback_handler.callbacks.append(board(tmp_path, type("Broken", (Flaky,), {"down": [3]})))
+
+    trainer = tiny.ours(tmp_path, callbacks=[faults.At("on_step_end", 3, add)])
+    trainer.train()
+    assert [event["tracker"] for event in faults.events(tmp_path, "tracker_error")] == ["Broken"]
+
+
 def test_a_dead_tracker_is_backed_off_and_tried_again(tmp_path, monkeypatch):
     tracker, now = board(tmp_path, Flaky), [0.0]
     tracker.down = range(2, 20)

@@ -30,12 +30,12 @@ class UndividedLoss:
     @contextlib.contextmanager
     def following(self, call: Call) -> Iterator[Call]:
         """Gives the call of ``training_step`` to make. The first one shows what becomes of the count."""
-        count = call.values.get(_COUNT)
+        count = call.get(_COUNT)
         if self._is_followed or count is None:
             yield call
             return
         self._is_followed = True
-        with call.values["model"].register_forward_pre_hook(self._note_arguments, with_kwargs=True):
+        with call.get("model").register_forward_pre_hook(self._note_arguments, with_kwargs=True):
             yield call.changed(_COUNT, tracing.trace(count, self._usage))
 
     def _note_arguments(self, _model: torch.nn.Module, _args: object, kwargs: dict[str, object]) -> None:

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from ...compat.adapter import Batch
 from ...compat.completions import IGNORED
-from .sequences import places_in, token_columns
+from .sequences import Tokens, spans_in, token_columns
 
 _POSITIONS_AT_ONCE = 256
 _MOST_NODES = 64  # Of the graph, from the loss back.
@@ -28,15 +27,12 @@ class Scored(NamedTuple):
     labels: int
 
 
-#: Gives a pass's sequences. Its tensors may still be on their way, so it is called after the next wait for the device.
-#: What it returns holds none of them, and may be gone through much later, once.
+#: Gives a pass's sequences. Its copies may still be on their way, so it is called after the next wait for the device.
 Reading = Callable[[], Iterable[Scored]]
 
 
-def to_host(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _to_host(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Starts a copy that nothing waits for. It goes by way of the device that the step will wait for."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
     return tensor if tensor.is_cpu else tensor.to(device, non_blocking=True).to("cpu", non_blocking=True)
 
 
@@ -74,17 +70,18 @@ class ForwardWatch:
         self._needs_gradient = torch.is_grad_enabled()
         self._output: Any = None
         self._chunks = None if backbone is None else _Chunks()
-        self._hooks: list[RemovableHandle] = []
 
     def __enter__(self) -> "ForwardWatch":
-        self._hooks.append(self._model.register_forward_hook(self._note_output))
+        # The handle that register_forward_hook makes would cost as much as the rest of the watch.
+        self._model._forward_hooks[id(self)] = self._note_output
         if self._backbone is not None:
-            self._hooks.append(self._backbone.register_forward_hook(self._enter_head))
+            self._backbone._forward_hooks[id(self)] = self._enter_head
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._model._forward_hooks.pop(id(self), None)
+        if self._backbone is not None:
+            self._backbone._forward_hooks.pop(id(self), None)
         if self._chunks:
             self._chunks.end()
 
@@ -107,15 +104,15 @@ class ForwardWatch:
         self._output = None  # The logits must be free to go before the backward pass.
         if not self._columns or output is None or (chances := self._chances(output, loss)) is None:
             return None
-        columns = {name: to_host(column, device) for name, column in self._columns.items()}
-        return functools.partial(_read, columns, to_host(chances, device))
+        names, stacked = Tokens.of(self._columns)
+        return functools.partial(_by_sequence, Tokens(names, _to_host(stacked, device)), _to_host(chances, device))
 
     def _chances(self, output: Any, loss: object) -> torch.Tensor | None:
         """The labels' log-probabilities: in rows that end as the batch's do, or in one line without the ignored."""
         rows, length = self._columns["labels"].shape
         width = length - 1  # Nothing predicts a row's first token.
         if _covers(chances := output.get("log_probs"), 2, rows, width):
-            return chances
+            return chances.detach()
         if self._chunks and self._chunks.chances:
             return torch.cat(self._chunks.chances)
         if not _covers(logits := output.get("logits"), 3, rows, length):
@@ -128,15 +125,6 @@ class ForwardWatch:
         columns = max(_POSITIONS_AT_ONCE // rows, 1)
         parts = zip(predicting.split(columns, 1), targets.split(columns, 1), strict=True)
         return torch.cat([_picked(part.log_softmax(-1, dtype=torch.float32), labels) for part, labels in parts], 1)
-
-
-def _read(columns: dict[str, torch.Tensor], chances: torch.Tensor) -> Iterator[Scored]:
-    return _by_sequence({name: _copied(column) for name, column in columns.items()}, _copied(chances))
-
-
-def _copied(tensor: torch.Tensor) -> np.ndarray:
-    """A collator may fill the same tensor again, and a worker's or a pinned one should be let go."""
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy().copy()
 
 
 def _covers(tensor: Any, dimensions: int, rows: int, width: int) -> bool:
@@ -161,28 +149,37 @@ def _log_probabilities_behind(loss: object) -> Iterator[torch.Tensor]:
             waiting.extend(parent for parent, _ in node.next_functions if parent is not None)
 
 
-def _by_sequence(columns: dict[str, np.ndarray], chances: np.ndarray) -> Iterator[Scored]:
-    losses = -chances
+def _by_sequence(tokens: Tokens, chances: torch.Tensor) -> list[Scored]:
+    columns = tokens.arrays()
     is_label = columns["labels"] != IGNORED
     is_label[:, 0] = False
-    by_token = np.zeros(is_label.shape)
-    if losses.ndim == 2:
-        by_token[:, 1:] = np.where(is_label[:, 1:], losses[:, losses.shape[1] - is_label.shape[1] + 1 :], 0)
-    elif len(losses) >= (count := is_label.sum()):
-        by_token[is_label] = losses[:count]
-    else:
-        return
-    for at in places_in(columns):
-        yield Scored(columns["input_ids"][at], float(by_token[at].sum()), int(is_label[at].sum()))
+    of_labels = chances.double().numpy()
+    if of_labels.ndim == 2:
+        of_labels = of_labels[:, 1 - is_label.shape[1] :][is_label[:, 1:]]
+    marks = is_label.tobytes()
+    if len(of_labels) < marks.count(True):
+        return []
+    all_ids = columns["input_ids"].ravel()
+    sequences = []
+    position = 0
+    labels_before = 0
+    for span in spans_in(columns):
+        labels_before += marks.count(True, position, span.start)
+        position = span.start
+        labels = marks.count(True, span.start, span.stop)
+        loss = -float(np.add.reduce(of_labels[labels_before : labels_before + labels]))
+        sequences.append(Scored(all_ids[span], loss, labels))
+    return sequences
 
 
 def of_rows(rows: Sequence[Any], losses: torch.Tensor, device: torch.device) -> Reading:
     """For a pass of ``fast_steps``, which has the loss of each label of its rows, in their order."""
-    on_host = to_host(losses, device)
+    on_host = _to_host(losses.detach(), device)
+    sequences = [row.ids.copy() for row in rows]
+    counts = [int((row.labels[1:] != IGNORED).sum()) for row in rows]
 
     def read() -> list[Scored]:
-        counts = [int((row.labels[1:] != IGNORED).sum()) for row in rows]
         parts = np.split(on_host.numpy(), list(itertools.accumulate(counts))[:-1])
-        return [Scored(row.ids.copy(), float(part.sum()), len(part)) for row, part in zip(rows, parts, strict=True)]
+        return [Scored(ids, float(part.sum()), len(part)) for ids, part in zip(sequences, parts, strict=True)]
 
     return read

@@ -1,9 +1,8 @@
 """What the rows' losses add up to: a ranking of the rows, and a sum for each source."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from ...formats import Part
 from . import by_source
-from .label_losses import Scored
+from .label_losses import Reading, Scored
 from .notes import Notes
 from .origins import Origin
 from .ranking import Ranked, Ranking
@@ -21,13 +20,16 @@ from .table import RowTable
 _MOST_TEXTS = 2000
 
 
-def with_origins(passes: list[Iterable[Scored]], notes: Notes, table: RowTable) -> Iterator[tuple[Scored, int, Origin]]:
+def with_origins(passes: Iterable[Reading], notes: Notes, table: RowTable) -> list[tuple[Scored, int, Origin]]:
     """Each sequence that has a label, its digest, and its row."""
-    for scored in itertools.chain.from_iterable(passes):
-        digest = digest_of(scored.ids)
-        origin = notes.take_origin(digest) if table.places is None else Origin(table.places.get(digest))
-        if scored.labels:
-            yield scored, digest, origin
+    found = []
+    for reading in passes:
+        for scored in reading():
+            digest = digest_of(scored.ids)
+            origin = notes.take_origin(digest) if table.places is None else Origin(table.places.get(digest))
+            if scored.labels:
+                found.append((scored, digest, origin))
+    return found
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Entry:
     """One step's passes, which have yet to be gone through."""
 
     step: int
-    passes: list[Iterable[Scored]]
+    passes: Sequence[Reading]
     notes: Notes
     table: RowTable
     counts_for_sources: bool
@@ -43,7 +45,7 @@ class Entry:
     @functools.cached_property
     def sequences(self) -> list[tuple[Scored, int, Origin]]:
         """Kept, since the notes give each origin only once."""
-        return list(with_origins(self.passes, self.notes, self.table))
+        return with_origins(self.passes, self.notes, self.table)
 
 
 class Ledger(NamedTuple):

@@ -57,10 +57,9 @@ class Notes:
 
     def _match(self) -> None:
         while self._unmatched:
-            self._add(self._unmatched.popleft().origins(), [])
+            self._add(self._unmatched.popleft().origins())
 
-    def _add(self, origins: list[tuple[int, Origin]], bad: list[BadRow]) -> None:
-        self._bad += bad
+    def _add(self, origins: list[tuple[int, Origin]]) -> None:
         for digest, origin in origins:
             self._origins.setdefault(digest, deque(maxlen=_MOST_COPIES)).append(origin)
             self.has_sources |= origin.source is not None
@@ -77,7 +76,8 @@ class Notes:
                 self._read += len(line)
                 with contextlib.suppress(ValueError):  # A full disk may have cut it.
                     origins, bad = json.loads(line)
-                    self._add([(digest, Origin(*origin)) for digest, origin in origins], [BadRow(*row) for row in bad])
+                    self._add([(digest, Origin(*origin)) for digest, origin in origins])
+                    self._bad += [BadRow(*row) for row in bad]
 
     def take_origin(self, digest: int) -> Origin:
         if self._unmatched:

@@ -4,13 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from ...compat import mends
 from ...compat.adapter import Batch
 from ...formats import SOURCE_COLUMN
-from .sequences import digest_of, places_in, token_columns
+from .sequences import Tokens, digest_of, spans_in, token_columns
 
 _NOT_IN_A_KEY = re.compile(r"[^\w .\-/]")  # MLflow refuses these.
 _LONGEST_NAME = 100
@@ -28,11 +25,12 @@ class Collated:
     """A batch and its rows, of which only the tokens are kept. Matching them up can wait until a row is asked for."""
 
     def __init__(self, rows: list[Any], batch: Batch) -> None:
-        self._columns = _on_host(batch)
         self._owners: list[tuple[int | None, str | None, Any]] = []  # Each sequence's place, source and row's tokens.
         self.has_sources = False
-        if not self._columns:
+        columns = token_columns(batch)
+        if not (columns and columns["input_ids"].is_cpu):
             return
+        self._tokens = Tokens.of(columns)
         for row in rows:
             if not isinstance(row, Mapping) or "seq_lengths" in row:
                 self._owners = []
@@ -45,12 +43,13 @@ class Collated:
     def origins(self) -> list[tuple[int, Origin]]:
         """The digest of each sequence in the batch, and the row that it was made of."""
         owners = self._owners
-        on_host = self._columns
         if not owners:
             return []
-        sequences = [on_host["input_ids"][place] for place in places_in(on_host)]
+        columns = self._tokens.arrays()
+        all_ids = columns["input_ids"].ravel()
+        sequences = [all_ids[span] for span in spans_in(columns)]
         # One joined row may end in padding, which looks like further sequences.
-        if len(sequences) < len(owners) or (len(sequences) > len(owners) and len(on_host["input_ids"]) > 1):
+        if len(sequences) < len(owners) or (len(sequences) > len(owners) and len(columns["input_ids"]) > 1):
             return []
         origins = [Origin(place, source) for place, source, _ in owners]
         stored = [ids for _, _, ids in owners]
@@ -60,18 +59,6 @@ class Collated:
             by_digest = {digest_of(ids): origin for ids, origin in zip(stored, origins, strict=True) if ids is not None}
         digests = map(digest_of, sequences)
         return [(digest, by_digest.get(digest, origin)) for digest, origin in zip(digests, origins, strict=False)]
-
-
-def _on_host(batch: Batch) -> dict[str, np.ndarray]:
-    """Copies of what says where its sequences are, since a collator may fill the same tensors again."""
-    columns: Any = token_columns(batch)
-    copies = {}
-    for name, column in columns.items():
-        if not (isinstance(column, torch.Tensor) and column.is_cpu):
-            return {}
-        if name != "labels" and not column.is_floating_point():
-            copies[name] = column.numpy().copy()
-    return copies
 
 
 def source_name(value: object) -> str | None:
