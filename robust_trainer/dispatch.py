@@ -73,6 +73,7 @@ class Dispatcher:
 
     def detach(self) -> None:
         self._session.runner.close_window()
+        self._session.runner.detach()
         self._attached.close()
 
     def _attach_rows(self) -> None:
@@ -92,7 +93,6 @@ class Dispatcher:
             Hook.EPOCH_BEGIN: self._epoch_begin,
             Hook.STEP_BEGIN: self._call,
             Hook.TRAINING_STEP: self._micro_batch,
-            Hook.CLIP: self._session.runner.clip,
             Hook.STEP_END: self._step_end,
             Hook.BOUNDARY: self._boundary,
             Hook.LOG: self._log,
@@ -127,6 +127,7 @@ class Dispatcher:
         self._checked_step = -1
         self._check_hooks(Due.TRAIN_BEGIN)
         session.runner.close_window()
+        self._guards.call_back()
         session.phase = Phase.TRAINING
         self._first_step = int(state.global_step)
         session.events.step = self._first_step
@@ -201,8 +202,7 @@ class Dispatcher:
             self.stop_was_asked = True
         self._epoch_has_batches &= not boundary.ends_epoch
         session.tick()
-        if boundary.is_busy or boundary.ends_epoch:  # Or no callback has run.
-            self._keep_attached()
+        self._keep_attached()
         session.phase = outer
         return result
 

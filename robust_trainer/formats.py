@@ -1,6 +1,5 @@
 """The names and keys of what a run stores. Released keys keep their words, whatever the code calls them."""
 
-from collections.abc import Mapping
 from typing import Any, TypedDict
 
 FORMAT_VERSION = 1
@@ -120,7 +119,7 @@ class ResumePoint(TypedDict, total=False):
     patience: list[int]
     patience_limits: list[int]
     stopped_early: bool
-    parts: Mapping[str, Part]  # The guards' own state.
+    parts: dict[str, Part]  # The guards' own state.
     position: Position
     journal: Journal | None
     ends_epoch: bool

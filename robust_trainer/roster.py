@@ -33,8 +33,11 @@ class Roster(Generic[_Guard]):
         """This method of ``Guard``, bound to each guard that defines it. For the points of a step, keep the list."""
         name = point.__name__
         if name not in self._by_point:
-            self._by_point[name] = [getattr(guard, name) for guard in self if guard.defines(name)]
+            self._by_point[name] = self._bound(name)
         return self._by_point[name]
+
+    def _bound(self, name: str) -> list[Any]:
+        return [getattr(guard, name) for guard in self if guard.defines(name)]
 
     def let_leave(self) -> None:
         """Takes those that are leaving off the lists. Call it while none of these is being gone through."""
@@ -42,3 +45,9 @@ class Roster(Generic[_Guard]):
             methods = self._by_point.get(name, [])
             methods[:] = [method for method in methods if method.__self__ is not guard]
         self.leaving.clear()
+
+    def call_back(self) -> None:
+        """Puts all that have left on the lists again."""
+        self.leaving.clear()
+        for name, methods in self._by_point.items():
+            methods[:] = self._bound(name)

@@ -1,7 +1,7 @@
 """``Session``: a trainer's guards, and all that they share. It decides nothing."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +11,6 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from . import randomness
-from .checkpoints.parts import Parts
 from .checkpoints.weights import WeightIndex
 from .compat.adapter import TrainerAdapter
 from .compat.overrides import Overrides
@@ -144,7 +143,7 @@ class Session:
             self.phase = Phase.IDLE
             self.trial = None
             self.guards = Roster(guard for guard in self.guards if guard.lasting)
-            for name in ("ranks", "status", "runner", "passes", "_state_dicts"):
+            for name in ("ranks", "status", "runner", "passes"):
                 vars(self).pop(name, None)
 
     def _build_guards(self, args: TrainingArguments, training: bool) -> None:
@@ -163,9 +162,6 @@ class Session:
                 self.adapter.attach_lasting(hook, handler)
 
     def _build_runners(self) -> None:
-        stateful = [guard for guard in self.guards if guard.defines("state_dict")]
-        self._part_names = [guard.part or guard.name for guard in stateful]
-        self._state_dicts = [guard.state_dict for guard in stateful]
         namer = RowNamer(self.engine, self.task)
         planner = PiecePlanner(self.engine, self.task, self.options, self.events)
         # auto_find_batch_size needs to see a shortage itself.
@@ -183,9 +179,13 @@ class Session:
         if self.trainer.model is not None and not is_flattened(self.trainer.model):
             self.weights = WeightIndex(uncompiled(self.trainer.model))
 
-    def state_dict(self) -> Parts:
-        """The state of all guards, as a resume file holds it."""
-        return Parts(self._part_names, [state_dict() for state_dict in self._state_dicts])
+    def state_of(self, guards: Iterable["Guard"]) -> dict[str, Part]:
+        """The state of these guards, as a resume file holds it. Those that share a part's name are joined."""
+        parts: dict[str, Part] = {}
+        for guard in guards:
+            if state := guard.state_dict():
+                parts.setdefault(guard.part or guard.name, {}).update(state)
+        return parts
 
     def load_state_dict(self, parts: Mapping[str, Part]) -> None:
         for guard in self.guards:

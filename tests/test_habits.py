@@ -1,12 +1,14 @@
 """What a script can do with stock's trainer, it can do with ours."""
 
 import copy
+import dataclasses
 import math
 import pickle
 
 import pytest
 import torch
 from accelerate.state import GradientState
+from transformers import TrainerCallback
 
 from robust_trainer import CheckpointError, MemoryExhaustedError, RobustSFTTrainer
 from tests import faults, tiny
@@ -184,3 +186,32 @@ def test_a_callbacks_habit_is_not_taken_for_a_lost_hook(tmp_path, habit, event, 
 def test_a_shallow_copy_trains(tmp_path):
     twin = tiny.trained(copy.copy(tiny.ours(tmp_path, save_steps=3)))
     assert tiny.same_weights(twin, tiny.trained(tiny.stock(tmp_path / "stock")))
+
+
+@pytest.mark.parametrize(("owner", "name"), [("accelerator", "clip_grad_norm_"), ("optimizer", "step")])
+def test_a_class_may_be_patched_in_mid_run(tmp_path, owner, name):
+    def calls_under(kind):
+        def patch(**_):
+            its_class = type(getattr(trainer, owner))
+            method = getattr(its_class, name)
+            patches.setattr(its_class, name, lambda *args: calls.append(trainer.state.global_step) or method(*args))
+
+        calls = []
+        trainer = kind(tmp_path / kind.__name__, callbacks=[faults.At("on_step_end", 3, patch)])
+        with pytest.MonkeyPatch.context() as patches:
+            trainer.train()
+        return calls
+
+    if not (in_stock := calls_under(tiny.stock)):
+        pytest.skip("stock itself passes such a patch by on this stack")
+    assert calls_under(tiny.ours) == in_stock == [3, 4, 5]
+
+
+def test_callbacks_are_never_compared(tmp_path):
+    @dataclasses.dataclass
+    class Average(TrainerCallback):
+        weights: torch.Tensor
+
+    trainer = tiny.ours(tmp_path, callbacks=[Average(torch.zeros(2))])
+    trainer.callback_handler.callbacks[1:] = [Average(torch.ones(2)) for _ in trainer.callback_handler.callbacks[1:]]
+    assert trainer.train().global_step == 6

@@ -31,7 +31,7 @@ def has_stopped_early(trainer: Trainer) -> bool:
     return spent and trainer.control.should_training_stop
 
 
-def take(adapter: TrainerAdapter, log_file: LogFile, parts: Mapping[str, Part]) -> ResumePoint:
+def take(adapter: TrainerAdapter, log_file: LogFile, parts: dict[str, Part]) -> ResumePoint:
     """Record this moment of the run. ``parts`` is the guards' state."""
     trainer = adapter.trainer
     of_state, of_trainer = adapter.counters()

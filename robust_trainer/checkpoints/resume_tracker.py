@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +14,7 @@ from ..compat import loop, versions
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call, overrides
 from ..formats import ResumePoint
-from . import parts, resume_point, state_journal
+from . import resume_point, state_journal
 from .loader import ResumableLoader, length_of, packed
 from .resume import Resume
 from .resume_point import early_stoppers
@@ -23,6 +23,7 @@ from .state_journal import StateJournal
 from .verify import STATE_FILE
 
 if TYPE_CHECKING:
+    from ..guards.base import Guard
     from ..session import Session
 
 _FLAGS = ("should_log", "should_evaluate", "should_save")
@@ -46,6 +47,9 @@ class ResumeTracker:
         self._first_epoch = contextlib.ExitStack()
         self._loaders = contextlib.ExitStack()
         self._point: ResumePoint | None = None
+        self._restless = [guard for guard in session.guards if guard.is_restless]
+        self._steady = [guard for guard in session.guards if not guard.is_restless]
+        self._is_filled = True  # Whether the point has their state.
         recent_fetches = session.trainer.args.gradient_accumulation_steps + 2
         self._journal = StateJournal(session.registered, session.events, recent_fetches)
         self.missed_callback: str | None = None  # One whose on_step_end an earlier callback's error kept from running.
@@ -161,6 +165,7 @@ class ResumeTracker:
                 self._adapter.start_evaluation_workers(latest.get("evaluation_workers", []))
         if resume.point is not None:
             self._point = {**resume.point, "position": self.loader.position()}
+            self._is_filled = True
             self.loader.continue_with(resume.point["random"])
             self.loader.epoch_was_stopped = resume.point["ends_epoch"]
             self._saver.best.last_scheduled = resume.point["last_scheduled"]
@@ -261,14 +266,16 @@ class ResumeTracker:
             setattr(trainer.control, flag, False)
         return trainer.control
 
-    def _take(self) -> ResumePoint:
-        return resume_point.take(self._adapter, self._session.log_file, self._session.state_dict())
+    def _take(self, guards: Iterable["Guard"]) -> ResumePoint:
+        return resume_point.take(self._adapter, self._session.log_file, self._session.state_of(guards))
 
     def _restore(self, point: ResumePoint) -> None:
         resume_point.restore(self._adapter, point, self._session.load_state_dict)
 
     def point_now(self, pending: list[str]) -> ResumePoint:
-        point = self._take()
+        return self._placed(self._take(self._session.guards), pending)
+
+    def _placed(self, point: ResumePoint, pending: list[str]) -> ResumePoint:
         point["position"] = self.loader.position()
         point["journal"] = self._journal.saved()
         point["ends_epoch"] = self._trainer.control.should_epoch_stop
@@ -277,10 +284,17 @@ class ResumeTracker:
         return point
 
     def take_point(self, is_complete: bool = False) -> ResumePoint:
-        """Take the step's point. Unless the step is complete, what the control asks for is pending."""
-        asked_for = [flag for flag in _FLAGS if getattr(self._trainer.control, flag)]
-        self._point = self.point_now([] if is_complete else asked_for)
+        """Take the step's point, which ``fill_point`` finishes. What the control asks for may still be pending."""
+        asked_for = [] if is_complete else [flag for flag in _FLAGS if getattr(self._trainer.control, flag)]
+        self._point = self._placed(self._take(self._restless), asked_for)
+        self._is_filled = False
         return self._point
+
+    def fill_point(self) -> None:
+        """Add the state of the guards that aren't restless. That is put off, as most points are never read."""
+        if self._point is not None and not self._is_filled:
+            self._point["parts"] |= self._session.state_of(self._steady)
+        self._is_filled = True
 
     def mark_boundary_pending(self) -> None:
         """Have a resume from this point go through the step's boundary again."""
@@ -289,7 +303,7 @@ class ResumeTracker:
 
     def take_epoch_point(self) -> None:
         if self._point is not None and self._point["position"]["epoch"] == self.loader.epoch:
-            closed = self._take()
+            closed = self._take(self._session.guards)
             self._point = {**self._point, "closed": {**closed, "trained": self.loader.position()["trained"]}}
 
     def note_pending_log(self, call: Call) -> None:
@@ -300,18 +314,19 @@ class ResumeTracker:
 
     def point_to_save(self) -> ResumePoint:
         is_current = self._point is not None and self._point["step"] == self._trainer.state.global_step
-        return self.with_digests(self._point if self._point and is_current else self.take_point())
+        point = self._point if self._point and is_current else self.take_point()
+        self.fill_point()
+        return self.with_digests(point)
 
     def with_digests(self, point: ResumePoint) -> ResumePoint:
-        """Return the point as it is saved: with digests of the log, plain parts and a packed position."""
+        """Return the point as it is saved: with digests of the log, and a packed position."""
         closed = point["closed"]
         log = self._session.log_file
-        closed = closed and {**closed, "log": log.with_digest(closed["log"]), "parts": parts.plain(closed["parts"])}
+        closed = closed and {**closed, "log": log.with_digest(closed["log"])}
         journal = point.get("journal")
         return {
             **point,
             "log": log.with_digest(point["log"]),
-            "parts": parts.plain(point["parts"]),
             "closed": closed,
             "position": packed(point["position"]),
             "journal": journal and state_journal.loadable(journal),
@@ -324,6 +339,7 @@ class ResumeTracker:
         saved = (self._saver.last_step, self._resume and self._resume.step)
         if point is None or point["step"] != state.global_step or point["step"] in saved:
             return False
+        self.fill_point()
         latest = point["closed"] or point
         self._restore(latest)
         del state.log_history[latest["history"] :]

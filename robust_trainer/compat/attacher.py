@@ -67,12 +67,21 @@ class Attachment:
         self._owner = owner
         self._wrapper = wrapper  # None if there is nothing to take off.
         self._handler = handler
+        self._of_class = wrapper and getattr(type(owner), wrapper.hook.attribute, None)
 
     def __enter__(self) -> "Attachment":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def is_in_front(self) -> bool:
+        """Whether a call still comes to this handler first, and goes on to the method that the class has."""
+        wrapper = self._wrapper
+        if wrapper is None or wrapper.handlers[-1:] != [self._handler]:
+            return False
+        name = wrapper.hook.attribute
+        return vars(self._owner).get(name) is wrapper and getattr(type(self._owner), name, None) is self._of_class
 
     def close(self) -> None:
         """The wrapper goes with its last handler.
@@ -150,7 +159,7 @@ class Attacher:
         return Attachment(owner, wrapper, handler)
 
     def watch(self, hooks: Iterable[Hook]) -> Callable[[], bool]:
-        """Tells whether something has since taken the place of one of these hooks. It is asked twice a step."""
+        """Tells whether something has since taken the place of one of these hooks. It is asked thrice a step."""
         owners = [(self._owner(hook), hook) for hook in hooks if hook in self._attached]
         places = [(vars(owner), hook.attribute, vars(owner).get(hook.attribute)) for owner, hook in owners]
         held = [(hook.owners_name, owner) for owner, hook in owners if owner is not self.trainer and owner is not self]

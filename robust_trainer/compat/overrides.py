@@ -126,8 +126,6 @@ class Overrides:
         # What this stack doesn't pass, for overrides written for one that does.
         self._stand_ins: dict[str, object] = {"start_time": time.time()}
         self._overridden = {method for method in PARAMETERS if overrides(self._trainer, method)}
-        complete = {method for method, union in PARAMETERS.items() if installed_parameters(self._base, method) == union}
-        self._need_no_fitting = complete - self._overridden
         for hook in Hook:
             if hook.attribute in self._overridden:
                 adapter.attach_lasting(hook, functools.partial(self._enter, hook.attribute))
@@ -203,7 +201,9 @@ class Overrides:
 
     def upstream(self, method: str, function: Original) -> Original:
         """``super()``'s method, as one that takes all of ``PARAMETERS``."""
-        return function if method in self._need_no_fitting else functools.partial(self._leave, method, function)
+        if method in self._overridden or installed_parameters(self._base, method) != PARAMETERS[method]:
+            return functools.partial(self._leave, method, function)
+        return function
 
     def _leave(self, method: str, function: Original, /, *args: object, **kwargs: object) -> object:
         """Calls ``super()``'s method with what it takes, restoring any value that an override didn't pass on."""

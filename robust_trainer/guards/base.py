@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import torch
 
-from ..checkpoints.parts import State
 from ..compat.hooks import Handler, Hook
 from ..compat.overrides import Call
 from ..formats import Part, ResumePoint
@@ -36,6 +35,9 @@ class Guard:
     serves: ClassVar[tuple[str, ...]] = ()  # For one that several of those need: any of them keeps it on.
     part: ClassVar[str | None] = None  # Its key in the resume file, if that isn't its name. Guards may share one.
     lasting: ClassVar[bool] = False  # Whether it guards evaluate() and log() too.
+    # Whether its state may change elsewhere than in before_update or at an epoch's end. If so, it is taken at every
+    # step. If not, it is still the last step's when a failure calls for it.
+    is_restless: ClassVar[bool] = False
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -105,7 +107,7 @@ class Guard:
     def before_redo(self, seconds_lost: float) -> None: ...
 
     def check_step(self, stats: StepStats) -> Skip | None:
-        """The first veto stands, and later guards are not asked."""
+        """The first veto stands, and later guards are not asked. It leaves the guard's saved state as it is."""
         return None
 
     def before_update(self, stats: StepStats, skip: Skip | None) -> None: ...
@@ -148,8 +150,8 @@ class Guard:
     def on_poll(self) -> None:
         """On the watchdog's thread, about twice a second."""
 
-    def state_dict(self) -> State:
-        """Taken at every step, and never changed afterwards. It must load with ``weights_only=True``."""
+    def state_dict(self) -> Part:
+        """It is never changed afterwards, and must load with ``weights_only=True``."""
         return {}
 
     def load_state_dict(self, saved: Part) -> None:

@@ -27,6 +27,7 @@ class BestModel(Guard):
 
     name = "checkpoints"
     part = "best"
+    is_restless = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -60,7 +61,7 @@ class BestModel(Guard):
         return {Hook.EVALUATION: self._evaluate} if self._loads_best else {}
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
-        if not self._loads_best:
+        if not self.trainer.args.load_best_model_at_end:
             self.leave(Guard.before_log_save_evaluate, Guard.after_log_save_evaluate)
         control = self.trainer.control
         self._evaluation_is_ours = not control.should_evaluate and self._cures_last_step(boundary)

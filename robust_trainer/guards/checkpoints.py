@@ -221,6 +221,8 @@ class Checkpoints(Guard):
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
         self._boundary = boundary
+        if boundary.ends_epoch:
+            self.fill_point()
         if boundary.logs:
             self._tracker.note_pending_log(boundary.call)
 
@@ -274,6 +276,10 @@ class Checkpoints(Guard):
         self.session.status.write(run=self.saver.lineage.as_json())
         if self._uploader:
             self._uploader.send_status(self.session.tick)
+
+    def fill_point(self) -> None:
+        """Call it before a guard that isn't restless changes its state out of turn."""
+        self._tracker.fill_point()
 
     def mark_boundary_pending(self) -> None:
         self._tracker.mark_boundary_pending()

@@ -70,6 +70,7 @@ class FastSteps(Guard):
     """
 
     name = "fast_steps"
+    is_restless = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)

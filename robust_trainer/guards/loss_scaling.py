@@ -54,6 +54,7 @@ class LossScaling(Guard):
     name = "loss_scaling"
     serves = ("loss_scaling", "memory", "trim_padding")
     lasting = True
+    is_restless = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -124,7 +125,9 @@ class LossScaling(Guard):
 
         The batch has this ``share`` of its micro-batch's labels, so that the losses of the pieces add up.
         """
-        is_whole_step = share == 1 and self.trainer.args.gradient_accumulation_steps * self.adapter.counted_ranks == 1
+        trainer = self.trainer
+        accumulation = max(trainer.args.gradient_accumulation_steps, trainer.accelerator.gradient_accumulation_steps)
+        is_whole_step = share == 1 and accumulation * self.adapter.counted_ranks == 1
         if is_whole_step and not self._overridden:  # Then stock's loss has only one possible scale.
             return training_step()
         batch = _MicroBatch(count, self.adapter.micro_batches, self.upstream_divides(count), share)

@@ -1,10 +1,11 @@
 """The guard that records where the loss began and where it ends, for the verdict."""
 
+import copy
 import math
 import operator
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..formats import Course, Part
@@ -24,16 +25,16 @@ class LossTrend(Guard):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._first: Sequence[float] | None = ()  # None if the run began without this guard.
-        self._last: Sequence[float] = ()
+        self._first: list[float] | None = []  # None if the run began without this guard.
+        self._last: list[float] = []
         self._count = 0
 
     def state_dict(self) -> Part:
-        return {"first": self._first, "last": self._last, "count": self._count}
+        return {"first": copy.copy(self._first), "last": list(self._last), "count": self._count}
 
     def load_state_dict(self, saved: Part) -> None:
-        self._first = saved.get("first")
-        self._last = saved.get("last", ())
+        self._first = None if saved.get("first") is None else list(saved["first"])
+        self._last = list(saved.get("last", ()))
         self._count = saved.get("count", 0)
 
     def on_rollback(self, parts: Mapping[str, Part]) -> None:
@@ -46,9 +47,11 @@ class LossTrend(Guard):
     def before_update(self, stats: StepStats, skip: Skip | None) -> None:
         if skip or self._first is None or not math.isfinite(stats.loss):
             return
-        self._first = (*self._first, stats.loss) if len(self._first) < _STEPS else self._first
-        self._last = (*self._last[1 - _STEPS :], stats.loss)
-        self._count = self._count + 1
+        if len(self._first) < _STEPS:
+            self._first.append(stats.loss)
+        self._last.append(stats.loss)
+        del self._last[:-_STEPS]
+        self._count += 1
         if self._count == 1:
             self.session.status.write(loss=self._course())
 

@@ -19,6 +19,7 @@ class Losses(Guard):
 
     name = "losses"
     serves = ("steps", "memory", "checkpoints")
+    is_restless = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)

@@ -23,6 +23,7 @@ class Memory(Guard):
 
     name = "memory"
     serves = ("memory", "trim_padding")
+    is_restless = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)

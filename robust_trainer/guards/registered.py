@@ -1,7 +1,7 @@
 """The guard that takes a team's own state, given to ``register_state``, wherever the weights go."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from ..checkpoints.own_state import copied, is_equal, why_not_loadable
 from ..compat.hooks import Handler, Hook, Original
@@ -31,6 +31,7 @@ class RegisteredState(Guard):
     name = "checkpoints"
     part = "registered"
     _resumed: Part | None = None  # The checkpoint's states, until the first step after it.
+    is_restless = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -101,7 +102,7 @@ class RegisteredState(Guard):
 
     def before_commit(self, point: ResumePoint) -> None:
         """Leave out a state that can't be loaded, which would cost the whole checkpoint. The run then stops."""
-        for parts in [cast("dict[str, Part]", moment["parts"]) for moment in (point, point["closed"]) if moment]:
+        for parts in [moment["parts"] for moment in (point, point["closed"]) if moment]:
             states = parts.get(self.part, {})
             for name in list(states):
                 if why := why_not_loadable(states[name]):

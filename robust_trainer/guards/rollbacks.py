@@ -49,6 +49,7 @@ class Rollbacks(Guard):
             return
         if checkpoints:
             checkpoints.take_point(boundary)
+            checkpoints.fill_point()
         if checkpoints and steps and self._used < budget:
             checkpoints.mark_boundary_pending()  # So that a resume from this step rolls back too.
             checkpoints.commit()

@@ -44,6 +44,7 @@ class Rounding(Guard):
         elif not self.session.runner.window:
             # Anew for each step, and before the runner's own hook, which may then skip the update and this with it.
             self._attached.close()
+            self.session.runner.detach()
             self._attached.enter_context(self.adapter.attach(Hook.OPTIMIZER_STEP, self._step))
 
     def on_step_end(self) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import datasets
 import torch
 
-from ..checkpoints.parts import State
 from ..compat import fused_head
 from ..compat.hooks import Handler, Hook, Original
 from ..compat.overrides import Call
@@ -24,10 +23,12 @@ from ..step.rows.origins import Origin
 from ..step.rows.ranking import Ranked, Ranking
 from ..step.runner import Skip, StepStats
 from .base import Boundary, Guard
+from .checkpoints import Checkpoints
 from .watched_rows import WatchedRows
 
 _OPENING = 150  # Characters of a row that are shown. Its answer is at the end.
 _ENDING = 450
+_NO_LOSSES = "No loss is logged for each source, as the model's output shows no loss or logits for each label."
 
 
 def watched_loss(
@@ -61,8 +62,8 @@ class RowLosses(Guard):
         super().__init__(session)
         self._device = self.trainer.args.device
         self._readings: list[Reading] = []  # Of this step's passes.
-        self._ledger = Ledger(Ranking(), {}, {})
-        self._backlog: tuple[Entry, ...] = ()  # The steps that the ledger has yet to take in.
+        self._ledger = Ledger()
+        self._backlog: list[Entry] = []  # The steps that the ledger has yet to take in.
         self._passes_in_backlog = 0
         self._any_rank_has_sources = False
         self._has_too_many_sources = False
@@ -77,22 +78,25 @@ class RowLosses(Guard):
     def hooks(self) -> dict[Hook, Handler]:
         return {Hook.COMPUTE_LOSS: self._watched} if self.session.task.knows_loss else {}
 
-    def state_dict(self) -> State:
-        return functools.partial(self._ledger.state_after, self._backlog)
+    def state_dict(self) -> Part:
+        ledger = self._settled()
+        return {} if ledger.ranking.is_empty() else {"sums": ledger.sums, **ledger.ranking.state()}
 
     def load_state_dict(self, saved: Part) -> None:
-        self._ledger = Ledger(Ranking.from_state(saved), saved.get("sums", {}), self._settled().tokens)
+        ledger = self._settled()
+        ledger.ranking = Ranking.from_state(saved)
+        ledger.sums = saved.get("sums", {})
         self._any_rank_has_sources = False
 
     def _settled(self) -> Ledger:
         """The ledger, with every step so far."""
-        self._ledger = self._ledger.after(self._backlog)
-        shows_nothing = any(entry.counts_for_sources and not entry.sequences for entry in self._backlog)
-        if shows_nothing and self.session.ranks.size == 1:
-            message = "No loss is logged for each source, as the model's output shows no loss or logits for each label."
-            self.events.once("source_losses", message, logging.INFO)
-        self._backlog = ()
+        backlog = self._backlog
+        self._backlog = []
         self._passes_in_backlog = 0
+        for entry in backlog:
+            shows_losses = self._ledger.take_in(entry)
+            if entry.counts_for_sources and not shows_losses and self.session.ranks.size == 1:
+                self.events.once("source_losses", _NO_LOSSES, logging.INFO)
         return self._ledger
 
     def on_train_begin(self) -> None:
@@ -123,7 +127,7 @@ class RowLosses(Guard):
         )
         passes = tuple(self._readings)
         self._readings.clear()
-        self._backlog += (Entry(stats.step, passes, self._rows.notes, self._rows.table, counts_for_sources),)
+        self._backlog.append(Entry(stats.step, passes, self._rows.notes, self._rows.table, counts_for_sources))
         self._passes_in_backlog += max(len(passes), 1)
         if self._passes_in_backlog >= BATCHES_AT_ONCE:
             self._settled()
@@ -131,8 +135,10 @@ class RowLosses(Guard):
     def on_log(self, logs: dict[str, float], is_final: bool) -> None:
         if is_final or self._has_too_many_sources or not self._any_rank_has_sources:
             return
+        if checkpoints := self.session.guard(Checkpoints):
+            checkpoints.fill_point()  # After a failure in this boundary, a resume logs these sums again.
         means = by_source.means(self.session.ranks.gather(self._settled().sums), "loss")
-        self._ledger = self._ledger._replace(sums={})
+        self._ledger.sums = {}
         self._logged.update(means)
         if len(self._logged) > by_source.MOST_SOURCES:
             self._has_too_many_sources = True
@@ -143,12 +149,11 @@ class RowLosses(Guard):
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
         if not (boundary.ends_epoch and self.session.task.knows_loss):
             return
-        ranking = self._settled().ranking.copy()
+        ranking = self._settled().ranking
         if isinstance(self.trainer.train_dataset, torch.utils.data.IterableDataset | datasets.IterableDataset):
             ranking.close_epoch_alone()  # The ranks' shares of a stream may end in different steps.
         else:
-            ranking = Ranking.merged(self.session.ranks.gather(ranking))
-        self._ledger = self._ledger._replace(ranking=ranking)
+            self._ledger.ranking = Ranking.merged(self.session.ranks.gather(ranking))
 
     def before_exit(self, interrupted: bool) -> None:
         if not self.session.task.knows_loss:

@@ -1,12 +1,9 @@
 """Tells a loss or gradient norm far above the recent ones from ordinary noise."""
 
-import functools
 import logging
 import math
-from array import array
 from collections.abc import Sequence
 
-from ..checkpoints.parts import State
 from ..formats import Part
 from ..session import Session
 from ..step.runner import Skip, StepStats
@@ -31,15 +28,9 @@ def _at_most_high(values: Sequence[float]) -> float:
     return min(values[-_AMONG_THE_HIGH:]) if values else math.inf
 
 
-def _followed_by(values: "array[float]", latest: float) -> "array[float]":
-    """A new window, as a resume point holds the old one."""
-    window = values[1 - RECENT_STEPS :]
+def _slide(window: list[float], latest: float) -> None:
     window.append(latest)
-    return window
-
-
-def _as_saved(losses: Sequence[float], norms: Sequence[float], highest_norm: float) -> Part:
-    return {"spikes": {"losses": list(losses), "norms": list(norms), "highest_norm": highest_norm}}
+    del window[:-RECENT_STEPS]
 
 
 class Spikes(Guard):
@@ -50,8 +41,9 @@ class Spikes(Guard):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._losses = array("d")
-        self._norms = array("d")
+        self._losses: list[float] = []
+        self._norms: list[float] = []
+        self._is_spike = False  # Of the latest step that was checked.
         self._highest_norm = 0.0  # Of the whole run.
 
     def inactive_reason(self) -> str | None:
@@ -80,10 +72,12 @@ class Spikes(Guard):
         return self._highest_norm if len(self._norms) >= WARM_UP else None
 
     def check_step(self, stats: StepStats) -> Skip | None:
+        self._is_spike = False
         if not math.isfinite(stats.loss + stats.norm):
             return None
         norm = None if stats.norm_is_scaled else stats.norm
         if finding := self._describe(stats.loss, norm):
+            self._is_spike = True
             skips = self.session.options.skip_spikes
             opening = self.session.runner.opening_words()
             outcome = "" if skips else " The update is applied; skip_spikes=True would skip it."
@@ -95,19 +89,25 @@ class Spikes(Guard):
             )
             if skips:
                 return Skip("spike", finding, rows)
-            if steps := self.session.guard(Steps):
-                steps.note_applied_spike(stats.step)
-        self._losses = _followed_by(self._losses, stats.loss)
-        if norm is not None and (norm or self.session.task.knows_loss):
-            self._norms = _followed_by(self._norms, norm)
-            self._highest_norm = max(self._highest_norm, norm)
         return None
 
-    def state_dict(self) -> State:
-        return functools.partial(_as_saved, self._losses, self._norms, self._highest_norm)
+    def before_update(self, stats: StepStats, skip: Skip | None) -> None:
+        if skip or not math.isfinite(stats.loss + stats.norm):
+            return
+        if self._is_spike and (steps := self.session.guard(Steps)):
+            steps.note_applied_spike(stats.step)
+        _slide(self._losses, stats.loss)
+        if not stats.norm_is_scaled and (stats.norm or self.session.task.knows_loss):
+            _slide(self._norms, stats.norm)
+            self._highest_norm = max(self._highest_norm, stats.norm)
+
+    def state_dict(self) -> Part:
+        return {
+            "spikes": {"losses": list(self._losses), "norms": list(self._norms), "highest_norm": self._highest_norm}
+        }
 
     def load_state_dict(self, saved: Part) -> None:
         if "spikes" in saved:
-            self._losses = array("d", saved["spikes"]["losses"])
-            self._norms = array("d", saved["spikes"]["norms"])
+            self._losses = list(saved["spikes"]["losses"])
+            self._norms = list(saved["spikes"]["norms"])
             self._highest_norm = saved["spikes"].get("highest_norm", 0.0)

@@ -97,7 +97,7 @@ class Loop(Protocol):
 class StepRunner:
     """Runs the micro-batches of each step, and lets its update through, skips it, or redoes the step.
 
-    A *window* is the micro-batches of one step. The update is intercepted only while one is open.
+    A *window* is the micro-batches of one step. The update is judged only while one is open.
     """
 
     def __init__(
@@ -116,6 +116,8 @@ class StepRunner:
         self._loop = loop
         self._device = self._trainer.args.device
         self._attached: list[Attachment] = []
+        self._optimizer: object = None  # What those are attached to.
+        self._accelerator: object = None
         self._has_own_code = bool(code_of_loss(self._trainer) or overrides(self._trainer, "training_step"))
         self._restorers: list[Callable[[], None]] = []  # Of the window's batches, which that code may write into.
         self._losses: list[torch.Tensor] = []
@@ -137,8 +139,7 @@ class StepRunner:
             self._places = []
             self._stats = None
             self._unclipped = None
-            # Anew for each step, so that it holds when a callback replaces the optimizer or its step.
-            self._attached = self._engine.intercept_update(self._decide, self._note)
+            self._keep_intercepting()
         inputs = call.get("inputs")
         if isinstance(inputs, Mapping):
             if self._has_own_code:
@@ -151,6 +152,22 @@ class StepRunner:
         self.window.clear()
         self._restorers.clear()
         self.is_regrouped = False
+
+    def _keep_intercepting(self) -> None:
+        """A callback may have replaced the optimizer or the accelerator, or a method of theirs."""
+        optimizer = self._trainer.optimizer
+        accelerator = self._trainer.accelerator
+        has_same_owners = optimizer is self._optimizer and accelerator is self._accelerator
+        if has_same_owners and all(map(Attachment.is_in_front, self._attached)):
+            return
+        self.detach()
+        self._attached += self._engine.intercept_update(self._decide, self._note)
+        self._attached.append(self._adapter.attach(Hook.CLIP, self._clip))
+        self._optimizer = optimizer
+        self._accelerator = accelerator
+
+    def detach(self) -> None:
+        self._optimizer = None
         while self._attached:
             self._attached.pop().close()
 
@@ -248,7 +265,7 @@ class StepRunner:
         with self._engine.unsynchronised(), assigned(self._trainer.accelerator.gradient_state, "sync_gradients", False):
             yield
 
-    def clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
+    def _clip(self, clip: Original, parameters: Iterable[torch.Tensor], *args: object, **kwargs: object) -> object:
         """Upstream computes the norm here anyway, which saves us a pass over the gradient."""
         if self._loop.phase is not Phase.TRAINING or self._stats is not None or not (self.window and self._losses):
             return clip(parameters, *args, **kwargs)
@@ -270,7 +287,7 @@ class StepRunner:
     def _decide(self) -> Update:
         stats = self._stats
         self._stats = None
-        if not self._losses:
+        if not (self.window and self._losses):
             return Update.APPLY
         scaler_knows = stats is None or not math.isfinite(stats.norm)  # Clipping has it check, once.
         if stats is None or stats.flags["watched"]:
@@ -284,9 +301,9 @@ class StepRunner:
         skip = None
         for check_step in self._check_step:
             skip = skip or check_step(stats)
+        self._loop.phase = Phase.UPDATE  # From here on the guards' state is no longer the last step's.
         for before_update in self._before_update:
             before_update(stats, skip)
-        self._loop.phase = Phase.UPDATE
         if skip is None:
             return Update.APPLY
         return Update.SKIP if stats.loss_scale is None else Update.OVERFLOW

@@ -65,6 +65,16 @@ def test_the_best_step_is_saved_and_the_training_stays_stocks(tmp_path):
     assert tiny.same_weights(tiny.trained(noisy("accepted", accept_findings=["best_unsaved"])), stock)
 
 
+def test_saves_that_a_callback_holds_back_at_first_leave_the_best_step_saved(tmp_path):
+    def save_by(strategy):
+        return lambda args, **_: setattr(args, "save_strategy", strategy)
+
+    options = {"eval_dataset": tiny.rows(4), "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    callbacks = [faults.At("on_step_end", 1, save_by("no")), faults.At("on_step_end", 2, save_by("steps"))]
+    tiny.ours(tmp_path, max_steps=7, save_steps=8, callbacks=callbacks, **options).train()
+    assert faults.checkpoints(tmp_path) == [2, 4, 6, 7]
+
+
 def test_the_last_step_is_a_candidate(tmp_path):
     def improving(name, **options):
         return build(tmp_path / name, lambda step: 1 / step, eval_steps=4, save_steps=4, **options)

@@ -53,6 +53,7 @@ def test_guards_with_nothing_left_to_do_are_not_called_in_later_steps(tmp_path):
     ]
     tiny.ours(tmp_path, max_steps=first + 2, callbacks=callbacks).train()
     at_work = {name for name, point in called if point != "state_dict"}
+    assert ("RowLosses", "state_dict") not in called
     assert {"Steps", "Spikes", "Checkpoints", "Signals"} <= at_work
     assert not at_work & {"Audit", "Rehearsal", "Baseline", "Rounding", "RunningStatistics", "Dealing", "BestModel"}
 

@@ -1,14 +1,11 @@
 """What the rows' losses add up to: a ranking of the rows, and a sum for each source."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ...formats import Part
 from . import by_source
 from .label_losses import Reading, Scored
 from .notes import Notes
@@ -19,9 +16,11 @@ from .table import RowTable
 
 _MOST_TEXTS = 2000
 
+Traced = tuple[Scored, int, Origin]  # A sequence, its digest, and its row.
 
-def with_origins(passes: Iterable[Reading], notes: Notes, table: RowTable) -> list[tuple[Scored, int, Origin]]:
-    """Each sequence that has a label, its digest, and its row."""
+
+def with_origins(passes: Iterable[Reading], notes: Notes, table: RowTable) -> list[Traced]:
+    """Each sequence that has a label. The notes give each origin only once."""
     found = []
     for reading in passes:
         for scored in reading():
@@ -32,8 +31,7 @@ def with_origins(passes: Iterable[Reading], notes: Notes, table: RowTable) -> li
     return found
 
 
-@dataclass
-class Entry:
+class Entry(NamedTuple):
     """One step's passes, which have yet to be gone through."""
 
     step: int
@@ -42,48 +40,36 @@ class Entry:
     table: RowTable
     counts_for_sources: bool
 
-    @functools.cached_property
-    def sequences(self) -> list[tuple[Scored, int, Origin]]:
-        """Kept, since the notes give each origin only once."""
-        return with_origins(self.passes, self.notes, self.table)
 
+class Ledger:
+    """The totals of the steps that it has taken in."""
 
-class Ledger(NamedTuple):
-    """The totals up to some step. It is never changed, so a resume point can hold it without a copy."""
+    def __init__(self) -> None:
+        self.ranking = Ranking()
+        self.sums: by_source.Sums = {}  # Since the last log.
+        self.tokens: dict[int, np.ndarray] = {}  # Of ranked rows that no table stores. They stay out of checkpoints.
 
-    ranking: Ranking
-    sums: by_source.Sums  # Since the last log.
-    tokens: dict[int, np.ndarray]  # Of ranked rows that no table stores. They stay out of checkpoints.
+    def take_in(self, entry: Entry) -> bool:
+        """Returns whether the step showed the loss of any row."""
+        sequences = with_origins(entry.passes, entry.notes, entry.table)
+        self._rank(sequences, entry.step, entry.table)
+        if entry.counts_for_sources:
+            sources = [(entry.table.source(origin), scored[1:]) for scored, _, origin in sequences]
+            self.sums = by_source.added(self.sums, [(name, sums) for name, sums in sources if name])
+        if len(self.tokens) > _MOST_TEXTS:
+            self.tokens = {key: ids for key, ids in self.tokens.items() if self.ranking.has(key)}
+        return bool(sequences)
 
-    def after(self, entries: Sequence[Entry]) -> "Ledger":
-        ranking = self.ranking.copy()
-        tokens = dict(self.tokens)
-        named = []
-        for entry in entries:
-            _rank(entry, ranking, tokens)
-            if entry.counts_for_sources:
-                sources = [(entry.table.source(origin), scored[1:]) for scored, _, origin in entry.sequences]
-                named += [(name, loss_and_labels) for name, loss_and_labels in sources if name]
-        if len(tokens) > _MOST_TEXTS:
-            tokens = {key: ids for key, ids in tokens.items() if ranking.has(key)}
-        return Ledger(ranking, by_source.added(self.sums, named), tokens)
-
-    def state_after(self, entries: Sequence[Entry]) -> Part:
-        ranking, sums, _ = self.after(entries)
-        return {} if ranking.is_empty() else {"sums": sums, **ranking.state()}
-
-
-def _rank(entry: Entry, ranking: Ranking, tokens: dict[int, np.ndarray]) -> None:
-    """A conversation that is several sequences counts as one row, and is shown by the worst of them."""
-    table = entry.table
-    rows: dict[int, tuple[float, int, Origin]] = {}
-    for scored, digest, origin in sorted(entry.sequences, key=lambda sequence: sequence[0].loss / sequence[0].labels):
-        number = table.number(origin.place)
-        key = -digest if number is None else number
-        if table.tokens_at is None or origin.place is None or key in rows:
-            tokens[key] = scored.ids.copy()
-        loss, labels, _ = rows.get(key, (0.0, 0, origin))
-        rows[key] = (loss + scored.loss, labels + scored.labels, origin)
-    for key, (loss, labels, origin) in rows.items():
-        if math.isfinite(loss):
-            ranking.add(Ranked(loss / labels, entry.step, key, origin.place))
+    def _rank(self, sequences: list[Traced], step: int, table: RowTable) -> None:
+        """A conversation that is several sequences counts as one row, and is shown by the worst of them."""
+        rows: dict[int, tuple[float, int, Origin]] = {}
+        for scored, digest, origin in sorted(sequences, key=lambda traced: traced[0].loss / traced[0].labels):
+            number = table.number(origin.place)
+            key = -digest if number is None else number
+            if table.tokens_at is None or origin.place is None or key in rows:
+                self.tokens[key] = scored.ids.copy()
+            loss, labels, _ = rows.get(key, (0.0, 0, origin))
+            rows[key] = (loss + scored.loss, labels + scored.labels, origin)
+        for key, (loss, labels, origin) in rows.items():
+            if math.isfinite(loss):
+                self.ranking.add(Ranked(loss / labels, step, key, origin.place))

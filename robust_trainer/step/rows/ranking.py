@@ -41,11 +41,6 @@ class Ranking:
     def state(self) -> Part:
         return {name: list(getattr(self, name).values()) for name in _TABLES}
 
-    def copy(self) -> "Ranking":
-        other = Ranking()
-        vars(other).update({name: dict(getattr(self, name)) for name in _TABLES})
-        return other
-
     def is_empty(self) -> bool:
         return not (self.earlier or self.recent or self.own_earlier)
 
