@@ -80,13 +80,13 @@ class RowLosses(Guard):
 
     def state_dict(self) -> Part:
         ledger = self._settled()
-        return {} if ledger.ranking.is_empty() else {"sums": ledger.sums, **ledger.ranking.state()}
+        return {"has_sources": self._any_rank_has_sources, "sums": ledger.sums, **ledger.ranking.state()}
 
     def load_state_dict(self, saved: Part) -> None:
         ledger = self._settled()
         ledger.ranking = Ranking.from_state(saved)
         ledger.sums = saved.get("sums", {})
-        self._any_rank_has_sources = False
+        self._any_rank_has_sources = saved.get("has_sources", False)  # For a log that comes before the next step.
 
     def _settled(self) -> Ledger:
         """The ledger, with every step so far."""

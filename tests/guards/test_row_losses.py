@@ -126,6 +126,25 @@ def test_a_crash_saves_the_losses_of_the_steps_before_it_whether_or_not_they_wer
     assert all(worst(tmp_path)[name] == worst(tmp_path / "unbroken")[name] for name in ("numbers", "losses", "steps"))
 
 
+@pytest.mark.parametrize("event", ["on_step_end", "on_log", "on_evaluate"])
+def test_a_log_that_a_crash_left_to_the_resume_has_the_sources(tmp_path, event):
+    rows = Dataset.from_dict({"text": tiny.texts(24), "source": ["a", "b"] * 12})
+    options = {"train_dataset": rows, "logging_steps": 3, "save_steps": 100}
+    options |= {"eval_dataset": tiny.rows(2), "eval_strategy": "steps", "eval_steps": 3}
+    unbroken = tiny.trained(tiny.ours(tmp_path / "unbroken", **options))
+    with pytest.raises(faults.Boom):
+        tiny.ours(tmp_path, callbacks=[faults.At(event, 3, faults.boom)], **options).train()
+    resumed = tiny.trained(tiny.ours(tmp_path, **options), resume_from_checkpoint=True)
+
+    def curves(trainer):
+        return [
+            (row["step"], row.get("loss/a"), row.get("loss/b")) for row in trainer.state.log_history if "loss" in row
+        ]
+
+    assert curves(resumed) == curves(unbroken)
+    assert all(map(all, curves(unbroken)))
+
+
 def test_a_row_that_is_repeated_hundreds_of_times_between_logs_counts_each_time(tmp_path):
     rows = Dataset.from_dict({"text": [GARBAGE] * 400, "source": ["a"] * 400})
     options = {"train_dataset": rows, "per_device_train_batch_size": 16, "max_steps": 24, "logging_steps": 24}

@@ -41,9 +41,6 @@ class Ranking:
     def state(self) -> Part:
         return {name: list(getattr(self, name).values()) for name in _TABLES}
 
-    def is_empty(self) -> bool:
-        return not (self.earlier or self.recent or self.own_earlier)
-
     def worst(self) -> list[Ranked]:
         """Those to show, of a merged ranking."""
         return _rows(self.earlier)[:SHOWN]
