@@ -1,7 +1,6 @@
 """Reads and sets the private names of upstream's trainer and of the objects that it holds, for all other code."""
 
 import contextlib
-import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -134,7 +133,7 @@ class TrainerAdapter(Attacher):
             metrics = getattr(self.trainer, "_metrics", None)
             # trl 0.15 keeps training's and evaluation's together.
             lists = metrics.get(mode, metrics) if isinstance(metrics, dict) else None
-        is_lists = isinstance(lists, dict) and all(map(isinstance, lists.values(), itertools.repeat(list)))
+        is_lists = isinstance(lists, dict) and all(isinstance(values, list) for values in lists.values())
         return lists if is_lists else {}
 
     def forget_unscaling(self) -> None:

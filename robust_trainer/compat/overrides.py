@@ -108,12 +108,18 @@ def installed_parameters(base: type, method: str) -> tuple[str, ...]:
     return ()
 
 
+@functools.cache
+def _installed_order(base: type, method: str, given: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Those of the given names that upstream passes by position, and those that it passes by keyword."""
+    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
+    taken = [name for name in installed_parameters(base, method) if name in given]
+    return [name for name in taken if name not in by_keyword], [name for name in taken if name in by_keyword]
+
+
 def installed_call(base: type, method: str, values: dict[str, object]) -> Call:
     """The call that upstream would make with these values."""
-    by_keyword = PARAMETERS[method][2:] if method == "compute_loss" else ("learning_rate", "metrics")
-    taken = [name for name in installed_parameters(base, method) if name in values]
-    args = tuple(values[name] for name in taken if name not in by_keyword)
-    return Call(method, args, {name: values[name] for name in taken if name in by_keyword})
+    by_position, by_keyword = _installed_order(base, method, tuple(values))
+    return Call(method, tuple(map(values.get, by_position)), {name: values[name] for name in by_keyword})
 
 
 class Overrides:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
@@ -10,6 +11,7 @@ from ..storage.files import strict_json
 from .hooks import Original
 
 _HOMES = ("transformers.integrations.", "aim.")
+_CLASS = operator.attrgetter("__class__")
 
 
 @functools.cache
@@ -23,6 +25,10 @@ def kinds_of(callback: TrainerCallback) -> frozenset[str]:
 
 def is_tracker(callback: TrainerCallback) -> bool:
     return bool(kinds_of(callback))
+
+
+def has_tracker(callbacks: list[TrainerCallback]) -> bool:
+    return any(map(_integrations, map(_CLASS, callbacks)))
 
 
 def leaves_checkpoints_alone(callback: TrainerCallback) -> bool:

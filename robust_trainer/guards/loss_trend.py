@@ -2,7 +2,6 @@
 
 import copy
 import math
-import operator
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
@@ -83,7 +82,7 @@ class LossTrend(Guard):
         opening = self._first[:count]
         closing = self._last[-count:]
         # One batch is a noisy measure, so the first steps stand for it, unless they are far above it already.
-        jumps = list(map(abs, map(operator.sub, self._last, self._last[1:])))
+        jumps = [abs(loss - following) for loss, following in zip(self._last, self._last[1:], strict=False)]
         noise = min(3 * statistics.median(jumps or [0.0]), abs(initial))
         began = sum(opening) / len(opening)
         ended = sum(closing) / len(closing) if self._count > 1 else None

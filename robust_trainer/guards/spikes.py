@@ -1,7 +1,9 @@
 """Tells a loss or gradient norm far above the recent ones from ordinary noise."""
 
+import itertools
 import logging
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from ..formats import Part
@@ -25,12 +27,7 @@ def _high(values: Sequence[float]) -> float | None:
 
 def _at_most_high(values: Sequence[float]) -> float:
     """A lower bound of ``_high``, which clears nearly every step without a sort."""
-    return min(values[-_AMONG_THE_HIGH:]) if values else math.inf
-
-
-def _slide(window: list[float], latest: float) -> None:
-    window.append(latest)
-    del window[:-RECENT_STEPS]
+    return min(itertools.islice(reversed(values), _AMONG_THE_HIGH)) if values else math.inf
 
 
 class Spikes(Guard):
@@ -41,8 +38,8 @@ class Spikes(Guard):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._losses: list[float] = []
-        self._norms: list[float] = []
+        self._losses: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._norms: deque[float] = deque(maxlen=RECENT_STEPS)
         self._is_spike = False  # Of the latest step that was checked.
         self._highest_norm = 0.0  # Of the whole run.
 
@@ -96,9 +93,9 @@ class Spikes(Guard):
             return
         if self._is_spike and (steps := self.session.guard(Steps)):
             steps.note_applied_spike(stats.step)
-        _slide(self._losses, stats.loss)
+        self._losses.append(stats.loss)
         if not stats.norm_is_scaled and (stats.norm or self.session.task.knows_loss):
-            _slide(self._norms, stats.norm)
+            self._norms.append(stats.norm)
             self._highest_norm = max(self._highest_norm, stats.norm)
 
     def state_dict(self) -> Part:
@@ -108,6 +105,6 @@ class Spikes(Guard):
 
     def load_state_dict(self, saved: Part) -> None:
         if "spikes" in saved:
-            self._losses = list(saved["spikes"]["losses"])
-            self._norms = list(saved["spikes"]["norms"])
+            self._losses = deque(saved["spikes"]["losses"], RECENT_STEPS)
+            self._norms = deque(saved["spikes"]["norms"], RECENT_STEPS)
             self._highest_norm = saved["spikes"].get("highest_norm", 0.0)

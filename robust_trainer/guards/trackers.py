@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import operator
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,7 +30,6 @@ HURRIED_SECONDS = 10.0
 FINISHING_SECONDS = 18.0
 _GRACE_SECONDS = 1.0
 _PAUSE_PER_SECOND_LOST = 20  # So a dead tracker takes at most a twentieth of the run's time.
-_CLASS_OF = operator.attrgetter("__class__")
 
 
 @dataclass
@@ -53,7 +51,6 @@ class Trackers(Guard):
         super().__init__(session)
         self._outages: dict[tuple[int, str], _Outage] = {}
         self._open: list[TrainerCallback] = []
-        self._kinds_without_tracker: list[type] = []  # Of the latest callbacks that were found to have none.
         self._runs: dict[int, TrackerRun] = {}
         self._opened_by_user: dict[int, bool] = {}
         self._traffic: Traffic | None = None  # Watched from a normal end on.
@@ -108,13 +105,11 @@ class Trackers(Guard):
 
     def _dispatch(self, call_event: Original, /, *args: object, **kwargs: object) -> object:
         handler = self.trainer.callback_handler
-        kinds = list(map(_CLASS_OF, handler.callbacks))
-        if kinds == self._kinds_without_tracker:
+        if not reporting.has_tracker(handler.callbacks):
             return call_event(*args, **kwargs)
-        if not any(map(reporting.is_tracker, handler.callbacks)):
-            self._kinds_without_tracker = kinds
-            return call_event(*args, **kwargs)
-        return reporting.call_only(handler, list(map(self.shielded, handler.callbacks)))(*args, **kwargs)
+        return reporting.call_only(handler, [self.shielded(callback) for callback in handler.callbacks])(
+            *args, **kwargs
+        )
 
     def shielded(self, callback: TrainerCallback) -> TrainerCallback:
         return _Shielded(functools.partial(self._deliver, callback)) if reporting.is_tracker(callback) else callback

@@ -92,8 +92,8 @@ class Values(Guard):
         return {Hook.EVALUATION_LOOP: self._evaluation, Hook.ON_LOG: self._on_log, Hook.SAVE_CHECKPOINT: self._save}
 
     def before_log_save_evaluate(self, boundary: Boundary) -> None:
-        if boundary.logs:
-            boundary.call = boundary.call.changed("grad_norm", plain_json(boundary.call.get("grad_norm"), ignore))
+        if self.trainer.control.should_log:
+            boundary.call = boundary.call.changed("grad_norm", self.grad_norm(boundary.call.get("grad_norm")))
 
     def grad_norm(self, norm: object) -> object:
         """The norm as a number, on a step that logs it.

@@ -30,6 +30,7 @@ class Collated:
         columns = token_columns(batch)
         if not (columns and columns["input_ids"].is_cpu):
             return
+        del columns["labels"]  # They don't say where a sequence is.
         self._tokens = Tokens.of(columns)
         for row in rows:
             if not isinstance(row, Mapping) or "seq_lengths" in row:
