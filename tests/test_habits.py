@@ -50,14 +50,14 @@ def test_a_callback_may_copy_the_trainer_and_the_optimizer(tmp_path, event):
 
 
 @pytest.mark.usefixtures("no_earlier_loaders")
-def test_the_accelerator_may_be_pickled_as_an_epoch_begins(tmp_path):
+def test_the_accelerator_may_be_pickled_as_a_later_epoch_begins(tmp_path):
     """As it is for a worker that is spawned, whose collator is a method of the trainer."""
 
     def pickled_by(kind):
         pickles = []
-        trainer = kind(tmp_path / kind.__name__, max_steps=1, **ANY_MODEL)
+        trainer = kind(tmp_path / kind.__name__, max_steps=2, train_dataset=tiny.rows(2), **ANY_MODEL)
         trainer.add_callback(
-            faults.At("on_epoch_begin", 0, lambda **_: pickles.append(pickle.dumps(trainer.accelerator)))
+            faults.At("on_epoch_begin", 1, lambda **_: pickles.append(pickle.dumps(trainer.accelerator)))
         )
         trainer.train()
         GradientState._reset_state()
