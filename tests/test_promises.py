@@ -207,7 +207,7 @@ def test_stored_datasets_open():
     "name",
     [
         *("compat.arguments:_blank_joined", "data.storage:ExactJson", "data.storage:_parse", "cli:main"),
-        *(f"compat.formatting:{name}" for name in ("_tokens", "_as_column", "_on_each_row", "_chat_text")),
+        *(f"compat.formatting:{name}" for name in ("_tokens", "_as_column", "_on_each_row", "_chat_text", "_cut_row")),
         *("config:RobustSFTConfig", "collator:DataCollatorForCompletionOnlyLM", *(f"errors:{one}" for one in ERRORS)),
     ],
 )

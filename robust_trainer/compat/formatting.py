@@ -25,13 +25,13 @@ from .completions import PaddingCollator, labelled_completion
 from .fields import FOREIGN, STOCK_FIELDS, default, read
 from .mixtures import PLAIN_PAIR, as_alone, is_mixed, whole_text
 from .older_runs import began_before_0_3, holds_older_run
+from .peeking import columns_of, first_row
 from .preparation import MASK_COLUMNS, evaluation_sets
 from .tool_calls import CallCare, may_need_care
 from .versions import (
     CHAT_TOKENIZED_AS_TEXT,
     CUTS_IN_COLLATOR,
     ONLY_TABLES_OF_TEXT,
-    PEEKING_CONSUMES,
     STREAMS_NOT_TOKENIZED,
     TOOLS_COLUMN_IGNORED,
 )
@@ -403,17 +403,8 @@ def model_name(model: Any) -> str:
     return model if isinstance(model, str) else model.config._name_or_path
 
 
-def _first_row(data: Any) -> Row:
-    is_spent = PEEKING_CONSUMES and isinstance(data, datasets.IterableDataset)
-    return next(iter(copy.deepcopy(data) if is_spent else data), {})
-
-
-def columns_of(data: Any) -> list[str]:
-    return getattr(data, "column_names", None) or list(_first_row(data))
-
-
 def _has_plain_prompt(data: Any) -> bool:
-    return isinstance(_first_row(data).get("prompt"), str)
+    return isinstance(first_row(data).get("prompt"), str)
 
 
 def _without_special_tokens(tokenizer: Any) -> Any:
@@ -451,7 +442,7 @@ def _calling_styles(function: Callable[[Row], object], data: Any) -> tuple[bool,
 
     # A function that picks a template at random must find the generators as stock would leave them.
     with randomness.preserved():
-        row = _first_row(data)
+        row = first_row(data)
         per_row = isinstance(attempt(row), str)
         texts = attempt({name: [value] for name, value in row.items()})
     # row["a"] + row["b"] also returns a list for a batch, but one that is twice as long.
@@ -499,9 +490,3 @@ def cut(data: Any, length: int | None) -> Any:
 
 def _cut_row(length: int, row: Row) -> Row:
     return {name: row[name][:length] for name in ("input_ids", "attention_mask", *MASK_COLUMNS) if name in row}
-
-
-def unpacked(trainer: Any, data: Any, function: Callable[..., object] | None) -> Any:
-    """The rows that a trl which records their lengths has packed, each sequence by itself."""
-    with randomness.preserved():
-        return trainer._prepare_dataset(data, trainer.processing_class, trainer.args, False, function, "unpacked")

@@ -17,6 +17,7 @@ from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArguments
 from trl import SFTTrainer
 
+from .. import randomness
 from .adapter import TrainerAdapter
 from .fields import FOREIGN, STOCK_FIELDS
 from .versions import (
@@ -248,3 +249,9 @@ def generation_config_as_saved(model: PreTrainedModel) -> GenerationConfig:
         for name, value in model.config._get_non_default_generation_parameters().items():
             setattr(config, name, value)
     return config
+
+
+def unpacked(trainer: Any, data: Any, function: Callable[..., object] | None) -> Any:
+    """The rows that a trl which records their lengths has packed, each sequence by itself."""
+    with randomness.preserved():
+        return trainer._prepare_dataset(data, trainer.processing_class, trainer.args, False, function, "unpacked")

@@ -16,9 +16,9 @@ from ..compat import answers_only, mends, versions
 from ..compat.chats import Row, chat_text
 from ..compat.constructor import ConstructorArgs
 from ..compat.fields import STOCK_FIELDS, read
-from ..compat.formatting import columns_of
 from ..compat.mixed_tokens import joined, labelled_by_us, tokenized_by_trl
 from ..compat.mixtures import is_mixed, parts_of
+from ..compat.peeking import columns_of
 from ..compat.tool_calls import CallCare, may_need_care, with_care
 from ..errors import DataError
 from ..findings import is_accepted

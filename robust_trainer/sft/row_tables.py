@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from transformers import Trainer
 
-from ..compat import formatting
 from ..compat.adapter import row_order
-from ..compat.preparation import Preparation
+from ..compat.preparation import Preparation, unpacked
 from ..formats import SOURCE_COLUMN
 from ..step.rows.by_source import MOST_SOURCES
 from ..step.rows.origins import source_name
@@ -47,7 +46,7 @@ def _of_rows(source: Source, preparation: Preparation) -> RowTable:
 
 def _of_packed(trainer: Trainer, source: Source, preparation: Preparation) -> RowTable:
     """Packing keeps nothing but the tokens, so the rows are prepared once more without it."""
-    rows = formatting.unpacked(trainer, source.dataset, source.formatting_func)
+    rows = unpacked(trainer, source.dataset, source.formatting_func)
     preparation.dataset = rows
     preparation.packs = False
     table = _of_rows(source, preparation)

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from ...compat.answers_only import TRL_TAKES_MASKS, TURN_COLUMNS
 from ...compat.chats import Row
 from ...compat.completions import IGNORED
-from ...compat.formatting import columns_of
 from ...compat.mends import EARLIER_COLUMNS, EARLIER_IDS, EARLIER_LENGTHS, EARLIER_MASK
+from ...compat.peeking import columns_of
 from .sequences import Sequencer, Tokens
 
 _ROWS_AT_ONCE = 128
